@@ -1,0 +1,58 @@
+"""Creators: each draws its family's seeded tensors and returns one implementation as a `ModelDef`.
+
+They take the keywords seqLength, numLayers, inputSize, hiddenSize, miniBatch, numHeads, device, dtype and seed,
+and their family's options. They ignore any others.
+"""
+
+from ._bundle import ModelDef, flatten_list, lstm_backward_setup, simple_backward, simple_backward_setup
+from .gla import gla_creator, gla_naive_creator, gla_recurrent_creator
+from .hgru import hgru_accelerated_creator, hgru_compile_creator, hgru_creator, hgru_jit_creator, hgru_naive_creator
+from .lstm import (
+    lstm_compile_creator,
+    lstm_creator,
+    lstm_inputs,
+    lstm_multilayer_creator,
+    lstm_premul_bias_creator,
+    lstm_premul_creator,
+    lstm_simple_creator,
+    pytorch_lstm_creator,
+)
+from .lstm_dropout import dropoutlstm_creator, pytorch_dropoutlstm_creator
+from .lstm_layernorm import layernorm_pytorch_lstm_creator, lnlstm_creator
+from .scan import scan_accelerated_creator, scan_creator, scan_naive_creator
+from .vl_lstm import varlen_lstm_backward_setup, varlen_lstm_creator, varlen_lstm_inputs, varlen_pytorch_lstm_creator
+
+__all__ = [
+    "ModelDef",
+    "dropoutlstm_creator",
+    "flatten_list",
+    "gla_creator",
+    "gla_naive_creator",
+    "gla_recurrent_creator",
+    "hgru_accelerated_creator",
+    "hgru_compile_creator",
+    "hgru_creator",
+    "hgru_jit_creator",
+    "hgru_naive_creator",
+    "layernorm_pytorch_lstm_creator",
+    "lnlstm_creator",
+    "lstm_backward_setup",
+    "lstm_compile_creator",
+    "lstm_creator",
+    "lstm_inputs",
+    "lstm_multilayer_creator",
+    "lstm_premul_bias_creator",
+    "lstm_premul_creator",
+    "lstm_simple_creator",
+    "pytorch_dropoutlstm_creator",
+    "pytorch_lstm_creator",
+    "scan_accelerated_creator",
+    "scan_creator",
+    "scan_naive_creator",
+    "simple_backward",
+    "simple_backward_setup",
+    "varlen_lstm_backward_setup",
+    "varlen_lstm_creator",
+    "varlen_lstm_inputs",
+    "varlen_pytorch_lstm_creator",
+]

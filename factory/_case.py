@@ -1,0 +1,59 @@
+"""A case: sizes, options, dtype, device and seed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+SIZES = {"seqLength": 100, "numLayers": 1, "inputSize": 512, "hiddenSize": 512, "miniBatch": 64, "numHeads": 4}
+DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def default_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@dataclass(frozen=True)
+class Case:
+    seqLength: int
+    numLayers: int
+    inputSize: int
+    hiddenSize: int
+    miniBatch: int
+    numHeads: int
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+    tf32: bool = False
+    seed: int | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, **keywords: Any) -> "Case":
+        """From a creator's keywords. Whatever else they hold is kept as options."""
+        sizes = {name: keywords.pop(name, default) for name, default in SIZES.items()}
+        for name, size in sizes.items():
+            if not isinstance(size, int) or size < 1:
+                raise ValueError(f"{name} is {size!r}; expected a whole number of at least 1")
+        device = torch.device(keywords.pop("device", None) or default_device())
+        dtype, seed = keywords.pop("dtype", None) or torch.float32, keywords.pop("seed", None)
+        return cls(**sizes, device=device, dtype=dtype, seed=seed, options=keywords)
+
+    def keywords(self) -> dict[str, Any]:
+        sizes = {name: getattr(self, name) for name in SIZES}
+        return {**sizes, "device": str(self.device), "dtype": self.dtype, "seed": self.seed, **self.options}
+
+    @property
+    def precision(self) -> str:
+        """The name that --dtype takes."""
+        names = (name for name, dtype in DTYPES.items() if dtype == self.dtype)
+        return "tf32" if self.tf32 else next(names, str(self.dtype))
+
+    def reseed(self) -> None:
+        if self.seed is not None:
+            torch.manual_seed(self.seed)
+
+    def randn(self, *shape: int) -> Tensor:
+        """Drawn in fp32, so that every dtype sees the same values, rounded."""
+        return torch.randn(shape, device=self.device, dtype=torch.float32).to(self.dtype)

@@ -1,0 +1,72 @@
+"""A family is one mathematical function; its runners are implementations of it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from ._bundle import tensors_in
+from ._case import Case
+
+Tensors = dict[str, Tensor]
+Reference = Callable[[Tensors, Case], Tensors]
+
+
+@dataclass(frozen=True)
+class Option:
+    default: Any
+    parse: Callable[[str], Any]  # raises ValueError with what it expected
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    name: str
+    control: str
+    sizes: tuple[str, ...]
+    draw: Callable[[Case], Tensors]  # inputs, then parameters, from the case's seed
+    reference: Reference  # plain PyTorch, in the dtype of the tensors that it is given
+    outputs: tuple[str, ...]
+    options: Mapping[str, Option] = field(default_factory=dict)
+    group: str | None = None  # the key in --print-json, where it is not the name
+    objection: Callable[[Case], str | None] = lambda case: None  # why these sizes make no sense, if so
+    verified_with: Mapping[str, Any] = field(default_factory=dict)  # keywords that make a runner deterministic
+
+    def option(self, case: Case, name: str) -> Any:
+        return case.options.get(name, self.options[name].default)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a runner's bundle maps to its family's tensors, where their order or shapes differ."""
+
+    # From the bundle's distinct tensors (or their gradients), inputs first, to the family's.
+    tensors: Callable[[list[Tensor], Case], list[Tensor]] = lambda tensors, case: tensors
+    # From what forward returns to the family's outputs, less those in `omits`.
+    outputs: Callable[[Any], list[Tensor]] = tensors_in
+    omits: tuple[str, ...] = ()
+
+
+def parse_bool(text: str) -> bool:
+    words = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+    if text.lower() not in words:
+        raise ValueError("expected true or false")
+    return words[text.lower()]
+
+
+def parse_count(text: str, least: int = 1) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise ValueError(f"expected a whole number of at least {least}")
+    return int(text)
+
+
+def parse_positive(text: str) -> float:
+    """A decimal or a fraction, such as 1/16."""
+    numerator, slash, denominator = text.partition("/")
+    try:
+        value = float(numerator) / (float(denominator) if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        value = 0
+    if not 0 < value < float("inf"):
+        raise ValueError("expected a number above 0")
+    return value

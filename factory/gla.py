@@ -1,0 +1,74 @@
+"""The gla family: gated linear attention over [B, T, numHeads, H / numHeads]."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from ..ops import gla
+from ..ops._gla.reference import gla_reference
+from ._bundle import ModelDef, simple_backward, simple_backward_setup
+from ._case import Case
+from ._compilers import Function
+from ._family import Family, Option, Tensors, parse_count, parse_positive
+
+
+def gla_naive_creator(**keywords: Any) -> ModelDef:
+    return _bundle(Case.of(**keywords), gla_reference)
+
+
+def gla_recurrent_creator(**keywords: Any) -> ModelDef:
+    return _bundle(Case.of(**keywords), partial(gla, mode="recurrent"))
+
+
+def gla_creator(**keywords: Any) -> ModelDef:
+    return _bundle(Case.of(**keywords), gla)
+
+
+def _bundle(case: Case, attention: Function) -> ModelDef:
+    def forward(q: Tensor, k: Tensor, v: Tensor, gk: Tensor) -> Any:
+        return attention(q, k, v, gk)[0]
+
+    inputs = [x.requires_grad_() for x in _draw(case).values()]
+    return ModelDef(inputs, [], forward, simple_backward_setup, simple_backward)
+
+
+def _objection(case: Case) -> str | None:
+    if case.hiddenSize % case.numHeads:
+        return f"gla needs a hiddenSize that numHeads divides, not {case.hiddenSize} and {case.numHeads}"
+    return None
+
+
+def _draw(case: Case) -> Tensors:
+    if objection := _objection(case):
+        raise ValueError(objection)
+    case.reseed()
+    tokens, K = (case.miniBatch, case.seqLength, case.numHeads), case.hiddenSize // case.numHeads
+    q, k, v = (case.randn(*tokens, width) for width in (K, K, FAMILY.option(case, "valueSize") or K))
+    gk = F.logsigmoid(torch.randn_like(k, dtype=torch.float32)) * FAMILY.option(case, "gateScale")
+    return {"q": q, "k": k, "v": v, "gk": gk.to(case.dtype)}
+
+
+def _reference(tensors: Tensors, case: Case) -> Tensors:
+    """Checkpointed every sqrt(T) steps: plain autograd would keep a [K, V] state for every token."""
+    outputs, state = [], None
+    for span in zip(*(x.split(math.isqrt(case.seqLength), 1) for x in tensors.values()), strict=True):
+        o, state = checkpoint(gla_reference, *span, None, None, state, use_reentrant=False, preserve_rng_state=False)
+        outputs.append(o)
+    return {"o": torch.cat(outputs, 1)}
+
+
+FAMILY: Family = Family(
+    name="gla",
+    control="gla_naive",
+    sizes=("seqLength", "hiddenSize", "miniBatch", "numHeads"),
+    options={"valueSize": Option(None, parse_count), "gateScale": Option(1 / 16, parse_positive)},
+    objection=_objection,
+    draw=_draw,
+    reference=_reference,
+    outputs=("o",),
+)

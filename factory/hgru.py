@@ -1,0 +1,106 @@
+"""The hgru family: the whole Hgru1d layer, over [T, B, H]."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..nn import Hgru1d
+from ..ops import linear_scan
+from ._bundle import ModelDef, simple_backward, simple_backward_setup
+from ._case import Case
+from ._compilers import Function, compiled, scripted, with_graph_for
+from ._family import Family, Option, Tensors, parse_bool
+from ._peers import accelerated_scan
+
+
+def hgru_naive_creator(**keywords: Any) -> ModelDef:
+    return _bundle(Case.of(**keywords), lambda layer: layer.forward_naive)
+
+
+def hgru_creator(**keywords: Any) -> ModelDef:
+    return _bundle(Case.of(**keywords), lambda layer: layer)
+
+
+def hgru_jit_creator(**keywords: Any) -> ModelDef:
+    loop = scripted(_rotating_loop)
+
+    def scan(a: Tensor, x: Tensor) -> Tensor:
+        return torch.complex(*loop(*(part.contiguous() for part in (a.real, a.imag, x.real, x.imag))))
+
+    return _bundle(Case.of(**keywords), lambda layer: with_graph_for(_around(layer, scan)))
+
+
+def hgru_compile_creator(**keywords: Any) -> ModelDef:
+    case = Case.of(**keywords)
+    return _bundle(case, lambda layer: compiled(partial(layer._around, linear_scan), case.device))
+
+
+def hgru_accelerated_creator(**keywords: Any) -> ModelDef:
+    case = Case.of(**keywords)
+    time_last_scan = accelerated_scan(case.device)
+
+    def scan(a: Tensor, x: Tensor) -> Tensor:
+        return time_last_scan(a.permute(1, 2, 0).contiguous(), x.permute(1, 2, 0).contiguous()).permute(2, 0, 1)
+
+    return _bundle(case, lambda layer: _around(layer, scan))
+
+
+def _rotating_loop(a_re: Tensor, a_im: Tensor, x_re: Tensor, x_im: Tensor) -> tuple[Tensor, Tensor]:
+    """The scan in real numbers: TorchScript's fuser does not take complex ones."""
+    h_re, h_im = torch.zeros_like(x_re[0]), torch.zeros_like(x_im[0])
+    reals, imags = [], []
+    for ar, ai, xr, xi in zip(a_re.unbind(0), a_im.unbind(0), x_re.unbind(0), x_im.unbind(0)):  # noqa: B905
+        h_re, h_im = ar * h_re - ai * h_im + xr, ar * h_im + ai * h_re + xi
+        reals.append(h_re)
+        imags.append(h_im)
+    return torch.stack(reals), torch.stack(imags)
+
+
+def _around(layer: Hgru1d, forward_scan: Callable[[Tensor, Tensor], Tensor]) -> Function:
+    def scan(a: Tensor, x: Tensor, initial_state: Tensor | None, reverse: bool) -> Tensor:
+        return forward_scan(a.flip(0), x.flip(0)).flip(0) if reverse else forward_scan(a, x)
+
+    return partial(layer._around, scan)
+
+
+def _bundle(case: Case, forward_of: Callable[[Hgru1d], Function]) -> ModelDef:
+    x, layer = _draw(case)
+    return ModelDef([x], list(layer.parameters()), forward_of(layer), simple_backward_setup, simple_backward)
+
+
+def _draw(case: Case) -> tuple[Tensor, Hgru1d]:
+    case.reseed()
+    x = case.randn(case.seqLength, case.miniBatch, case.hiddenSize)
+    with torch.device("cpu"):
+        layer = Hgru1d(case.hiddenSize, causal=FAMILY.option(case, "causal"))
+    return x, layer.to(case.device, case.dtype)
+
+
+def _draw_named(case: Case) -> Tensors:
+    x, layer = _draw(case)
+    return {"x": x, **dict(layer.named_parameters())}
+
+
+class _Naive(Hgru1d):
+    forward = Hgru1d.forward_naive
+
+
+def _reference(tensors: Tensors, case: Case) -> Tensors:
+    with torch.device("meta"):
+        layer = _Naive(case.hiddenSize, causal=FAMILY.option(case, "causal"))
+    parameters = {name: tensor for name, tensor in tensors.items() if name != "x"}
+    return {"y": torch.func.functional_call(layer, parameters, tensors["x"], strict=True)}
+
+
+FAMILY: Family = Family(
+    name="hgru",
+    control="hgru_naive",
+    sizes=("seqLength", "hiddenSize", "miniBatch"),
+    options={"causal": Option(True, parse_bool)},
+    draw=_draw_named,
+    reference=_reference,
+    outputs=("y",),
+)

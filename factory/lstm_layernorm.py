@@ -1,0 +1,72 @@
+"""The lstm_layernorm family: gates = LN(x W_ihᵀ) + LN(h W_hhᵀ); c' = LN(f·c + i·g); h' = o·tanh(c')."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .. import _torchscript
+from ..custom_lstms import _LayerNormCell, _stack
+from . import lstm
+from ._bundle import ModelDef
+from ._case import Case
+from ._lstm_loops import State
+from ._lstm_reference import lstm_reference
+
+
+def lnlstm_creator(script: bool = True, decompose_layernorm: bool = False, **keywords: Any) -> ModelDef:
+    case = Case.of(**keywords)
+    x, state = lstm.draw_data(case)
+    module = _draw_module(case, decompose_layernorm)
+    if script:
+        module = _torchscript.script(module)
+    return lstm.training_bundle([x, lstm.per_layer(state)], module, module)
+
+
+def layernorm_pytorch_lstm_creator(**keywords: Any) -> ModelDef:
+    """A bound on the cost, not a LayerNorm LSTM: nn.LSTM, then three norms for each step and layer."""
+    case = Case.of(**keywords)
+    plain = lstm.pytorch_lstm_creator(**keywords)
+    operands = [case.randn(case.miniBatch, width * case.hiddenSize) for width in (4, 4, 1)]
+    norms = [nn.LayerNorm(operand.shape[1], device=case.device, dtype=case.dtype) for operand in operands]
+
+    def forward(x: Tensor, state: State) -> Any:
+        out = plain.forward(x, state)
+        for _ in range(len(x) * case.numLayers):
+            for norm, operand in zip(norms, operands, strict=True):
+                norm(operand)
+        return out
+
+    return plain._replace(forward=forward, backward=None)
+
+
+def _draw_module(case: Case, decompose_layernorm: bool = False) -> nn.Module:
+    cell = partial(_LayerNormCell, hidden_size=case.hiddenSize, decompose_layernorm=decompose_layernorm)
+    with torch.device("cpu"):
+        module = _stack(cell, case.inputSize, case.hiddenSize, case.numLayers)
+    return module.to(case.device, case.dtype)
+
+
+def _cell(from_x: Tensor, from_h: Tensor, c: Tensor, norms: Sequence[Tensor]) -> State:
+    def norm(x: Tensor, index: int) -> Tensor:
+        return F.layer_norm(x, x.shape[-1:], norms[2 * index], norms[2 * index + 1])
+
+    i, f, g, o = (norm(from_x, 0) + norm(from_h, 1)).chunk(4, -1)
+    c = norm(f.sigmoid() * c + i.sigmoid() * g.tanh(), 2)
+    return o.sigmoid() * c.tanh(), c
+
+
+STEPWISE = partial(lstm_reference, cell=_cell, stepwise=True)
+
+FAMILY = replace(
+    lstm.FAMILY,
+    name="lstm_layernorm",
+    control="py_layernorm",
+    group="lstm",
+    draw=lambda case: lstm.named(*lstm.draw_data(case), _draw_module(case)),
+    reference=partial(lstm_reference, cell=_cell),
+)

@@ -1,0 +1,97 @@
+"""The vl_lstm family: an LSTM over sequences of different lengths."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence, pad_sequence
+
+from . import lstm
+from ._bundle import ModelDef, simple_backward_setup
+from ._case import Case
+from ._compilers import scripted, with_graph_for
+from ._family import Layout, Tensors
+from ._lstm_loops import State, each_sequence
+
+
+def varlen_lstm_inputs(
+    return_module: bool = False, **keywords: Any
+) -> tuple[list[Tensor], Tensor, State, list[list[nn.Parameter]], nn.LSTM | None]:
+    """As `lstm_inputs`, with a list of [Ti, I] for x and the lengths second.
+
+    Lengths run from `minlen` (30% of `maxlen`) to `maxlen` (seqLength).
+    """
+    sequences, state, module = _draw(Case.of(**keywords))
+    return sequences, _lengths(sequences), state, module.all_weights, module if return_module else None
+
+
+def varlen_lstm_backward_setup(forward_output: Sequence[Any], seed: int | None = None) -> tuple[Tensor, Tensor]:
+    return simple_backward_setup(pad_sequence(forward_output[0]), seed)
+
+
+def varlen_pytorch_lstm_creator(**keywords: Any) -> ModelDef:
+    sequences, state, module = _draw(Case.of(**keywords))
+
+    def forward(sequences: list[Tensor], state: State) -> tuple[Tensor, State]:
+        packed, final = module(pack_sequence(sequences, enforce_sorted=False), state)
+        return pad_packed_sequence(packed)[0], final
+
+    return lstm.training_bundle([sequences, state], module, forward)
+
+
+def varlen_lstm_creator(script: bool = False, **keywords: Any) -> ModelDef:
+    sequences, state, module = _draw(Case.of(**keywords))
+    loop = scripted(each_sequence) if script else each_sequence
+
+    def forward(sequences: list[Tensor], state: State, *params: Tensor) -> Any:
+        return loop(sequences, state, list(params))
+
+    inputs = [sequences, state, *module.parameters()]
+    bundle = lstm.training_bundle(inputs, module, with_graph_for(forward) if script else forward)
+    return bundle._replace(backward_setup=varlen_lstm_backward_setup)
+
+
+def _draw(case: Case) -> tuple[list[Tensor], State, nn.LSTM]:
+    case.reseed()
+    longest = case.options.get("maxlen", case.seqLength)
+    shortest = case.options.get("minlen", -(-3 * longest // 10))
+    lengths = torch.randint(shortest, longest + 1, (case.miniBatch,), device="cpu").tolist()
+    return [case.randn(length, case.inputSize) for length in lengths], lstm.draw_state(case), lstm.draw_module(case)
+
+
+def _lengths(sequences: list[Tensor]) -> Tensor:
+    return torch.tensor([len(sequence) for sequence in sequences], device=sequences[0].device)
+
+
+def _draw_named(case: Case) -> Tensors:
+    sequences, state, module = _draw(case)
+    return {"lengths": _lengths(sequences), **lstm.named(pad_sequence(sequences), state, module)}
+
+
+def _pad_inputs(tensors: list[Tensor], case: Case) -> list[Tensor]:
+    sequences = tensors[: case.miniBatch]
+    return [_lengths(sequences), pad_sequence(sequences), *tensors[case.miniBatch :]]
+
+
+def _join_outputs(out: Any) -> list[Tensor]:
+    ys, (hs, cs) = out
+    return [pad_sequence(ys)[:, :, 0], torch.cat(hs, 1), torch.cat(cs, 1)]
+
+
+def one_at_a_time(tensors: Tensors, case: Case) -> Tensors:
+    """The yardstick for a loop over sequences, whose weight gradients are sums of one term for every token."""
+    shared = {name: tensor for name, tensor in tensors.items() if name != "lengths"}
+    runs = []
+    for b, length in enumerate(tensors["lengths"].tolist()):
+        own = {name: tensors[name][:, b : b + 1] for name in ("x", "h0", "c0")}
+        runs.append(lstm.STEPWISE(shared | own | {"x": own["x"][:length]}, case))
+    ys, hs, cs = ([run[name] for run in runs] for name in FAMILY.outputs)
+    return dict(zip(FAMILY.outputs, _join_outputs((ys, (hs, cs))), strict=True))
+
+
+PADDED_OUTPUT = Layout(tensors=_pad_inputs)
+LISTED_OUTPUT = Layout(tensors=_pad_inputs, outputs=_join_outputs)
+
+FAMILY = replace(lstm.FAMILY, name="vl_lstm", control="vl_cudnn", draw=_draw_named)

@@ -1,0 +1,21 @@
+"""The one door to TorchScript, which PyTorch has deprecated."""
+
+import sys
+import warnings
+from typing import Any
+
+import torch
+
+from ._unsupported import Unsupported
+
+
+def script(target: Any) -> Any:
+    """Compiles a function or module. Never returns it uncompiled."""
+    if sys.version_info >= (3, 14) or not hasattr(torch.jit, "script"):
+        raise Unsupported("TorchScript is not available with this Python and PyTorch")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=r".*torch\.jit\.\w+.* is deprecated")
+        scripted = torch.jit.script(target)
+    if scripted is target:
+        raise Unsupported("TorchScript is switched off (PYTORCH_JIT=0)")
+    return scripted

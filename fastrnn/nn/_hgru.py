@@ -1,0 +1,198 @@
+"""The HGRU layers. The equations are at the top of fastrnn.ops._hgru."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..ops._backend import Backend, choose_backend, fallback
+from ..ops._checks import REAL, check_broadcasts, check_shape, check_tensors, state_dtype
+from ..ops._hgru import MAX_FEATURES, fused_mix
+from ..ops._hgru.reference import ACTIVATIONS, Scan, features, recurrence, scan_terms
+from ..ops._scan import linear_scan
+from ..ops._scan.reference import scan_reference
+
+
+class _Hgru(nn.Module):
+    def __init__(self, embed_dim: int, width: int, act_fun: str, causal: bool, use_triton: bool, bias: bool) -> None:
+        super().__init__()
+        if not isinstance(embed_dim, int) or embed_dim < 1:
+            raise ValueError(f"embed_dim must be a positive integer, got {embed_dim!r}")
+        if act_fun not in ACTIVATIONS:
+            raise ValueError(f"act_fun is {act_fun!r}; expected one of {', '.join(ACTIVATIONS)}")
+        self.embed_dim, self.act_fun, self.causal, self.use_triton = embed_dim, act_fun, causal, use_triton
+        self.input_proj = nn.Linear(embed_dim, width, bias)
+        self.lambda_proj = nn.Linear(embed_dim, embed_dim, bias)
+        self.gate = nn.Linear(embed_dim, width, bias)
+        self.out_proj = nn.Linear(width, embed_dim, bias)
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, x: Tensor, lower_bound: Tensor | float = 0) -> Tensor:
+        """[T, B, d] to [T, B, d] by the fastest path, which `backend` names."""
+        self._check(x, lower_bound, "T, B")
+        if self._backend(x, lower_bound).kernels and x.numel() > 0:
+            return self._fused(x, lower_bound)
+        return self._around(linear_scan, x, lower_bound)
+
+    def forward_triton(self, x: Tensor, lower_bound: Tensor | float = 0) -> Tensor:
+        """The same as `forward`: the Triton kernels wherever they can run."""
+        return _Hgru.forward(self, x, lower_bound)
+
+    def forward_naive(self, x: Tensor, lower_bound: Tensor | float = 0) -> Tensor:
+        """The reference: one step of the recurrence at a time."""
+        self._check(x, lower_bound, "T, B")
+        return self._around(scan_reference, x, lower_bound)
+
+    def inference(
+        self, x: Tensor, state: Sequence[Tensor] | None = None, lower_bound: Tensor | float = 0
+    ) -> tuple[Tensor, list[Tensor]]:
+        """One decoding step on x [B, d]. The state is [Re h, Im h] ([h] if real), in at least 32 bits."""
+        if not self.causal:
+            raise ValueError("inference needs a causal layer: the reverse direction depends on later tokens")
+        self._check(x, lower_bound, "B")
+        (theta,) = self._thetas()
+        if state is not None:
+            _check_state(state, x, parts=1 if theta is None else 2)
+        z = self.lambda_proj(x)
+        a, h = scan_terms(self._act(self.input_proj(x)), z, lower_bound, theta)
+        if state is not None:
+            parts = [part.to(state_dtype(z.dtype)) for part in state]
+            h = h + a * (parts[0] if theta is None else torch.complex(parts[0], parts[1]))
+        return self._output(features(h, z.dtype), x), [h] if theta is None else [h.real, h.imag]
+
+    def backend(self, x: Tensor, lower_bound: Tensor | float = 0) -> str:
+        """What `forward` runs for these arguments: "triton", or "pytorch" and the reason."""
+        return self._backend(x, lower_bound).label
+
+    def extra_repr(self) -> str:
+        return f"{self.embed_dim}, act_fun={self.act_fun!r}, causal={self.causal}"
+
+    def _thetas(self) -> list[Tensor | None]:
+        """θ for each direction."""
+        raise NotImplementedError
+
+    def _act(self, x: Tensor) -> Tensor:
+        return ACTIVATIONS[self.act_fun](x)
+
+    def _output(self, h: Tensor, x: Tensor) -> Tensor:
+        y: Tensor = self.out_proj(self.norm(h) * self._act(self.gate(x)))
+        return y
+
+    def _around(self, scan: Scan, x: Tensor, lower_bound: Tensor | float = 0) -> Tensor:
+        """The layer in PyTorch operations, with `scan` for the recurrence."""
+        u, z = self._act(self.input_proj(x)), self.lambda_proj(x)
+        return self._output(recurrence(u, z, lower_bound, self._thetas(), scan), x)
+
+    def _fused(self, x: Tensor, lower_bound: Tensor | float) -> Tensor:
+        projections = self.input_proj, self.lambda_proj, self.gate
+        weight = torch.cat([linear.weight for linear in projections])
+        bias = torch.cat([_bias_or_zeros(linear) for linear in projections])
+        if isinstance(lower_bound, Tensor):
+            headroom = (1 - lower_bound.float()).flatten().expand(self.embed_dim)
+        else:
+            headroom = x.new_full((self.embed_dim,), 1 - lower_bound, dtype=torch.float32)
+        thetas = self._thetas()
+        (mixed,) = fused_mix(
+            F.linear(x, weight), bias, headroom, thetas[0], None if self.causal else thetas[1],
+            self.norm.weight, self.norm.bias, self.act_fun, bool(self.causal), self.norm.eps,
+        )  # fmt: skip
+        y: Tensor = self.out_proj(mixed)
+        return y
+
+    def _backend(self, x: Tensor, lower_bound: Tensor | float) -> Backend:
+        dtype = x.dtype
+        if dtype != torch.float64 and _autocasts(x):
+            dtype = torch.get_autocast_dtype(x.device.type)
+        backend = choose_backend(x.device, dtype)
+        if not backend.kernels:
+            return backend
+        # The kernels read these modules' parameters without calling them, which would skip hooks and adapters.
+        linears = self.input_proj, self.lambda_proj, self.gate
+        if not (all(_is_plain(linear, nn.Linear) for linear in linears) and _is_plain(self.norm, nn.LayerNorm)):
+            return fallback("Triton scan only: a projection or the norm is hooked or replaced")
+        if self.norm.weight is None or self.norm.bias is None:
+            return fallback("Triton scan only: the norm lacks a weight or bias")
+        if self.gate.out_features > MAX_FEATURES:
+            return fallback(f"Triton scan only: more than {MAX_FEATURES} features")
+        if isinstance(lower_bound, Tensor) and any(size != 1 for size in lower_bound.shape[:-1]):
+            return fallback("Triton scan only: lower_bound varies over time or batch")
+        return backend
+
+    def _check(self, x: Tensor, lower_bound: Tensor | float, axes: str) -> None:
+        check_tensors(REAL, x=x)
+        if x.ndim != axes.count(",") + 2 or x.shape[-1] != self.embed_dim:
+            raise ValueError(f"x has shape {list(x.shape)}; expected [{axes}, {self.embed_dim}]")
+        for name, parameter in self.named_parameters():
+            if parameter.device != x.device:
+                raise ValueError(f"x is on device {x.device}; expected {parameter.device}, where {name} is")
+        if _is_plain(self.gate, nn.Linear) and x.dtype != self.gate.weight.dtype and not _autocasts(x):
+            raise TypeError(f"x has dtype {x.dtype}; expected the layer's {self.gate.weight.dtype}")
+        if isinstance(lower_bound, Tensor):
+            check_tensors(REAL, x=x, lower_bound=lower_bound)
+            check_broadcasts("lower_bound", lower_bound, x.shape, "the shape of x")
+        elif not isinstance(lower_bound, int | float):
+            raise TypeError(f"lower_bound must be a number or a tensor, got {type(lower_bound).__name__}")
+
+
+class Hgru1d(_Hgru):
+    """HGRU over [T, B, d]. With `causal=False` the same recurrence, run from the end, is added before the norm.
+
+    `use_triton` is accepted for compatibility: `forward` always takes the fastest path.
+    """
+
+    def __init__(
+        self, embed_dim: int, act_fun: str = "silu", causal: bool = True, use_triton: bool = False, bias: bool = True
+    ) -> None:
+        super().__init__(embed_dim, 2 * embed_dim, act_fun, causal, use_triton, bias)
+        self.theta = _initial_theta(embed_dim)
+
+    def _thetas(self) -> list[Tensor | None]:
+        return [self.theta] if self.causal else [self.theta, self.theta]
+
+
+class BiHgru1d(_Hgru):
+    """Non-causal HGRU with a θ for each direction."""
+
+    def __init__(self, embed_dim: int, act_fun: str = "silu", use_triton: bool = False) -> None:
+        super().__init__(embed_dim, 2 * embed_dim, act_fun, False, use_triton, True)
+        self.theta_forward = _initial_theta(embed_dim)
+        self.theta_reverse = _initial_theta(embed_dim)
+
+    def _thetas(self) -> list[Tensor | None]:
+        return [self.theta_forward, self.theta_reverse]
+
+
+class HgruReal1d(_Hgru):
+    """HGRU with a real state: no rotation, and every projection is d to d."""
+
+    def __init__(self, embed_dim: int, act_fun: str = "silu", causal: bool = True, use_triton: bool = False) -> None:
+        super().__init__(embed_dim, embed_dim, act_fun, causal, use_triton, True)
+
+    def _thetas(self) -> list[Tensor | None]:
+        return [None] if self.causal else [None, None]
+
+
+def _initial_theta(d: int) -> nn.Parameter:
+    return nn.Parameter((10000.0 ** (-2 / d * torch.arange(d))).reshape(1, 1, d))
+
+
+def _bias_or_zeros(linear: nn.Linear) -> Tensor:
+    return linear.weight.new_zeros(linear.out_features) if linear.bias is None else linear.bias
+
+
+def _autocasts(x: Tensor) -> bool:
+    return x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
+
+
+def _is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return type(module) is kind and not any(hooks)
+
+
+def _check_state(state: Sequence[Tensor], x: Tensor, parts: int) -> None:
+    if not isinstance(state, list | tuple) or len(state) != parts:
+        raise ValueError(f"state must be None or a list of {parts} tensors, as inference returns it")
+    for index, part in enumerate(state):
+        check_tensors(REAL, x=x, **{f"state[{index}]": part})
+        check_shape(f"state[{index}]", part, x.shape, "the shape of x")

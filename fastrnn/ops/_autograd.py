@@ -1,0 +1,89 @@
+"""One differentiable function from a forward and a backward launcher."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ._backend import on_device_of
+
+Launcher = Callable[..., list[Tensor]]
+
+
+def differentiable(
+    name: str, arguments: str, *, outputs: int, forward: Launcher, backward: Launcher, allocate: Launcher
+) -> Callable[..., Sequence[Tensor]]:
+    """Wraps launchers in an autograd.Function for eager calls and in a custom op for torch.compile.
+
+    The Function costs about half the host time; the custom op is opaque to the compiler.
+
+    `arguments` is the schema of `forward`, tensors first. `forward` returns contiguous results: `outputs`
+    differentiable ones, then whatever else backward needs. `allocate` returns the same, unfilled.
+    `backward(grads, results, *arguments)` returns a contiguous gradient for each floating tensor argument
+    that is not None. An entry of `grads` is None where that output went unused.
+    """
+    tensor_count = arguments.count("Tensor")
+
+    def run_forward(*args: Any) -> list[Tensor]:
+        with on_device_of(args[0]):
+            return forward(*args)
+
+    def run_backward(grads: list[Tensor | None], results: list[Tensor], *args: Any) -> list[Tensor]:
+        with on_device_of(args[0]):
+            return backward(grads, results, *args)
+
+    def allocate_grads(grads: list[Tensor | None], results: list[Tensor], *args: Any) -> list[Tensor]:
+        return [arg.new_empty(arg.shape) for arg in args if _has_gradient(arg)]
+
+    def save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        ctx.save_for_backward(*inputs[:tensor_count], *output)
+        ctx.constants = inputs[tensor_count:]
+        ctx.mark_non_differentiable(*output[outputs:])
+        ctx.set_materialize_grads(False)
+
+    def gradients(launch: Launcher, ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        args = (*saved[:tensor_count], *ctx.constants)
+        if all(grad is None for grad in grads):
+            return (None,) * len(args)
+        found = iter(launch(list(grads[:outputs]), list(saved[tensor_count:]), *args))
+        return tuple(next(found) if _has_gradient(arg) else None for arg in args)
+
+    def eager_forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
+        results = tuple(run_forward(*args))
+        save(ctx, args, results)
+        return results
+
+    def eager_backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return gradients(run_backward, ctx, grads)
+
+    methods = {"forward": staticmethod(eager_forward), "backward": staticmethod(once_differentiable(eager_backward))}
+    function: Any = type(name, (torch.autograd.Function,), methods)
+
+    forward_op = _custom_op(name, arguments, run_forward, allocate)
+    backward_op = _custom_op(
+        f"{name}_backward", f"Tensor?[] grads, Tensor[] results, {arguments}", run_backward, allocate_grads
+    )
+    forward_op.register_autograd(lambda ctx, grads: gradients(backward_op, ctx, grads), setup_context=save)
+
+    def call(*args: Any) -> Sequence[Tensor]:
+        results: Sequence[Tensor] = forward_op(*args) if torch.compiler.is_compiling() else function.apply(*args)
+        return results[:outputs]
+
+    return call
+
+
+def _has_gradient(arg: object) -> bool:
+    return isinstance(arg, Tensor) and (arg.is_floating_point() or arg.is_complex())
+
+
+def _custom_op(name: str, arguments: str, launch: Launcher, allocate: Launcher) -> torch.library.CustomOpDef:
+    def run(*args: Any) -> list[Tensor]:
+        # A custom op's results may not share memory, as slices of one buffer of sums do.
+        return [result if result._base is None else result.clone() for result in launch(*args)]
+
+    op = torch.library.custom_op(f"fastrnn::{name}", run, mutates_args=(), schema=f"({arguments}) -> Tensor[]")
+    op.register_fake(allocate)
+    return op

@@ -1,0 +1,49 @@
+"""Whether the Triton kernels can take a tensor, and the facts about its device that size their grids."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+
+class Backend(NamedTuple):
+    kernels: bool
+    label: str
+
+
+def fallback(reason: str) -> Backend:
+    return Backend(False, f"pytorch ({reason})")
+
+
+def choose_backend(device: torch.device, dtype: torch.dtype) -> Backend:
+    if dtype in (torch.float64, torch.complex128):
+        return fallback("float64")
+    if _HAS_TRITON and os.environ.get("TRITON_INTERPRET") == "1":
+        if dtype == torch.bfloat16:
+            return fallback("Triton's interpreter has no bfloat16")
+        return Backend(True, "triton interpreter")
+    if device.type != "cuda":
+        return fallback(device.type)
+    if not _HAS_TRITON:
+        return fallback("triton is not installed")
+    if torch.version.hip or torch.cuda.get_device_properties(device).major < 8:
+        return fallback("the kernels need NVIDIA Ampere or newer")
+    return Backend(True, "triton")
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 2  # The interpreter runs one program at a time, so small grids suit it.
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
+    """Triton launches on the current device, which need not be the tensor's."""
+    return torch.cuda.device(tensor.device.index) if tensor.is_cuda else contextlib.nullcontext()

@@ -1,0 +1,109 @@
+"""Launches of the recurrent GLA kernels. Tensors are all [B, T, H, ·] or all [B, H, T, ·]."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from .recurrent_kernels import sweep, sweep_back
+
+# Checkpoints lie a multiple of this many steps apart, which every Tiling.steps divides.
+_GRAIN = 16
+
+
+class Operands(NamedTuple):
+    """The arguments of the op, contiguous."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    gk: Tensor | None
+    gv: Tensor | None
+    initial: Tensor | None
+    cu_seqlens: Tensor | None
+    scale: float
+    reverse: bool
+    state_v_first: bool
+    head_first: bool
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """Sequences, T and heads."""
+        B, T, H, _ = self.q.shape
+        sequences = B if self.cu_seqlens is None else len(self.cu_seqlens) - 1
+        return (sequences, H, T) if self.head_first else (sequences, T, H)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    warps: int
+    steps: int
+    stages: int
+
+
+def choose_tiling(cols: int, slots: int, recomputes: bool) -> Tiling:
+    return Tiling(max(2, 256 // cols), min(16, max(1, cols // 128)), 4, 1)
+
+
+def forward(op: Operands, o: Tensor, final: Tensor) -> None:
+    if op.cu_seqlens is not None:
+        o.zero_()  # Unchecked offsets may leave tokens out.
+    _launch(sweep, op, (op.q, o, op.initial, final, None), key_rows=False)
+
+
+def backward(op: Operands, do: Tensor, d_final: Tensor | None) -> list[Tensor]:
+    """The gradient of each floating tensor in `op`, in order."""
+    allocate = torch.empty_like if op.cu_seqlens is None else torch.zeros_like
+    dq, dk, dv, dgk, dgv, d_initial = grads = [None if x is None else allocate(x) for x in op[:6]]
+    sequences, T, H = op.sizes
+    tokens, cells = len(op.q) * T, op.k.shape[-1] * op.v.shape[-1]
+    # This spacing about balances the checkpoints against the scratch states, so both grow as sqrt(T).
+    span = _GRAIN * max(1, math.isqrt(tokens // sequences // 64))
+    checkpoints = None
+    if op.gk is not None or op.gv is not None:
+        checkpoints = do.new_empty(tokens // span + sequences, H, cells, dtype=torch.float32)
+
+    def sweep_side(key_rows: bool, queries: tuple[Tensor, Tensor], *grads: Tensor | None) -> None:
+        d_value, d_gate, d_initial = grads
+        scratch = None
+        if d_gate is not None:
+            steps = _tiling(op, key_rows, recomputes=True).steps
+            scratch = do.new_empty(sequences * H, span // steps, cells, dtype=torch.float32)
+        tensors = (*queries, d_value, d_gate, d_final, d_initial, None if d_gate is None else checkpoints, scratch)
+        _launch(sweep_back, op, tensors, key_rows, span, recomputes=d_gate is not None)
+
+    _launch(sweep, op, (do, dq, op.initial, None, None if dgk is None else checkpoints), True, span)
+    sweep_side(True, (op.q, do), dk, dgk, d_initial)
+    if dgv is not None:
+        # This pass is for its checkpoints, laid out by value rows; its output lands in dv and is overwritten.
+        _launch(sweep, op, (op.q, dv, op.initial, None, checkpoints), False, span)
+    sweep_side(False, (do, op.q), dv, dgv, None)
+    return [grad for grad in grads if grad is not None]
+
+
+def _tiling(op: Operands, key_rows: bool, recomputes: bool) -> Tiling:
+    sequences, _, H = op.sizes
+    return choose_tiling(triton.next_power_of_2((op.v if key_rows else op.k).shape[-1]), sequences * H, recomputes)
+
+
+def _launch(
+    kernel: Any,
+    op: Operands,
+    tensors: tuple[Tensor | None, ...],
+    key_rows: bool,
+    span: int = _GRAIN,
+    recomputes: bool = False,
+) -> None:
+    sequences, T, H = op.sizes
+    recurrence = (op.k, op.v, op.gk, op.gv) if key_rows else (op.v, op.k, op.gv, op.gk)
+    R, C = recurrence[0].shape[-1], recurrence[1].shape[-1]
+    tiling = _tiling(op, key_rows, recomputes)
+    kernel[(sequences * H * -(-R // tiling.rows),)](
+        *recurrence, *tensors, op.cu_seqlens, op.scale, T, H, span, int(op.head_first), int(op.reverse),
+        R=R, C=C, ROW_MAJOR=key_rows != op.state_v_first, ROWS=tiling.rows, COLS=triton.next_power_of_2(C),
+        STEPS=tiling.steps, STAGES=tiling.stages, num_warps=tiling.warps,
+    )  # fmt: skip

@@ -1,0 +1,121 @@
+"""Gated linear attention in matrix products, for any gates.
+
+Blocks of tokens are merged in pairs until they are chunks. In each merge the later block attends to the earlier
+one, with both sides' decays measured from the border between them. Decays are only ever multiplied, never
+divided or subtracted as logarithms, so strong gates and -inf neither overflow nor cancel.
+"""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from .._checks import state_dtype
+
+_CHUNK = 64
+
+
+class _Side(NamedTuple):
+    """The key or the value side of every block, as [blocks, size, features]."""
+
+    reader: Tensor | None  # q, or 1 for values, times the decay from the block's start through each token
+    writer: Tensor  # k or v, times the decay from after each token to the block's end
+    decay: Tensor | None  # over the whole block
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gk: Tensor | None,
+    gv: Tensor | None,
+    initial: Tensor | None,
+    cu_seqlens: Tensor | None,
+    scale: float,
+    reverse: bool,
+    state_v_first: bool,
+) -> list[Tensor]:
+    """o and the final state, differentiable by autograd."""
+    B, _, H, K = q.shape
+    if initial is None:
+        sequences = B if cu_seqlens is None else len(cu_seqlens) - 1
+        initial = q.new_zeros(sequences, H, K, v.shape[-1], dtype=state_dtype(q.dtype))
+    elif state_v_first:
+        initial = initial.mT
+    initial = initial.to(state_dtype(q.dtype))
+    with torch.autocast(q.device.type, enabled=False):
+        if cu_seqlens is None:
+            o, final = _attend_batch((q, k, v, gk, gv), initial, reverse)
+        else:
+            lengths = [end - start for start, end in pairwise(cu_seqlens.tolist())]
+            pieces = [[None] * len(lengths) if x is None else x.split(lengths, 1) for x in (q, k, v, gk, gv)]
+            results = [
+                _attend_batch(tuple(sequence), state, reverse)
+                for state, *sequence in zip(initial.split(1), *pieces, strict=True)
+            ]
+            o, final = torch.cat([o for o, _ in results], 1), torch.cat([state for _, state in results])
+    return [(o * scale).to(q.dtype).contiguous(), (final.mT if state_v_first else final).contiguous()]
+
+
+def _attend_batch(inputs: tuple[Tensor | None, ...], S: Tensor, reverse: bool) -> tuple[Tensor, Tensor]:
+    assert inputs[0] is not None
+    B, T, H, _ = inputs[0].shape
+    size = min(_CHUNK, 1 << max(T - 1, 0).bit_length())
+    chunks = max(1, -(-T // size))
+
+    def tokens(x: Tensor) -> Tensor:
+        x = x.to(S.dtype).transpose(1, 2)
+        # Padding has gates of 0 and no key, so it leaves the state alone.
+        return F.pad(x.flip(2) if reverse else x, (0, 0, 0, chunks * size - T)).flatten(0, 2)[:, None]
+
+    q, k, v, gk, gv = (None if x is None else tokens(x) for x in inputs)
+    assert q is not None and k is not None and v is not None
+    key_decay, value_decay = (None if gate is None else gate.exp() for gate in (gk, gv))
+    keys, values = _Side(_times(q, key_decay), k, key_decay), _Side(value_decay, v, value_decay)
+    o = (q * k).sum(-1, keepdim=True) * v
+    while o.shape[1] < size:
+        (early_keys, late_keys), (early_values, late_values) = _split(keys), _split(values)
+        assert late_keys.reader is not None
+        early, late = _halves(o)
+        crossing = _times(late_keys.reader @ early_keys.writer.mT @ early_values.writer, late_values.reader)
+        o = torch.cat((early, late + crossing), 1)
+        keys, values = _merge(early_keys, late_keys), _merge(early_values, late_values)
+
+    def by_chunk(x: Tensor) -> tuple[Tensor, ...]:
+        return x.unflatten(0, (B, H, chunks)).unbind(2)
+
+    decays = [by_chunk(keys.decay.mT)] if keys.decay is not None else []
+    decays += [by_chunk(values.decay)] if values.decay is not None else []
+    entries = []
+    for chunk, written in enumerate(by_chunk(keys.writer.mT @ values.writer)):
+        entries.append(S)
+        for decay in decays:
+            S = decay[chunk] * S
+        S = S + written
+    assert keys.reader is not None
+    o = o + _times(keys.reader @ torch.stack(entries, 2).flatten(0, 2), values.reader)
+    o = o.reshape(B, H, chunks * size, v.shape[-1])[:, :, :T]
+    return (o.flip(2) if reverse else o).transpose(1, 2), S
+
+
+def _times(x: Tensor, decay: Tensor | None) -> Tensor:
+    return x if decay is None else x * decay
+
+
+def _halves(x: Tensor) -> tuple[Tensor, ...]:
+    return x.unflatten(0, (len(x) // 2, 2)).unbind(1)
+
+
+def _split(side: _Side) -> tuple[_Side, _Side]:
+    early, late = zip(*((None, None) if x is None else _halves(x) for x in side), strict=True)
+    return _Side._make(early), _Side._make(late)
+
+
+def _merge(early: _Side, late: _Side) -> _Side:
+    reader = None
+    if early.reader is not None and late.reader is not None:
+        reader = torch.cat((early.reader, _times(late.reader, early.decay)), 1)
+    writer = torch.cat((_times(early.writer, late.decay), late.writer), 1)
+    return _Side(reader, writer, None if early.decay is None else _times(early.decay, late.decay))

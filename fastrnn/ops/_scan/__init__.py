@@ -1,0 +1,78 @@
+"""Linear scan: h_t = a_t·h_{t-1} + x_t, elementwise, real or complex.
+
+Backward: δ_t = dh_t + conj(a_{t+1})·δ_{t+1}; dx_t = δ_t; da_t = δ_t·conj(h_{t-1}).
+"""
+
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from .._autograd import differentiable
+from .._backend import choose_backend
+from .._checks import COMPLEX, REAL, check_broadcasts, check_tensors, given, state_dtype
+from . import vectorised
+
+
+def linear_scan(a: Tensor, x: Tensor, initial_state: Tensor | None = None, reverse: bool = False) -> Tensor:
+    """Returns every h_t = a_t·h_{t-1} + x_t, with time on the first axis.
+
+    `a` broadcasts against `x`, and `initial_state` (default 0) to one step of the result. With `reverse` the scan
+    starts at the last step and still uses a_t at step t. The state is kept in at least 32 bits.
+    """
+    check_tensors(REAL + COMPLEX, x=x, a=a, **given(initial_state=initial_state))
+    if x.ndim == 0:
+        raise ValueError("x has no axes; expected shape [T, ...]")
+    if a.shape != x.shape:
+        if any(m != n and m != 1 and n != 1 for m, n in zip(a.shape[::-1], x.shape[::-1], strict=False)):
+            raise ValueError(f"a has shape {list(a.shape)}; expected one that broadcasts against x's {list(x.shape)}")
+        if a.ndim > x.ndim:
+            raise ValueError(f"a has shape {list(a.shape)}; expected no more axes than x's {list(x.shape)}")
+    dtype = torch.promote_types(a.dtype, x.dtype)
+    if initial_state is not None and initial_state.is_complex():
+        dtype = torch.promote_types(dtype, torch.complex64)
+    a, x = torch.broadcast_tensors(a.to(dtype), x.to(dtype))
+    if initial_state is not None:
+        check_broadcasts("initial_state", initial_state, x.shape[1:], "one step of x")
+        initial_state = initial_state.to(state_dtype(dtype)).expand(x.shape[1:])
+    return _scan(a, x, initial_state, bool(reverse))[0]
+
+
+def _path(x: Tensor) -> ModuleType:
+    if not choose_backend(x.device, x.dtype).kernels:
+        return vectorised
+    from . import launch
+
+    return launch
+
+
+def _allocate(a: Tensor, x: Tensor, initial: Tensor | None, reverse: bool) -> list[Tensor]:
+    return [x.new_empty(x.shape)]
+
+
+def _forward(a: Tensor, x: Tensor, initial: Tensor | None, reverse: bool) -> list[Tensor]:
+    return [_path(x).forward(a, x, initial, reverse)] if x.numel() else _allocate(a, x, initial, reverse)
+
+
+def _backward(
+    grads: list[Tensor], results: list[Tensor], a: Tensor, x: Tensor, initial: Tensor | None, reverse: bool
+) -> list[Tensor]:
+    if not x.numel():
+        return [tensor.new_zeros(tensor.shape) for tensor in (a, x, initial) if tensor is not None]
+    da, dx = _path(x).backward(a, results[0], grads[0], reverse)
+    if initial is None:
+        return [da, dx]
+    first = -1 if reverse else 0
+    delta = dx[first].to(initial.dtype)
+    da[first] = delta * initial.conj_physical()
+    return [da, dx, (delta * a[first].conj_physical()).contiguous()]
+
+
+_scan = differentiable(
+    "linear_scan",
+    "Tensor a, Tensor x, Tensor? initial, bool reverse",
+    outputs=1,
+    forward=_forward,
+    backward=_backward,
+    allocate=_allocate,
+)

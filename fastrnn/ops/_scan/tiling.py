@@ -1,0 +1,33 @@
+"""How a scan is cut into programs.
+
+With enough channels, each program takes a few of them through all of time, and memory is read once. With few,
+time is cut into segments: one launch summarises each as a decay and an end state, a scan over those
+gives each segment's entry state, and a last launch fills the segments in parallel.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Tiling:
+    steps: int  # taken by a thread between exchanges
+    runs: int  # 1 whenever time is cut
+    width: int  # channels of a program
+    warps: int
+    stages: int  # tiles in flight
+    span: int | None = None  # steps of a segment, a multiple of `steps`; None leaves time whole
+
+    def segments(self, T: int) -> int:
+        return 1 if self.span is None else -(-T // self.span)
+
+    def blocks(self, channels: int) -> int:
+        return -(-channels // self.width)
+
+    def launch_options(self) -> dict[str, int]:
+        return {
+            "STEPS": self.steps,
+            "RUNS": self.runs,
+            "WIDTH": self.width,
+            "STAGES": self.stages,
+            "num_warps": self.warps,
+        }

@@ -1,0 +1,72 @@
+"""What really ran, for the `backend` column. Each is called on a warmed-up bundle, inside the runner's context."""
+
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..factory._bundle import ModelDef
+from ..factory._case import Case
+from ..nn import Hgru1d
+from ..ops import _gla
+from ..ops._backend import choose_backend
+
+_LIBRARIES = {"aten::_cudnn_rnn": "cuDNN", "aten::mkldnn_rnn_layer": "oneDNN", "aten::miopen_rnn": "MIOpen"}
+
+
+class _OperatorLog(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.names.add(func.name())
+        return func(*args, **(kwargs or {}))
+
+
+def observed(bundle: ModelDef, case: Case) -> str:
+    """For a runner that declares nothing."""
+    return torchscript(bundle, case) if hasattr(bundle.forward, "graph_for") else ""
+
+
+def eager(bundle: ModelDef, case: Case) -> str:
+    return "eager"
+
+
+def library(bundle: ModelDef, case: Case) -> str:
+    """torch.nn picks a library by device, dtype, sizes and switches, so watch which it calls."""
+    with _OperatorLog() as log:
+        bundle.forward(*bundle.inputs)
+    return next((label for name, label in _LIBRARIES.items() if name in log.names), "ATen")
+
+
+def torchscript(bundle: ModelDef, case: Case) -> str:
+    bundle.forward(*bundle.inputs)
+    graph = str(torch.jit.last_executed_optimized_graph())
+    return "TorchScript (fused)" if "TensorExprGroup" in graph or "FusionGroup" in graph else "TorchScript (not fused)"
+
+
+def inductor(bundle: ModelDef, case: Case) -> str:
+    return "inductor"
+
+
+def accelerated_scan(bundle: ModelDef, case: Case) -> str:
+    return "accelerated-scan"
+
+
+def scan(bundle: ModelDef, case: Case) -> str:
+    return choose_backend(case.device, torch.float32).label
+
+
+def inductor_and_scan(bundle: ModelDef, case: Case) -> str:
+    return f"inductor + {scan(bundle, case)}"
+
+
+def hgru(bundle: ModelDef, case: Case) -> str:
+    assert isinstance(bundle.forward, Hgru1d)
+    return bundle.forward.backend(*bundle.inputs)
+
+
+def gla(bundle: ModelDef, case: Case) -> str:
+    q, _, v, _ = bundle.inputs
+    return _gla.backend(q.device, q.dtype, q.shape[-1], v.shape[-1]).label

@@ -1,0 +1,140 @@
+"""The two clocks. Each turns a built runner into a function that takes one sample, in milliseconds by phase."""
+
+import gc
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from .._unsupported import Unsupported
+from ._runner import Instance
+
+Sampler = Callable[[], dict[str, float]]
+
+
+def phases(inference: bool) -> tuple[str, ...]:
+    return ("inference",) if inference else ("forward", "backward", "train")
+
+
+def _by_phase(times: list[float], inference: bool) -> dict[str, float]:
+    return dict(zip(phases(inference), [*times, sum(times)] if len(times) == 2 else times, strict=False))
+
+
+def _step(instance: Instance, inference: bool, run: Callable[[Callable[[], Any]], Any]) -> None:
+    """One step, with the parts that count passed through `run`."""
+    instance.clear_gradients()
+    with instance.runner.context(), torch.set_grad_enabled(not inference):
+        out = run(instance.forward)
+        if instance.has_backward and not inference:
+            arguments = instance.backward_arguments(out)
+            run(lambda: instance.backward(arguments))
+    instance.clear_gradients()
+
+
+def wall_clock(instance: Instance, inference: bool) -> Sampler:
+    """A synchronised eager call, which is what a training loop feels."""
+
+    def sample() -> dict[str, float]:
+        times = []
+
+        def timed(part: Callable[[], Any]) -> Any:
+            instance.synchronize()
+            start = time.perf_counter()
+            result = part()
+            instance.synchronize()
+            times.append(1e3 * (time.perf_counter() - start))
+            return result
+
+        _step(instance, inference, timed)
+        return _by_phase(times, inference)
+
+    return sample
+
+
+def peak_mib(instance: Instance, inference: bool) -> dict[str, float]:
+    """The most GPU memory that each phase holds, beyond the inputs and parameters."""
+    peaks = []
+
+    def watched(part: Callable[[], Any]) -> Any:
+        torch.cuda.reset_peak_memory_stats()
+        result = part()
+        peaks.append((torch.cuda.max_memory_allocated() - before) / 2**20)
+        return result
+
+    before = torch.cuda.memory_allocated()
+    _step(instance, inference, watched)
+    return _by_phase(peaks, inference) | ({"train": max(peaks)} if len(peaks) == 2 else {})
+
+
+class DeviceClock:
+    """CUDA graph replays from a cold L2, which judge the kernels alone."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device)
+        words = torch.cuda.get_device_properties(device).L2_cache_size  # of four bytes: four times the cache
+        self._flush = torch.zeros(words, dtype=torch.int32, device=device)
+
+    def __call__(self, instance: Instance, inference: bool) -> Sampler:
+        """Raises Unsupported where the runner cannot be captured."""
+        graphs, kept = self._capture(instance, inference)
+        events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in graphs]
+
+        def sample(_alive: object = kept) -> dict[str, float]:
+            for graph, (start, end) in zip(graphs, events, strict=True):
+                self._flush.max()  # A read leaves L2 clean; a write would bill its write-back to the runner.
+                start.record()
+                graph.replay()
+                end.record()
+            instance.synchronize()
+            return _by_phase([start.elapsed_time(end) for start, end in events], inference)
+
+        sample()  # The first replay uploads the graph.
+        return sample
+
+    def _capture(self, instance: Instance, inference: bool) -> tuple[list[torch.cuda.CUDAGraph], object]:
+        graphs: list[torch.cuda.CUDAGraph] = []
+        # The parts hold the cotangents, which live outside the graphs' pool and must outlast the replays.
+        kept = []
+
+        def rehearsed(part: Callable[[], Any]) -> Any:
+            with _refusing_to_synchronize():
+                return part()
+
+        def captured(part: Callable[[], Any]) -> Any:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool=graphs[0].pool() if graphs else None, stream=self._stream):
+                result = part()
+            graphs.append(graph)
+            kept.append(part)
+            return result
+
+        gc.collect()  # An older autograd graph would tie the gradients to the stream that it ran on.
+        instance.synchronize()
+        try:
+            with torch.cuda.stream(self._stream):
+                _step(instance, inference, lambda part: part())
+                _step(instance, inference, rehearsed)
+                _step(instance, inference, captured)
+        except RuntimeError as error:
+            reason = "it waits for the GPU" if "synchronizing" in str(error) else str(error).splitlines()[0]
+            raise Unsupported(f"no device clock, as a CUDA graph cannot capture it: {reason}") from error
+        finally:
+            instance.clear_gradients()
+        instance.synchronize()
+        return graphs, kept
+
+
+@contextmanager
+def _refusing_to_synchronize() -> Iterator[None]:
+    """Finds the usual obstacle to capture beforehand, since a failed capture can leave CUDA unusable."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)

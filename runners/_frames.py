@@ -1,0 +1,82 @@
+"""Outcomes as pandas frames. Every table and file is a view of one of these."""
+
+import statistics
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+
+from ..factory._case import SIZES
+from ._benchmark import clocks
+from ._clocks import phases
+from ._environment import environment
+from ._outcome import Outcome
+from ._selection import Contest
+from ._statistics import estimate, speedup
+
+Results = Iterable[tuple[Contest, list[Outcome]]]
+
+CASE_COLUMNS = ["name", "family", "control", "backend", "device", "dtype", *SIZES, "options", "seed"]
+_TIMES = ["median_ms", "low_ms", "high_ms", "mean_ms", "std_ms"]
+_RATIOS = ["speedup", "speedup_low", "speedup_high"]
+_FIGURES = ["tokens_per_s", "peak_mib", "first_call_ms", "roofline", "max_error"]
+RESULT_COLUMNS = [*CASE_COLUMNS, "phase", "clock", "status", *_TIMES, "samples", *_RATIOS, *_FIGURES, "note"]
+CHECK_COLUMNS = [*CASE_COLUMNS, "regime", "tensor", "error", "allowed", "verdict", "note"]
+_WHOLE_NUMBERS = dict.fromkeys([*SIZES, "seed"], "Int64")
+
+
+def result_frame(results: Results, inference: bool) -> pd.DataFrame:
+    """One row for each case, runner, phase and clock."""
+    rows = [
+        _case_cells(contest, outcome) | _timing_cells(outcome, outcomes[0], phase, clock) | environment(contest.case.device)
+        for contest, outcomes in results
+        for outcome in outcomes
+        for phase in phases(inference)
+        for clock in clocks(contest.case.device)
+    ]
+    frame = pd.DataFrame(rows)
+    frame = frame.reindex(columns=[*RESULT_COLUMNS, *(name for name in frame if name not in RESULT_COLUMNS)])
+    return frame.astype(_WHOLE_NUMBERS | {"samples": "Int64"} | dict.fromkeys(_TIMES + _RATIOS + _FIGURES, "float64"))
+
+
+def check_frame(results: Results) -> pd.DataFrame:
+    """One row for each runner and tensor. A runner that did not reach a verdict has one more, with its status."""
+    rows = []
+    for contest, outcomes in results:
+        for outcome in outcomes:
+            case = _case_cells(contest, outcome)
+            rows += [case | {"regime": "default"} | vars(check) for check in outcome.checks]
+            if outcome.status not in ("ok", "inconclusive", "wrong"):
+                rows.append(case | {"verdict": outcome.status, "note": "; ".join(outcome.notes)})
+    return pd.DataFrame(rows, columns=CHECK_COLUMNS).astype(_WHOLE_NUMBERS)
+
+
+def _case_cells(contest: Contest, outcome: Outcome) -> dict[str, Any]:
+    case = contest.case
+    options = (f"{key}={str(value).lower() if isinstance(value, bool) else value}" for key, value in case.options.items())
+    return {
+        "name": outcome.runner.name,
+        "family": contest.family.name,
+        "control": contest.control.name,
+        "backend": outcome.backend,
+        "device": str(case.device),
+        "dtype": case.precision,
+        **{size: getattr(case, size) for size in contest.family.sizes},
+        "options": " ".join(options),
+        "seed": case.seed,
+    }
+
+
+def _timing_cells(outcome: Outcome, control: Outcome, phase: str, clock: str) -> dict[str, Any]:
+    cells: dict[str, Any] = {"phase": phase, "clock": clock, "status": outcome.status, "max_error": outcome.max_error}
+    notes = [*outcome.notes, *filter(None, [outcome.clock_notes.get(clock)])]
+    ours, theirs = (side.samples.get(clock, {}).get(phase) for side in (outcome, control))
+    if ours:
+        spread = statistics.stdev(ours) if len(ours) > 1 else None
+        cells |= zip(_TIMES, (*estimate(ours), statistics.fmean(ours), spread), strict=True)
+        cells |= {"samples": len(ours), "peak_mib": outcome.peak_mib.get(phase), "first_call_ms": outcome.first_call_ms}
+        if theirs and outcome.status != "wrong":
+            cells |= zip(_RATIOS, speedup(theirs, ours), strict=True)
+            if control.status == "wrong":
+                notes.append(f"the control, {control.runner.name}, is wrong")
+    return cells | {"note": "; ".join(notes)}

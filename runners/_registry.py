@@ -1,0 +1,81 @@
+"""Every built-in runner, one line each."""
+
+import difflib
+from collections.abc import Iterable
+from functools import partial
+
+from ..factory import gla, hgru, lstm, lstm_dropout, lstm_layernorm, scan, vl_lstm
+from . import _backends as ran
+from ._contexts import DisableCuDNN
+from ._runner import RNNRunner
+
+_lstm = partial(RNNRunner, family=lstm.FAMILY, yardsticks=(lstm.STEPWISE,))
+_dropout = partial(_lstm, family=lstm_dropout.FAMILY)
+_layernorm = partial(
+    RNNRunner, family=lstm_layernorm.FAMILY, layout=lstm.PER_LAYER_STATES, yardsticks=(lstm_layernorm.STEPWISE,)
+)
+_vl = partial(RNNRunner, family=vl_lstm.FAMILY, layout=vl_lstm.LISTED_OUTPUT, yardsticks=(vl_lstm.one_at_a_time,))
+_hgru = partial(RNNRunner, family=hgru.FAMILY)
+_scan = partial(RNNRunner, family=scan.FAMILY, uses_tf32=False)
+_gla = partial(RNNRunner, family=gla.FAMILY, uses_tf32=False)
+
+_RUNNERS = [
+    _lstm("cudnn", lstm.pytorch_lstm_creator, backend=ran.library),
+    _lstm("aten", lstm.pytorch_lstm_creator, DisableCuDNN, backend=ran.library),
+    _lstm("py", partial(lstm.lstm_creator, script=False), backend=ran.eager),
+    _lstm("jit", lstm.lstm_creator),
+    _lstm("jit_premul", lstm.lstm_premul_creator),
+    _lstm("jit_premul_bias", lstm.lstm_premul_bias_creator),
+    _lstm("jit_simple", lstm.lstm_simple_creator, layout=lstm.FINAL_STATE_ONLY),
+    _lstm("jit_multilayer", lstm.lstm_multilayer_creator),
+    _lstm("compile", lstm.lstm_compile_creator, backend=ran.inductor),
+    _dropout("cudnn_dropout", lstm_dropout.pytorch_dropoutlstm_creator, backend=ran.library),
+    _dropout("jit_dropout", lstm_dropout.dropoutlstm_creator, layout=lstm.PER_LAYER_STATES),
+    _layernorm("py_layernorm", partial(lstm_layernorm.lnlstm_creator, script=False), backend=ran.eager),
+    _layernorm("jit_layernorm", lstm_layernorm.lnlstm_creator),
+    _layernorm("jit_layernorm_decom", partial(lstm_layernorm.lnlstm_creator, decompose_layernorm=True)),
+    _layernorm(
+        "cudnn_layernorm",
+        lstm_layernorm.layernorm_pytorch_lstm_creator,
+        backend=ran.library,
+        unverifiable="a bound on the cost, not the same function",
+    ),
+    _lstm(
+        "vl_cudnn",
+        vl_lstm.varlen_pytorch_lstm_creator,
+        family=vl_lstm.FAMILY,
+        layout=vl_lstm.PADDED_OUTPUT,
+        backend=ran.library,
+    ),
+    _vl("vl_py", vl_lstm.varlen_lstm_creator, backend=ran.eager),
+    _vl("vl_jit", partial(vl_lstm.varlen_lstm_creator, script=True)),
+    _hgru("hgru_naive", hgru.hgru_naive_creator, backend=ran.eager),
+    _hgru("hgru_jit", hgru.hgru_jit_creator),
+    _hgru("hgru_compile", hgru.hgru_compile_creator, backend=ran.inductor_and_scan),
+    _hgru("hgru", hgru.hgru_creator, backend=ran.hgru),
+    _hgru("hgru_accelerated", hgru.hgru_accelerated_creator, backend=ran.accelerated_scan),
+    _scan("scan_naive", scan.scan_naive_creator, backend=ran.eager),
+    _scan("scan", scan.scan_creator, backend=ran.scan),
+    _scan("scan_accelerated", scan.scan_accelerated_creator, layout=scan.TIME_LAST, backend=ran.accelerated_scan),
+    _gla("gla_naive", gla.gla_naive_creator, backend=ran.eager),
+    _gla("gla_recurrent", gla.gla_recurrent_creator, backend=ran.gla),
+    _gla("gla", gla.gla_creator, backend=ran.gla),
+]
+
+nn_runners: dict[str, RNNRunner] = {runner.name: runner for runner in _RUNNERS}
+
+
+class UnknownName(KeyError):
+    def __init__(self, kind: str, name: str, known: Iterable[str]) -> None:
+        nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0)
+        super().__init__(f"unknown {kind} {name!r}" + (f"; the nearest is {nearest[0]!r}" if nearest else ""))
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def get_nn_runners(*names: str) -> list[RNNRunner]:
+    for name in names:
+        if name not in nn_runners:
+            raise UnknownName("runner", name, nn_runners)
+    return [nn_runners[name] for name in names]

@@ -1,0 +1,67 @@
+"""Interleaved sampling: each round times every runner once, in random order."""
+
+import random
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from ._clocks import Sampler
+from ._statistics import estimate, speedup
+from ._verification import WARM_CALL
+
+Samples = dict[str, list[float]]  # by phase
+
+_FEWEST_ROUNDS = 6  # that have an interval
+_FIRST_LOOK = 12
+_PRECISION = 0.01
+
+
+@dataclass(frozen=True)
+class Sampling:
+    warmup: int = WARM_CALL
+    nloops: int | None = None
+    budget: float = 3.0  # seconds for a family's case, shared by the clocks
+
+
+def run_rounds(
+    samplers: Mapping[str, Sampler],
+    control: str,
+    nloops: int | None,
+    seconds: float,
+    on_failure: Callable[[str, Exception], None],
+) -> dict[str, Samples]:
+    """Takes `nloops` rounds, or else stops on interval width or `seconds`, never on significance.
+
+    A runner that raises loses its samples, and the others go on.
+    """
+    samples: dict[str, Samples] = {name: {} for name in samplers}
+    order = random.Random()
+    deadline = time.perf_counter() + seconds
+    rounds, next_look = 0, _FIRST_LOOK
+    while samples and rounds != nloops:
+        if nloops is None and rounds >= _FEWEST_ROUNDS and time.perf_counter() > deadline:
+            break
+        if nloops is None and rounds == next_look:
+            if _are_precise(samples, control):
+                break
+            next_look += next_look // 2
+        for name in order.sample(list(samples), len(samples)):
+            try:
+                times = samplers[name]()
+            except Exception as error:
+                on_failure(name, error)
+                del samples[name]
+                continue
+            for phase, milliseconds in times.items():
+                samples[name].setdefault(phase, []).append(milliseconds)
+        rounds += 1
+    return samples
+
+
+def _are_precise(samples: dict[str, Samples], control: str) -> bool:
+    for name, by_phase in samples.items():
+        for phase, times in by_phase.items():
+            theirs = samples.get(control, {}).get(phase) if name != control else None
+            if not (speedup(theirs, times) if theirs else estimate(times)).is_within(_PRECISION):
+                return False
+    return True

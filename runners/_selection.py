@@ -1,0 +1,82 @@
+"""From the names and options that a user gives to the runners and the case of each family."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ..factory._case import Case
+from ..factory._family import Family
+from ._registry import UnknownName, get_nn_runners, nn_runners
+from ._runner import RNNRunner
+
+
+@dataclass(frozen=True)
+class Contest:
+    """The runners of one family on one case, control first."""
+
+    runners: list[RNNRunner]
+    case: Case
+
+    @property
+    def control(self) -> RNNRunner:
+        return self.runners[0]
+
+    @property
+    def family(self) -> Family:
+        return self.control.family
+
+
+def select(
+    names: Sequence[str], implied: Sequence[str], controls: Sequence[str], options: Sequence[str], case: Case
+) -> list[Contest]:
+    """Sizes that a family cannot take are an error if the user named one of its runners, not if it is only implied."""
+    if "all" in names:
+        names, implied = [name for name in names if name != "all"], [*nn_runners, *implied]
+    chosen_controls: dict[Family, RNNRunner] = {}
+    for runner in get_nn_runners(*controls):
+        if chosen_controls.setdefault(runner.family, runner) is not runner:
+            other = chosen_controls[runner.family].name
+            raise ValueError(f"--control names both {other} and {runner.name} for the {runner.family.name} family")
+
+    by_family: dict[Family, list[RNNRunner]] = {}
+    for runner in get_nn_runners(*dict.fromkeys([*implied, *names, *controls])):
+        control = chosen_controls.get(runner.family) or nn_runners[runner.family.control]
+        members = by_family.setdefault(runner.family, [control])
+        if runner is not control:
+            members.append(runner)
+
+    settings = _split_options(options, list(by_family))
+    contests = [
+        Contest(runners, replace(case, options=_parse_options(family, settings)))
+        for family, runners in by_family.items()
+    ]
+    named = {runner.family for runner in get_nn_runners(*names, *controls)}
+    for contest in contests:
+        if contest.family in named and (objection := contest.family.objection(contest.case)):
+            raise ValueError(objection)
+    return contests
+
+
+def _split_options(options: Sequence[str], families: list[Family]) -> dict[str, str]:
+    owners = {key: runner.family.name for runner in nn_runners.values() for key in runner.family.options}
+    settings: dict[str, str] = {}
+    for option in options:
+        key, equals, text = option.partition("=")
+        if not equals:
+            raise ValueError(f"--option {option!r} is not of the form KEY=VALUE")
+        if key not in owners:
+            raise UnknownName("option", key, owners)
+        if not any(key in family.options for family in families):
+            raise ValueError(f"option {key} belongs to the {owners[key]} family, and none of its runners is selected")
+        if settings.setdefault(key, text) != text:
+            raise ValueError(f"option {key} is given twice, as {settings[key]!r} and {text!r}")
+    return settings
+
+
+def _parse_options(family: Family, settings: dict[str, str]) -> dict[str, object]:
+    values = {}
+    for key in sorted(settings.keys() & family.options.keys()):
+        try:
+            values[key] = family.options[key].parse(settings[key])
+        except ValueError as error:
+            raise ValueError(f"option {key} is {settings[key]!r}; {error}") from error
+    return values

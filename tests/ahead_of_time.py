@@ -1,0 +1,39 @@
+"""Runs the real launchers on empty tensors, compiling each kernel for a GPU in place of launching it."""
+
+import contextlib
+import importlib
+from types import SimpleNamespace
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from fastrnn.ops._backend import Backend
+
+
+@contextlib.contextmanager
+def compiling_for(capability, processors=132):
+    """Yields the compiled kernels by hash."""
+    compiled = {}
+    launch = JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **options):
+        kernel = launch(self, *args, grid=grid, warmup=True, **options)
+        compiled[kernel.hash] = kernel
+
+    driver = SimpleNamespace(
+        get_current_device=lambda: capability,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", driver))
+        stack.enter_context(mock.patch.object(JITFunction, "run", compile_only))
+        for name in "ops._scan", "ops._gla", "nn._hgru":
+            module = importlib.import_module(f"fastrnn.{name}")
+            stack.enter_context(mock.patch.object(module, "choose_backend", lambda *_: Backend(True, "triton")))
+        for name in "ops._scan.launch", "ops._hgru.launch":
+            module = importlib.import_module(f"fastrnn.{name}")
+            stack.enter_context(mock.patch.object(module, "multiprocessors", lambda _: processors))
+        yield compiled

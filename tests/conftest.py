@@ -1,0 +1,57 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from . import interpreter
+
+HAS_GPU = torch.cuda.is_available()
+HAS_INTERPRETER = not HAS_GPU and interpreter.load_kernels()
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=20, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def kernel_device(monkeypatch):
+    """Where the Triton kernels run: the GPU, or else the interpreter."""
+    if HAS_GPU:
+        return "cuda"
+    if not HAS_INTERPRETER:
+        pytest.skip("triton is not installed")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    return "cpu"
+
+
+@pytest.fixture(params=["pytorch", "kernels"])
+def device(request):
+    """Runs a test on the vectorised path and on the kernels."""
+    return "cpu" if request.param == "pytorch" else request.getfixturevalue("kernel_device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def hardware(request):
+    """Runs a test on each real device."""
+    return request.param
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = getattr(getattr(item, "callspec", None), "params", {})
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skipif(not HAS_GPU, reason="needs a GPU"))
+        elif "kernel_device" in item.fixturenames or parameters.get("device") == "kernels":
+            item.add_marker(pytest.mark.kernels)
