@@ -50,7 +50,9 @@ def draw_state(case: Case) -> State:
 
 def draw_module(case: Case, dropout: float = 0.0) -> nn.LSTM:
     dropout = dropout if case.numLayers > 1 else 0.0  # nn.LSTM warns that it does nothing there
-    module = nn.LSTM(case.inputSize, case.hiddenSize, case.numLayers, dropout=dropout, device="cpu", dtype=torch.float32)
+    module = nn.LSTM(
+        case.inputSize, case.hiddenSize, case.numLayers, dropout=dropout, device="cpu", dtype=torch.float32
+    )
     return module.to(case.device, case.dtype)
 
 

@@ -13,6 +13,10 @@ def script(target: Any) -> Any:
     """Compiles a function or module. Never returns it uncompiled."""
     if sys.version_info >= (3, 14) or not hasattr(torch.jit, "script"):
         raise Unsupported("TorchScript is not available with this Python and PyTorch")
+    if isinstance(target, torch.nn.Module):
+        # Instances of one class would share an optimised graph, which can have another instance's sizes baked in.
+        kind = type(target)
+        target.__class__ = type(kind.__name__, (kind,), {"__module__": kind.__module__})
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=r".*torch\.jit\.\w+.* is deprecated")
         scripted = torch.jit.script(target)

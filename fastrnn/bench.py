@@ -32,7 +32,11 @@ def _parser() -> _command_line.Parser:
     )
     parser.flag("--nloops", parse_count, metavar="N", help="a fixed count of rounds, in place of --budget")
     parser.flag(
-        "--budget", parse_positive, default=defaults.budget, metavar="SECONDS", help="for a family (default: %(default)s)"
+        "--budget",
+        parse_positive,
+        default=defaults.budget,
+        metavar="SECONDS",
+        help="for a family (default: %(default)s)",
     )
     parser.flag("--inference", action="store_true", help="times forward alone, without autograd")
     parser.flag("--no-verify", action="store_true", help="skips verification; rows have status unverified")

@@ -28,7 +28,9 @@ def check_writable(path: Path) -> None:
 
 def write_csv(frame: pd.DataFrame, path: Path) -> None:
     texts = frame.select_dtypes(exclude="number")
-    text = frame.assign(**{str(name): texts[name].map(_as_text) for name in texts}).to_csv(index=False, lineterminator="\n")
+    text = frame.assign(**{str(name): texts[name].map(_as_text) for name in texts}).to_csv(
+        index=False, lineterminator="\n"
+    )
     if _is_stream(path):
         with path.open("a", encoding="utf-8") as stream:
             stream.write(text)

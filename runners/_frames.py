@@ -28,7 +28,9 @@ _WHOLE_NUMBERS = dict.fromkeys([*SIZES, "seed"], "Int64")
 def result_frame(results: Results, inference: bool) -> pd.DataFrame:
     """One row for each case, runner, phase and clock."""
     rows = [
-        _case_cells(contest, outcome) | _timing_cells(outcome, outcomes[0], phase, clock) | environment(contest.case.device)
+        _case_cells(contest, outcome)
+        | _timing_cells(outcome, outcomes[0], phase, clock)
+        | environment(contest.case.device)
         for contest, outcomes in results
         for outcome in outcomes
         for phase in phases(inference)
@@ -53,7 +55,9 @@ def check_frame(results: Results) -> pd.DataFrame:
 
 def _case_cells(contest: Contest, outcome: Outcome) -> dict[str, Any]:
     case = contest.case
-    options = (f"{key}={str(value).lower() if isinstance(value, bool) else value}" for key, value in case.options.items())
+    options = (
+        f"{key}={str(value).lower() if isinstance(value, bool) else value}" for key, value in case.options.items()
+    )
     return {
         "name": outcome.runner.name,
         "family": contest.family.name,

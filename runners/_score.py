@@ -47,7 +47,9 @@ def norms(x: Tensor) -> Norms:
     """Infinite if anything in x is not finite."""
     size = x.abs()
     largest = size.max().item()
-    return Norms(size.norm().item() / math.sqrt(x.numel()), largest) if largest < math.inf else Norms(math.inf, math.inf)
+    return (
+        Norms(size.norm().item() / math.sqrt(x.numel()), largest) if largest < math.inf else Norms(math.inf, math.inf)
+    )
 
 
 def distance(x: Tensor, oracle: Tensor) -> Norms:
@@ -79,7 +81,10 @@ def judge(
     worse = max(0, 1, key=lambda norm: errors[norm] / allowed[norm])
     verdict, note = "pass", ""
     if errors[worse] > allowed[worse]:
-        verdict, note = "fail", f"{('RMS', 'largest')[worse]} error is {errors[worse] / allowed[worse]:.3g}x the allowed"
+        verdict, note = (
+            "fail",
+            f"{('RMS', 'largest')[worse]} error is {errors[worse] / allowed[worse]:.3g}x the allowed",
+        )
     elif not oracle.isfinite().all():
         verdict, note = "inconclusive", "is not finite in the oracle"
     elif allowed.rms > _MEANINGFUL * signals.rms > 0 or allowed.rms == math.inf:

@@ -24,12 +24,18 @@ def result_table(frame: pd.DataFrame) -> str:
         wall = at[whole, "wall"]
         line = [name, *(_milliseconds(at[phase, "wall"]) for phase in parts or [whole]), _speedup(wall)]
         if has_device:
-            line += [_milliseconds(at[whole, "device"]), _speedup(at[whole, "device"]), _number(wall["peak_mib"], ".1f")]
+            line += [
+                _milliseconds(at[whole, "device"]),
+                _speedup(at[whole, "device"]),
+                _number(wall["peak_mib"], ".1f"),
+            ]
         lines.append([*line, wall["backend"], wall["status"]])
     alignment = ["left", *["right"] * (len(headers) - 1), "left", "left"]
     table = tabulate(lines, [*headers, "backend", "status"], disable_numparse=True, colalign=alignment)
     controls = ", ".join(frame["control"].unique())
-    legend = f"Medians. Speedup is over the family's control ({controls})" + (", forward plus backward." if parts else ".")
+    legend = f"Medians. Speedup is over the family's control ({controls})" + (
+        ", forward plus backward." if parts else "."
+    )
     return "\n".join([_heading(frame), "", table, "", legend, *notes(frame)])
 
 

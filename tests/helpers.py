@@ -30,9 +30,9 @@ def assert_close(actual, expected, tolerance, name="result"):
         assert error <= tolerance * expected.abs().max(), f"{name}: error {error:.2e} of {expected.abs().max():.2e}"
 
 
-def assert_matches(function, reference, *inputs, module=None):
+def assert_matches(function, reference, *inputs, module=None, slack=1):
     """Outputs and all gradients agree with the reference in float64. A module is passed as the first argument."""
-    tolerance = max(TOLERANCE[x.dtype] for x in inputs if x is not None)
+    tolerance = slack * max(TOLERANCE[x.dtype] for x in inputs if x is not None)
     sides = []
     for call, cast in (function, lambda x: x), (reference, widened):
         arguments = [None if x is None else cast(x.detach()).requires_grad_() for x in inputs]

@@ -8,9 +8,8 @@ from torch.nn import functional as F
 
 from ..ops._backend import Backend, choose_backend, fallback
 from ..ops._checks import REAL, check_broadcasts, check_shape, check_tensors, state_dtype
-from ..ops._hgru import MAX_FEATURES, fused_mix
+from ..ops._hgru import MAX_FEATURES, fused_mix, vectorised_recurrence
 from ..ops._hgru.reference import ACTIVATIONS, Scan, features, recurrence, scan_terms
-from ..ops._scan import linear_scan
 from ..ops._scan.reference import scan_reference
 
 
@@ -33,7 +32,7 @@ class _Hgru(nn.Module):
         self._check(x, lower_bound, "T, B")
         if self._backend(x, lower_bound).kernels and x.numel() > 0:
             return self._fused(x, lower_bound)
-        return self._around(linear_scan, x, lower_bound)
+        return self._vectorised(x, lower_bound)
 
     def forward_triton(self, x: Tensor, lower_bound: Tensor | float = 0) -> Tensor:
         """The same as `forward`: the Triton kernels wherever they can run."""
@@ -76,7 +75,13 @@ class _Hgru(nn.Module):
         return ACTIVATIONS[self.act_fun](x)
 
     def _output(self, h: Tensor, x: Tensor) -> Tensor:
-        y: Tensor = self.out_proj(self.norm(h) * self._act(self.gate(x)))
+        if h.is_cpu and h.itemsize == 2 and _is_plain_norm(self.norm):
+            # On CPU, PyTorch would sum the gradients of the norm's parameters in 16 bits.
+            weight, bias = self.norm.weight.float(), self.norm.bias.float()
+            normed = F.layer_norm(h.float(), h.shape[-1:], weight, bias, self.norm.eps).to(h.dtype)
+        else:
+            normed = self.norm(h)
+        y: Tensor = self.out_proj(normed * self._act(self.gate(x)))
         return y
 
     def _around(self, scan: Scan, x: Tensor, lower_bound: Tensor | float = 0) -> Tensor:
@@ -84,14 +89,18 @@ class _Hgru(nn.Module):
         u, z = self._act(self.input_proj(x)), self.lambda_proj(x)
         return self._output(recurrence(u, z, lower_bound, self._thetas(), scan), x)
 
+    def _vectorised(self, x: Tensor, lower_bound: Tensor | float) -> Tensor:
+        u, z = self._act(self.input_proj(x)), self.lambda_proj(x)
+        is_zero = not isinstance(lower_bound, Tensor) and lower_bound == 0
+        headroom = None if is_zero else _headroom(lower_bound, x)
+        h, *others = [vectorised_recurrence(u, z, headroom, theta, i == 1)[0] for i, theta in enumerate(self._thetas())]
+        return self._output((h + others[0] if others else h).to(z.dtype), x)
+
     def _fused(self, x: Tensor, lower_bound: Tensor | float) -> Tensor:
         projections = self.input_proj, self.lambda_proj, self.gate
         weight = torch.cat([linear.weight for linear in projections])
         bias = torch.cat([_bias_or_zeros(linear) for linear in projections])
-        if isinstance(lower_bound, Tensor):
-            headroom = (1 - lower_bound.float()).flatten().expand(self.embed_dim)
-        else:
-            headroom = x.new_full((self.embed_dim,), 1 - lower_bound, dtype=torch.float32)
+        headroom = _headroom(lower_bound, x).flatten().expand(self.embed_dim)
         thetas = self._thetas()
         (mixed,) = fused_mix(
             F.linear(x, weight), bias, headroom, thetas[0], None if self.causal else thetas[1],
@@ -109,14 +118,12 @@ class _Hgru(nn.Module):
             return backend
         # The kernels read these modules' parameters without calling them, which would skip hooks and adapters.
         linears = self.input_proj, self.lambda_proj, self.gate
-        if not (all(_is_plain(linear, nn.Linear) for linear in linears) and _is_plain(self.norm, nn.LayerNorm)):
-            return fallback("Triton scan only: a projection or the norm is hooked or replaced")
-        if self.norm.weight is None or self.norm.bias is None:
-            return fallback("Triton scan only: the norm lacks a weight or bias")
+        if not (all(_is_plain(linear, nn.Linear) for linear in linears) and _is_plain_norm(self.norm)):
+            return fallback("a projection or the norm is hooked or replaced")
         if self.gate.out_features > MAX_FEATURES:
-            return fallback(f"Triton scan only: more than {MAX_FEATURES} features")
+            return fallback(f"more than {MAX_FEATURES} features")
         if isinstance(lower_bound, Tensor) and any(size != 1 for size in lower_bound.shape[:-1]):
-            return fallback("Triton scan only: lower_bound varies over time or batch")
+            return fallback("lower_bound varies over time or batch")
         return backend
 
     def _check(self, x: Tensor, lower_bound: Tensor | float, axes: str) -> None:
@@ -177,6 +184,13 @@ def _initial_theta(d: int) -> nn.Parameter:
     return nn.Parameter((10000.0 ** (-2 / d * torch.arange(d))).reshape(1, 1, d))
 
 
+def _headroom(lower_bound: Tensor | float, x: Tensor) -> Tensor:
+    """1 - lower_bound, in at least 32 bits."""
+    if isinstance(lower_bound, Tensor):
+        return 1 - lower_bound.to(state_dtype(x.dtype))
+    return x.new_full(x.shape[-1:], 1 - lower_bound, dtype=state_dtype(x.dtype))
+
+
 def _bias_or_zeros(linear: nn.Linear) -> Tensor:
     return linear.weight.new_zeros(linear.out_features) if linear.bias is None else linear.bias
 
@@ -188,6 +202,10 @@ def _autocasts(x: Tensor) -> bool:
 def _is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
     return type(module) is kind and not any(hooks)
+
+
+def _is_plain_norm(norm: nn.LayerNorm) -> bool:
+    return _is_plain(norm, nn.LayerNorm) and norm.weight is not None and norm.bias is not None
 
 
 def _check_state(state: Sequence[Tensor], x: Tensor, parts: int) -> None:

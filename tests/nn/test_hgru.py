@@ -88,7 +88,8 @@ def test_long_sequences(hardware, T):
         parameters = {name: parameter.to(hardware) for name, parameter in layer.named_parameters()}
         return torch.func.functional_call(layer, parameters, x.to(hardware)).cpu()
 
-    assert_matches(on_hardware, Hgru1d.forward_naive, torch.randn(T, 1, 4), module=Hgru1d(4))
+    # The weight gradients are fp32 sums of T terms, whose rounding grows as sqrt(T).
+    assert_matches(on_hardware, Hgru1d.forward_naive, torch.randn(T, 1, 4), module=Hgru1d(4), slack=(T / 1000) ** 0.5)
 
 
 @pytest.mark.parametrize("kind", ["bi", "real"])

@@ -1,7 +1,7 @@
 """Gated linear attention (Yang et al., "Gated Linear Attention Transformers with Hardware-Efficient Training", 2023).
 
-    S_t = exp(gk_t[:, None] + gv_t[None, :]) ⊙ S_{t-1} + k_t v_tᵀ
-    o_t = scale·q_tᵀ S_t
+S_t = exp(gk_t[:, None] + gv_t[None, :]) ⊙ S_{t-1} + k_t v_tᵀ
+o_t = scale·q_tᵀ S_t
 """
 
 from collections.abc import Sequence

@@ -5,7 +5,8 @@
     h_t = λ_t·exp(iθ)·h_{t-1} + (1 - λ_t)·c_t
     y_t = out_proj(norm(concat(Re h_t, Im h_t)) ⊙ act(gate(x_t)))
 
-`fused_mix` is everything between the input projections and out_proj.
+`fused_mix` is everything between the input projections and out_proj, in Triton. `vectorised_recurrence` is one
+direction of the second and third lines, in PyTorch.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .._autograd import differentiable
+from . import vectorised
 
 if TYPE_CHECKING:
     from .launch import Operands
@@ -60,4 +62,14 @@ fused_mix = differentiable(
     forward=_forward,
     backward=_backward,
     allocate=_allocate,
+)
+
+# headroom is 1 - lb, or None for lb = 0.
+vectorised_recurrence = differentiable(
+    "hgru_recurrence",
+    "Tensor u, Tensor z, Tensor? headroom, Tensor? theta, bool reverse",
+    outputs=1,
+    forward=vectorised.forward,
+    backward=vectorised.backward,
+    allocate=vectorised.allocate,
 )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._backend import multiprocessors
 from .._scan import launch as scan
-from .._scan.tiling import Tiling
+from .._scan.tiling import Tiling, segment_span
 from .norm_kernels import norm_gate_backward, norm_gate_forward
 from .scan_kernels import recurrence_backward, recurrence_forward
 
@@ -38,11 +38,14 @@ class NormTiling:
 
 
 def choose_tiling(T: int, B: int, d: int, itemsize: int, processors: int, backward: bool) -> Tiling:
-    return Tiling(4, 8, 32, 4, 3)
+    if B * d >= 48 * processors or T <= 256:
+        return Tiling(4, 8, 32, 4, 2)
+    return Tiling(2, 1, 128, 1, 3, segment_span(T, B * -(-d // 128), 16 * processors))
 
 
 def choose_norm_tiling(block: int, itemsize: int, backward: bool) -> NormTiling:
-    return NormTiling(max(1, 1024 // block), 4, 2, 4)
+    tokens, warps = max(1, 1024 // block), min(16, max(4, block // 256))
+    return NormTiling(tokens, warps, 3 if block * itemsize <= 8192 else 1, max(1, 16 // warps))
 
 
 def forward(op: Operands, y: Tensor, moments: Tensor, states: list[Tensor]) -> None:

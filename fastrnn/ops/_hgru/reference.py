@@ -47,7 +47,9 @@ def features(h: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.view_as_real(h).to(dtype).transpose(-1, -2).flatten(-2) if h.is_complex() else h.to(dtype)
 
 
-def recurrence(u: Tensor, z: Tensor, lower_bound: Tensor | float, thetas: Sequence[Tensor | None], scan: Scan) -> Tensor:
+def recurrence(
+    u: Tensor, z: Tensor, lower_bound: Tensor | float, thetas: Sequence[Tensor | None], scan: Scan
+) -> Tensor:
     """The norm's input. `thetas` has an entry for each direction: forward, then perhaps reverse."""
     a, x = scan_terms(u, z, lower_bound, thetas[0])
     h = scan(a, x, None, False)

@@ -160,7 +160,9 @@ def recurrence_backward(
             if not SUMMARY:
                 u = load_interleaved(projected + u_at + i * stride * ROW, (first + i < T) & (lane < PARTS * D), PARTS)
                 has_before = (first + i + 1 < T) & (channel < D)
-                terms += ((dh_t, on, off, u, _load_planes(h + h_at + (i + 1) * stride * (PARTS * D), has_before, D, PARTS)),)
+                terms += (
+                    (dh_t, on, off, u, _load_planes(h + h_at + (i + 1) * stride * (PARTS * D), has_before, D, PARTS)),
+                )
 
         if not SUMMARY:
             if RUNS > 1:

@@ -35,7 +35,10 @@ def linear_scan(a: Tensor, x: Tensor, initial_state: Tensor | None = None, rever
     if initial_state is not None:
         check_broadcasts("initial_state", initial_state, x.shape[1:], "one step of x")
         initial_state = initial_state.to(state_dtype(dtype)).expand(x.shape[1:])
-    return _scan(a, x, initial_state, bool(reverse))[0]
+    # Inductor does not see that a complex tensor and its real view share memory. If the caller's backward needs the
+    # view, it is recycled while ours still needs h, so ours keeps a copy.
+    keep_copy = torch.compiler.is_compiling() and dtype.is_complex and torch.is_grad_enabled()
+    return _scan(a, x, initial_state, bool(reverse), keep_copy)[0]
 
 
 def _path(x: Tensor) -> ModuleType:
@@ -46,20 +49,21 @@ def _path(x: Tensor) -> ModuleType:
     return launch
 
 
-def _allocate(a: Tensor, x: Tensor, initial: Tensor | None, reverse: bool) -> list[Tensor]:
-    return [x.new_empty(x.shape)]
+def _allocate(a: Tensor, x: Tensor, initial: Tensor | None, reverse: bool, keep_copy: bool) -> list[Tensor]:
+    return [x.new_empty(x.shape) for _ in range(1 + keep_copy)]
 
 
-def _forward(a: Tensor, x: Tensor, initial: Tensor | None, reverse: bool) -> list[Tensor]:
-    return [_path(x).forward(a, x, initial, reverse)] if x.numel() else _allocate(a, x, initial, reverse)
+def _forward(a: Tensor, x: Tensor, initial: Tensor | None, reverse: bool, keep_copy: bool) -> list[Tensor]:
+    h = _path(x).forward(a, x, initial, reverse) if x.numel() else x.new_empty(x.shape)
+    return [h, h.clone()] if keep_copy else [h]
 
 
 def _backward(
-    grads: list[Tensor], results: list[Tensor], a: Tensor, x: Tensor, initial: Tensor | None, reverse: bool
+    grads: list[Tensor], results: list[Tensor], a: Tensor, x: Tensor, initial: Tensor | None, reverse: bool, _: bool
 ) -> list[Tensor]:
     if not x.numel():
         return [tensor.new_zeros(tensor.shape) for tensor in (a, x, initial) if tensor is not None]
-    da, dx = _path(x).backward(a, results[0], grads[0], reverse)
+    da, dx = _path(x).backward(a, results[-1], grads[0], reverse)
     if initial is None:
         return [da, dx]
     first = -1 if reverse else 0
@@ -70,7 +74,7 @@ def _backward(
 
 _scan = differentiable(
     "linear_scan",
-    "Tensor a, Tensor x, Tensor? initial, bool reverse",
+    "Tensor a, Tensor x, Tensor? initial, bool reverse, bool keep_copy",
     outputs=1,
     forward=_forward,
     backward=_backward,

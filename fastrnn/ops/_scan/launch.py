@@ -8,11 +8,16 @@ from torch import Tensor
 from .._backend import multiprocessors
 from .._checks import state_dtype
 from .kernels import scan_kernel
-from .tiling import Tiling
+from .tiling import Tiling, segment_span
 
 
 def choose_tiling(T: int, channels: int, itemsize: int, processors: int, backward: bool) -> Tiling:
-    return Tiling(4, 8, 32, 4, 3)
+    row_bytes = channels * itemsize
+    if row_bytes >= 384 * processors:
+        return Tiling(4, 8, 256 // itemsize, 4, 3)
+    if row_bytes >= 48 * processors or T <= 2048:
+        return Tiling(4, 64, 64 // itemsize, 8, 2)
+    return Tiling(4, 1, 512 // itemsize, 1, 4, segment_span(T, -(-row_bytes // 512), 16 * processors))
 
 
 def forward(a: Tensor, x: Tensor, initial: Tensor | None, reverse: bool) -> Tensor:

@@ -7,6 +7,8 @@ gives each segment's entry state, and a last launch fills the segments in parall
 
 from dataclasses import dataclass
 
+_SPAN_GRAIN = 16  # a multiple of every Tiling.steps
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -31,3 +33,9 @@ class Tiling:
             "STAGES": self.stages,
             "num_warps": self.warps,
         }
+
+
+def segment_span(T: int, warps_per_segment: int, wanted_warps: int) -> int:
+    """Steps of a segment such that all segments together make about `wanted_warps`."""
+    segments = max(1, wanted_warps // warps_per_segment)
+    return _SPAN_GRAIN * max(2, -(-T // (segments * _SPAN_GRAIN)))

@@ -1,0 +1,121 @@
+import json
+
+import pytest
+
+from fastrnn import bench
+
+COLUMNS = (
+    "name family control backend device dtype seqLength numLayers inputSize hiddenSize miniBatch numHeads options seed "
+    "phase clock status median_ms low_ms high_ms mean_ms std_ms samples speedup speedup_low speedup_high tokens_per_s "
+    "peak_mib first_call_ms roofline max_error note"
+)
+
+
+def rows(result, phase="train", clock="wall"):
+    return result.frame[(result.frame["phase"] == phase) & (result.frame["clock"] == clock)].set_index("name")
+
+
+def test_frame(run):
+    result = run(bench, "--rnns", "jit", "hgru", "--nloops", "6", "--option", "causal=no")
+    frame, train = result.frame, rows(result)
+    assert result.status == 0
+    assert " ".join(frame.columns).startswith(f"{COLUMNS} hardware")
+    assert list(train.index) == ["cudnn", "jit", "hgru_naive", "hgru"]
+    assert list(frame["phase"]) == ["forward", "backward", "train"] * 4
+    assert list(train["backend"])[1:] == ["TorchScript (not fused)", "eager", "pytorch (cpu)"]
+    assert (set(frame["status"]), set(frame["samples"])) == ({"ok"}, {6})
+    assert list(train.loc[["cudnn", "hgru_naive"], "speedup"]) == [1, 1]
+    assert train.eval("low_ms <= median_ms <= high_ms and speedup_low <= speedup <= speedup_high").all()
+    both = rows(result, "forward")["mean_ms"] + rows(result, "backward")["mean_ms"]
+    assert list(train["mean_ms"]) == pytest.approx(list(both))
+    assert train.loc["hgru", ["numLayers", "inputSize", "numHeads", "peak_mib"]].isna().all()
+    assert list(train["options"].fillna("")) == ["", "", "causal=false", "causal=false"]
+    assert all(f"\n{name} " in result.out for name in train.index)
+
+
+def test_failures_get_rows_and_the_others_still_run(run):
+    result = run(bench, "--rnns", "returns_nan", "crashes", "crashes_while_timed", "hog", "py", "--nloops", "6")
+    train = rows(result)
+    assert result.status == 1
+    assert list(train["status"]) == ["ok", "wrong", "error", "error", "oom", "ok"]
+    assert list(train["median_ms"].notna()) == [True, True, False, False, False, True]
+    assert list(train["speedup"].notna()) == [True, False, False, False, False, True]
+    assert "returns_nan (wrong): y has NaN" in result.out
+
+
+def test_a_wrong_control_is_noted_on_its_ratios(run):
+    train = rows(run(bench, "--rnns", "py", "--control", "stale_state", "--nloops", "2"))
+    assert list(train.index) == ["stale_state", "py"]
+    assert train.loc["py", "note"] == "the control, stale_state, is wrong"
+    assert train.loc["py", "speedup"] > 0
+
+
+def test_a_control_that_does_not_fit_is_skipped(run):
+    result = run(bench, "--rnns", "py", "--control", "hog", "--nloops", "2")
+    train = rows(result)
+    assert (result.status, list(train["status"])) == (0, ["skipped", "ok"])
+    assert train.loc["py", "median_ms"] > 0
+    assert train["speedup"].isna().all()
+
+
+def test_what_was_not_measured_is_empty(run):
+    result = run(bench, "--rnns", "forward_only", "cudnn_layernorm", "--nloops", "1")
+    assert result.status == 0
+    assert result.frame[["low_ms", "high_ms", "std_ms", "speedup_low"]].isna().all(axis=None)
+    for phase in "backward", "train":
+        assert rows(result, phase).loc[["forward_only", "cudnn_layernorm"], "median_ms"].isna().all()
+    assert rows(result, "forward").loc["cudnn_layernorm", "status"] == "unverified"
+    assert "nan" not in (result.out + result.path.read_text()).lower()
+
+
+def test_every_format_is_in_milliseconds(run):
+    flags = ["--rnns", "sleeps", "--nloops", "2", "--warmup", "0", "--no-verify"]
+    table, oss, pep = run(bench, *flags), run(bench, *flags, "--print-json"), run(bench, *flags, "--print-json", "pep")
+    header, _, line = run(bench, *flags, "--sep", ";").err.splitlines()
+    means = json.loads(oss.out)
+    samples = [json.loads(line.removeprefix("Caffe2Observer ")) for line in pep.out.splitlines()]
+    times = [
+        rows(table, "forward").loc["sleeps", "median_ms"],
+        float(next(line for line in table.out.splitlines() if line.startswith("sleeps")).split()[1]),
+        means["lstm"]["sleeps"],
+        *(float(sample["value"]) for sample in samples if sample["metric"] == "lstm-sleeps"),
+        float(line.split(";")[1]),
+    ]
+    assert len(times) == 6
+    assert all(50 <= time < 5000 for time in times)
+    assert list(means) == ["lstm", "lstm-backward"]
+    assert header == "name;avg_fwd;std_fwd;info_fwd;avg_bwd;std_bwd;info_bwd"
+    assert set(table.frame["status"]) == {"unverified"}
+
+
+def test_inference(run):
+    result = run(bench, "--rnns", "scaled_gradient", "gla", "--inference", "--nloops", "2")
+    assert (result.status, set(result.frame["phase"]), len(result.frame)) == (0, {"inference"}, 4)
+
+
+def test_no_warmup_warns_about_torchscript(run):
+    assert "compile time may be in the samples" in run(bench, "--rnns", "jit", "--warmup", "0", "--nloops", "1").out
+
+
+def test_sizes_that_only_an_unnamed_family_refuses(run):
+    result = run(bench, "--hiddenSize", "6", "--nloops", "1", "--variable_lstms")
+    assert result.status == 0
+    assert list(rows(result).loc[["hgru", "gla", "vl_jit"], "status"]) == ["ok", "skipped", "ok"]
+
+
+def test_names_stay_text(run):
+    result = run(bench, "--rnns", "=1+1", "--nloops", "1")
+    assert "\n'=1+1,lstm," in result.path.read_text()
+    assert "\n=1+1 " in result.out
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda", "cuda:0"])
+def test_both_clocks_on_a_gpu(run, device):
+    result = run(bench, "--rnns", "jit", "aten", "hgru", "gla", "scan", "vl_cudnn", "--device", device, "--nloops", "6")
+    wall, replayed = rows(result), rows(result, clock="device")
+    assert (result.status, set(result.frame["status"]), set(result.frame["dtype"])) == (0, {"ok"}, {"tf32"}), result.out
+    assert list(wall.loc[["cudnn", "aten", "hgru", "gla", "scan"], "backend"]) == ["cuDNN", "ATen", *["triton"] * 3]
+    assert (wall[["median_ms", "peak_mib"]] > 0).all(axis=None)
+    assert list(replayed.index[replayed["median_ms"].isna()]) == ["vl_cudnn"], result.out
+    assert "waits for the GPU" in replayed.loc["vl_cudnn", "note"]

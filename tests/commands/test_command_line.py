@@ -1,0 +1,113 @@
+import errno
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+
+from fastrnn import bench, test
+from fastrnn.runners._csv import write_csv
+
+from ..helpers import ROOT
+
+
+@pytest.mark.parametrize("command", [test, bench], ids=["test", "bench"])
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--rnns jti", "unknown runner 'jti'; the nearest is 'jit'"),
+        ("--control cudn", "the nearest is 'cudnn'"),
+        ("--control py jit", "names both py and jit"),
+        ("--hiddensize 4", "unknown flag '--hiddensize'; the nearest is '--hiddenSize'"),
+        ("--hiddenSize 0", "--hiddenSize: '0': expected a whole number of at least 1"),
+        ("--seqLength 1.5", "expected a whole number"),
+        ("--seed 99999999999999999999", "below 2^63"),
+        ("--executor bogus", "unknown value 'bogus'"),
+        ("--fuser old --executor simple", "needs --executor legacy"),
+        ("--dtype fp61", "the nearest is 'fp16'"),
+        ("--dtype tf32", "tf32 needs an NVIDIA"),
+        ("--device gpu", "expected cpu, cuda or cuda:N"),
+        ("--device cuda:99", "GPU"),
+        ("--rnns gla --hiddenSize 6", "hiddenSize that numHeads divides"),
+        ("--rnns hgru --option causal", "KEY=VALUE"),
+        ("--rnns hgru --option casual=false", "the nearest is 'causal'"),
+        ("--rnns hgru --option causal=maybe", "expected true or false"),
+        ("--rnns jit --option causal=false", "belongs to the hgru family"),
+        ("--rnns gla --option gateScale=nan", "expected a number above 0"),
+        ("--csv /no/such/folder/out.csv", "cannot write /no/such/folder/out.csv: No such file"),
+        ("--csv .", "it is a directory"),
+        ("jit", "unexpected argument 'jit'"),
+    ],
+)
+def test_a_bad_command_line_gets_one_line_and_no_work(run, command, arguments, message):
+    result = run(command, *arguments.split(), sizes=["--device", "cpu"])
+    assert (result.status, result.out, result.frame) == (2, "", None)
+    (line,) = result.err.splitlines()
+    assert message in line
+
+
+def test_list(run):
+    result = run(bench, "--list")
+    assert result.status == 0
+    assert "hgru_accelerated" in result.out
+
+
+def test_a_failed_write_keeps_the_old_file_and_prints_the_rows(run, tmp_path, monkeypatch):
+    def full_disk(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    old = tmp_path / "old.csv"
+    old.write_text("earlier results")
+    monkeypatch.setattr(Path, "replace", full_disk)
+    result = run(test, "--rnns", "py", "--csv", str(old))
+    assert (result.status, old.read_text(), list(tmp_path.iterdir())) == (1, "earlier results", [old])
+    assert "No space left on device" in result.err
+    assert "\npy,lstm," in result.err
+
+
+def test_text_is_escaped_and_numbers_are_not(tmp_path):
+    texts = ["=1+1", "+1", "-x", "@a", "'=b", "a_b&c%", "x|y", "$x", 'a,"b"\nc', "λ"]
+    write_csv(pd.DataFrame({"name": texts, "value": -1.5}), tmp_path / "out.csv")
+    read = pd.read_csv(tmp_path / "out.csv")
+    assert list(read["name"]) == [f"'{text}" for text in texts[:5]] + texts[5:]
+    assert set(read["value"]) == {-1.5}
+
+
+def python(*arguments, hide_gpu=True):
+    environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if hide_gpu else {})
+    return subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
+
+
+def test_test_as_a_process(hardware):
+    result = python("-m", "fastrnn.test", "--rnns", "jit", "hgru", hide_gpu=hardware == "cpu")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "\njit: pass" in result.stdout
+    assert "\nhgru: pass" in result.stdout
+    assert ("runs on the CPU" in result.stderr) == (hardware == "cpu")
+
+
+def test_bench_as_a_process(tmp_path):
+    result = python("-m", "fastrnn.bench", "--csv", str(tmp_path / "results.csv"), "--budget", "0.1")
+    frame = pd.read_csv(tmp_path / "results.csv")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert (frame["name"].nunique(), set(frame["status"]), set(frame["seqLength"])) == (12, {"ok"}, {32})
+    assert set(frame["torch"]) == {torch.__version__}
+    assert len(result.stderr.splitlines()) == 2  # the two notices, and no warnings
+
+
+def test_cuda_without_a_gpu_as_a_process():
+    result = python("-m", "fastrnn.bench", "--device", "cuda", "--print-json")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert result.stderr == "fastrnn.bench: argument --device: 'cuda': no CUDA GPU is available; use --device cpu\n"
+
+
+def test_a_wrong_runner_as_a_process():
+    code = (
+        "import runpy, tests.runners.faulty as f; f.register(); runpy.run_module('fastrnn.test', run_name='__main__')"
+    )
+    result = python("-c", code, "--rnns", "detaches_state")
+    assert result.returncode == 1
+    assert "fail: c is detached" in result.stdout

@@ -1,0 +1,111 @@
+import dataclasses
+import sys
+
+import pytest
+
+from fastrnn import test
+from fastrnn.runners import nn_runners
+
+from ..runners.faulty import WRONG
+
+COMPILED = ["compile", "hgru_compile"]
+PEERS = ["hgru_accelerated", "scan_accelerated"]
+PLAIN = [name for name in nn_runners if name not in (*COMPILED, *PEERS, "cudnn_layernorm")]
+
+
+def verdicts(result):
+    return {name: set(rows["verdict"]) for name, rows in result.frame.groupby("name")}
+
+
+@pytest.mark.parametrize("layers", ["1", "3"])
+@pytest.mark.parametrize("family", sorted({runner.family.name for runner in nn_runners.values()}))
+def test_every_runner_passes(run, hardware, family, layers):
+    names = [name for name in PLAIN if nn_runners[name].family.name == family]
+    options = {"hgru": ["causal=false"], "gla": ["valueSize=3", "gateScale=8"]}.get(family) if layers == "3" else None
+    flags = [
+        "--numLayers",
+        layers,
+        "--device",
+        hardware,
+        "--dtype",
+        "fp32",
+        *(["--option", *options] if options else []),
+    ]
+    result = run(test, "--rnns", *names, *flags)
+    expected = {name: {"skipped" if (name, layers) == ("jit_simple", "3") else "pass"} for name in names}
+    assert (verdicts(result), result.status) == (expected, 0), result.out
+
+
+@pytest.mark.parametrize("name", COMPILED)
+def test_compiled_runners_pass(run, hardware, name):
+    result = run(test, "--rnns", name, "--device", hardware)
+    assert verdicts(result)[name] == {"pass"}, result.out
+    assert result.frame["backend"].iloc[-1].startswith("inductor")
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_sixteen_bits(run, hardware, dtype):
+    result = run(test, "--rnns", "jit", "hgru", "gla", "scan", "--dtype", dtype, "--device", hardware)
+    found = verdicts(result)
+    assert (found["hgru"], found["gla"], found["scan"], result.status) == ({"pass"}, {"pass"}, {"skipped"}, 0), (
+        result.out
+    )
+
+
+@pytest.mark.parametrize("fault", WRONG)
+def test_a_fault_fails_and_names_its_tensor(run, fault):
+    result = run(test, "--rnns", fault, "py")
+    failed = result.frame.query("verdict == 'fail'")
+    assert result.status == 1
+    assert set(failed["name"]) == {fault}
+    assert WRONG[fault][0] in set(failed["tensor"])
+    assert f"testing {fault}..." in result.out
+    assert f"{fault}: fail: " in result.out
+    assert "py: pass" in result.out
+
+
+def test_every_output_and_gradient_is_checked(run):
+    tensors = run(test, "--rnns", "jit", "jit_simple").frame.groupby("name")["tensor"].apply(list)
+    gradients = [
+        f"grad {name}" for name in ("x", "h0", "c0", "weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0")
+    ]
+    assert tensors["jit"] == ["y", "h", "c", *gradients]
+    assert tensors["jit_simple"] == ["h", "c", *gradients]
+
+
+def test_check_grad_false_skips_gradients(run):
+    result = run(test, "--rnns", "scaled_gradient", "--check_grad", "False")
+    assert (result.status, set(result.frame["tensor"])) == (0, {"y", "h", "c"})
+
+
+def test_a_crash_has_a_traceback_only_when_verbose(run):
+    quiet, verbose = run(test, "--rnns", "crashes", "jit"), run(test, "--rnns", "crashes", "jit", "--verbose")
+    assert (quiet.status, verdicts(quiet)["crashes"], verdicts(quiet)["jit"]) == (1, {"error"}, {"pass"})
+    assert "crashes: error: ZeroDivisionError: boom" in quiet.out
+    assert "Traceback" not in quiet.out + quiet.err
+    assert "Traceback" in verbose.err
+    assert "prim::Loop" in verbose.out
+
+
+def test_inconclusive_fails_only_when_strict(run):
+    def sloppy(tensors, case):
+        return {name: y * 1.05 for name, y in nn_runners["py"].family.reference(tensors, case).items()}
+
+    nn_runners["py"] = dataclasses.replace(nn_runners["py"], yardsticks=(sloppy,))
+    lenient, strict = run(test, "--rnns", "py"), run(test, "--rnns", "py", "--strict")
+    assert (lenient.status, strict.status) == (0, 1)
+    assert "py: inconclusive" in lenient.out
+
+
+def test_a_missing_peer_is_skipped_with_its_install_command(run, monkeypatch):
+    monkeypatch.setitem(sys.modules, "accelerated_scan.complex", None)
+    result = run(test, "--rnns", *PEERS)
+    assert result.status == 0
+    assert result.out.count("pip install accelerated-scan") == 2
+
+
+@pytest.mark.gpu
+def test_peers_pass(run):
+    pytest.importorskip("accelerated_scan")
+    found = verdicts(run(test, "--rnns", *PEERS, "--device", "cuda"))
+    assert [found[name] for name in PEERS] == [{"pass"}] * 2

@@ -1,0 +1,100 @@
+"""Every kernel compiles for Ampere and Hopper, with no GPU. This needs a process without the interpreter."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from fastrnn.nn import BiHgru1d, Hgru1d, HgruReal1d
+from fastrnn.ops import gla, linear_scan
+from fastrnn.ops._hgru.reference import ACTIVATIONS
+
+from ..helpers import ROOT
+
+pytest.importorskip("triton")
+SMALLEST_SHARED_MEMORY = 99 * 1024  # sm_86 and sm_89
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, requires_grad=True)
+
+
+def scans():
+    for dtype in torch.complex64, torch.float32, torch.bfloat16:
+        for T, channels in (2, 1 << 20), (600, 16384), (600, 4096), (2100, 1024), (5000, 48), (8, 3):
+            yield linear_scan(empty(T, channels, dtype=dtype), empty(T, channels, dtype=dtype))
+
+
+def layers():
+    for layer, T, B, dtype in [
+        (Hgru1d(512), 4, 16, torch.float32),
+        (Hgru1d(32), 40, 256, torch.bfloat16),
+        (BiHgru1d(24), 3000, 1, torch.float16),
+        (HgruReal1d(128), 3000, 1, torch.float32),
+        (Hgru1d(2048), 1, 1, torch.float32),
+    ]:
+        yield layer.to(dtype)(empty(T, B, layer.embed_dim, dtype=dtype))
+
+
+def activations():
+    for act_fun in ACTIVATIONS:
+        yield HgruReal1d(16, act_fun)(empty(2, 1, 16))
+
+
+def attention():
+    for K, V, dtype in (128, 128, torch.float32), (60, 256, torch.bfloat16), (3, 2048, torch.float16):
+        q, v = empty(1, 4, 2, K, dtype=dtype), empty(1, 4, 2, V, dtype=dtype)
+        yield gla(q, q, v, q)[0]
+    yield gla(q, q, v, q, v, initial_state=empty(2, 2, K, V), cu_seqlens=torch.tensor([0, 1, 4]))[0]
+
+
+def fifty_lengths():
+    for T in range(1, 5000, 100):
+        yield linear_scan(empty(T, 16), empty(T, 16))
+        yield Hgru1d(16)(empty(T, 1, 16))
+        yield gla(*[empty(1, T, 1, 16)] * 4)[0]
+
+
+def compile_in_a_fresh_process(workload, capability):
+    command = [sys.executable, "-m", __name__, workload.__name__, str(capability)]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize(
+    ("workload", "kernels"),
+    [
+        (scans, {"scan_kernel"}),
+        (
+            layers,
+            {"recurrence_forward", "recurrence_backward", "norm_gate_forward", "norm_gate_backward", "scan_kernel"},
+        ),
+        (attention, {"sweep", "sweep_back"}),
+    ],
+    ids=["scan", "hgru", "gla"],
+)
+def test_kernels_compile_and_fit_small_cards(workload, kernels, capability):
+    compiled = compile_in_a_fresh_process(workload, capability)
+    assert {name for name, _ in compiled} == kernels
+    assert max(shared for _, shared in compiled) <= SMALLEST_SHARED_MEMORY
+
+
+def test_every_activation_compiles():
+    assert len(compile_in_a_fresh_process(activations, 90)) == 4 * len(ACTIVATIONS)
+
+
+def test_new_lengths_do_not_keep_compiling():
+    assert len(compile_in_a_fresh_process(fifty_lengths, 90)) <= 20
+
+
+if __name__ == "__main__":
+    from ..ahead_of_time import compiling_for
+
+    with compiling_for(int(sys.argv[2])) as compiled:
+        for y in globals()[sys.argv[1]]():
+            y.backward(torch.empty_like(y))
+    print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in compiled.values()]))

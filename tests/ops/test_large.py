@@ -1,0 +1,56 @@
+"""Sizes at which grids, 32-bit offsets and the choice of tiling matter."""
+
+import pytest
+import torch
+
+from fastrnn.nn import Hgru1d
+from fastrnn.ops import gla, linear_scan
+
+from ..helpers import TOLERANCE, assert_close, assert_matches
+from . import test_gla, test_scan
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(300, 70000), (1000, 8200), (2100, 2048), (4099, 1024), (5000, 200)], ids=str)
+def test_scan_at_every_width(shape, dtype):
+    test_scan.assert_scan_matches(*test_scan.draw(shape, dtype, "cuda", floor=0.9), reverse=shape[0] % 200 == 0)
+
+
+@pytest.mark.parametrize(("K", "V"), [(64, 64), (128, 256), (16, 520), (2048, 8)])
+def test_gla_at_every_width(K, V):
+    test_gla.assert_gla_matches(*test_gla.draw(B=2, T=150, H=2, K=K, V=V, device="cuda"))
+
+
+def test_gla_with_more_heads_than_a_grid_axis_holds():
+    assert_matches(test_gla.ours, test_gla.reference, *test_gla.draw(B=22000, T=5, H=3, device="cuda")[:4])
+
+
+@pytest.mark.parametrize("offsets", [[0, 7, 3, 9], [-5, 4, 10**6], [0, 2, 4]], ids=str)
+def test_unchecked_offsets_stay_inside_the_tensors(offsets):
+    inputs = [x.requires_grad_() for x in test_gla.draw(device="cuda")[:4]]
+    o, _ = gla(*inputs, cu_seqlens=torch.tensor(offsets, device="cuda"))
+    assert all(x.isfinite().all() for x in (o, *torch.autograd.grad(o.sum(), inputs)))
+
+
+def test_more_than_2_to_the_31_elements():
+    """The last sequence equals a run of it alone. One test for all ops, so that they do not need the memory at once."""
+    if torch.cuda.get_device_properties(0).total_memory < 64 << 30:
+        pytest.skip("needs 64 GiB of GPU memory")
+    layer = Hgru1d(512).to("cuda", torch.bfloat16)
+    for op, count, shape, axis in [
+        (linear_scan, 2, (1025, 2048, 1024), 1),
+        (layer, 1, (2050, 410, 512), 1),
+        (lambda q, k: gla(q, k, k, -q)[0], 2, (2049, 2048, 32, 16), 0),
+    ]:
+        inputs = [torch.rand(shape, device="cuda", dtype=torch.bfloat16, requires_grad=True) for _ in range(count)]
+        alone = [x.detach().narrow(axis, -1, 1).clone().requires_grad_() for x in inputs]
+        results = []
+        for leaves in inputs, alone:
+            y = op(*leaves)
+            results.append([x.narrow(axis, -1, 1).clone() for x in (y, *torch.autograd.grad(y, leaves, leaves[0]))])
+        for ours, theirs in zip(*results, strict=True):
+            assert_close(ours, theirs, TOLERANCE[torch.bfloat16])
+        del inputs, results
+        torch.cuda.empty_cache()

@@ -1,0 +1,45 @@
+import pytest
+import torch
+
+from fastrnn import factory
+from fastrnn.bench import trainbench
+from fastrnn.test import assertEqual, test_rnns, test_vl_py
+
+from .faulty import OTHERS, WRONG
+
+SIZES = {"seqLength": 5, "inputSize": 3, "hiddenSize": 4, "miniBatch": 2, "device": "cpu"}
+
+
+@pytest.mark.parametrize("creator", [factory.lstm_premul_creator, factory.lstm_simple_creator, OTHERS["=1+1"]])
+def test_honest_creators_pass(creator, capsys):
+    test_rnns(creator, factory.pytorch_lstm_creator, verbose=True, **SIZES)
+    assert "experiment: pass" in capsys.readouterr().out
+
+
+def test_variable_lengths_pass(capsys):
+    test_vl_py(**SIZES, numLayers=2, verbose=True)
+    assert "experiment: pass" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("fault", ["returns_nan", "other_seed", "scaled_gradient"])
+def test_a_mismatch_raises_from_either_side(fault):
+    for creators in (WRONG[fault][1], factory.pytorch_lstm_creator), (factory.lstm_creator, WRONG[fault][1]):
+        with pytest.raises(AssertionError, match=f"fail: {WRONG[fault][0]} "):
+            test_rnns(*creators, **SIZES)
+
+
+def test_assert_equal():
+    x = torch.zeros(2, 2)
+    assertEqual([x, (x,)], [x + 5e-4, (x,)])
+    for pair in (x, x + 2e-3), (x * torch.nan, x), (x, x[0]), ([x], [x, x]):
+        with pytest.raises(AssertionError):
+            assertEqual(*pair)
+
+
+def test_trainbench():
+    result = trainbench("sleeps", OTHERS["sleeps"], nloops=3, warmup=1, **SIZES)
+    assert (result.name, len(result.info_fwd), len(result.info_bwd)) == ("sleeps", 3, 3)
+    assert result.avg_fwd == pytest.approx(result.info_fwd.mean().item())
+    assert 50 <= result.avg_fwd < 5000  # milliseconds
+    lone = trainbench("lone", OTHERS["forward_only"], nloops=1, **SIZES)
+    assert (lone.std_fwd, lone.avg_bwd, lone.std_bwd) == (None, None, None)
