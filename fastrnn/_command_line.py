@@ -30,7 +30,7 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str | None, default_runners: Sequence[str]) -> None:
         super().__init__(f"python -m fastrnn.{command}", description=description, allow_abbrev=False)
         self._command, self._default_runners = f"fastrnn.{command}", default_runners
-        runners = {"nargs": "+", "action": "extend", "default": [], "metavar": "NAME"}
+        runners: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "NAME"}
         self.flag("--rnns", **runners, help=f"runners, or all (default: {' '.join(default_runners)})")
         self.flag("--control", **runners, help="replaces the control of its own family")
         self.flag("--option", **runners | {"metavar": "KEY=VALUE"}, help="settings that only some families have")
@@ -63,7 +63,9 @@ class Parser(argparse.ArgumentParser):
             return value
 
         spellings = dict.fromkeys([name, "--" + name[2:].replace("-", "_")])
-        self.add_argument(*spellings, **settings | ({"type": converted} if parse else {}))
+        if parse:
+            settings["type"] = converted
+        self.add_argument(*spellings, **settings)
 
     def choice(self, name: str, choices: Sequence[str], **settings: Any) -> None:
         def chosen(text: str) -> str:
@@ -148,5 +150,5 @@ def _read_case(flags: argparse.Namespace) -> tuple[Case, list[str]]:
     smaller = {size: value for size, value in _CPU_SIZES.items() if on_cpu and size not in given}
     if smaller:
         notices.append("on CPU, sizes default to " + " ".join(f"{size}={value}" for size, value in smaller.items()))
-    sizes = SIZES | smaller | given
+    sizes: dict[str, Any] = SIZES | smaller | given
     return Case(**sizes, device=device, dtype=DTYPES[precision], tf32=precision == "tf32", seed=flags.seed), notices

@@ -30,10 +30,10 @@ def script_lstm(
     num_layers: int,
     bias: bool = True,
     batch_first: bool = False,
-    dropout: bool = False,
+    dropout: float = False,
     bidirectional: bool = False,
 ) -> nn.Module:
-    """An LSTM as torch.nn's. `dropout=True` drops 40% between layers."""
+    """An LSTM as torch.nn's. `dropout` between layers is a probability, or True for 0.4."""
 
     def cell(inputs: int) -> nn.Module:
         return _Cell(inputs, hidden_size, bias)
@@ -48,7 +48,7 @@ def script_lnlstm(
     num_layers: int,
     bias: bool = True,
     batch_first: bool = False,
-    dropout: bool = False,
+    dropout: float = False,
     bidirectional: bool = False,
     decompose_layernorm: bool = False,
 ) -> nn.Module:

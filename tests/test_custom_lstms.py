@@ -73,7 +73,9 @@ def test_other_sizes_after_warming_up():
         for B in 2, 2, 2, 2, 1, 1, 1, 5, 5, 5:
             x = torch.randn(4, B, 3)
             outputs = ours(x, [LSTMState(*torch.zeros(2, B, hidden_size))])[0], theirs(x)[0]
-            grads = [torch.autograd.grad(y.sum(), list(m.parameters())) for y, m in zip(outputs, (ours, theirs), strict=True)]
+            grads = [
+                torch.autograd.grad(y.sum(), list(m.parameters())) for y, m in zip(outputs, (ours, theirs), strict=True)
+            ]
             torch.testing.assert_close(*grads)
 
 
