@@ -57,3 +57,9 @@ class Case:
     def randn(self, *shape: int) -> Tensor:
         """Drawn in fp32, so that every dtype sees the same values, rounded."""
         return torch.randn(shape, device=self.device, dtype=torch.float32).to(self.dtype)
+
+
+def draw_norm(norm: torch.nn.LayerNorm, gain: float = 1) -> None:
+    """At their usual 1 and 0, a kernel that ignored the weight and bias would pass."""
+    torch.nn.init.uniform_(norm.weight, 0.5 * gain, 1.5 * gain)
+    torch.nn.init.uniform_(norm.bias, -0.1, 0.1)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..nn import Hgru1d
 from ..ops import linear_scan
 from ._bundle import ModelDef, simple_backward, simple_backward_setup
-from ._case import Case
+from ._case import Case, draw_norm
 from ._compilers import Function, compiled, scripted, with_graph_for
 from ._family import Family, Option, Tensors, parse_bool
 from ._peers import accelerated_scan
@@ -76,6 +76,7 @@ def _draw(case: Case) -> tuple[Tensor, Hgru1d]:
     x = case.randn(case.seqLength, case.miniBatch, case.hiddenSize)
     with torch.device("cpu"):
         layer = Hgru1d(case.hiddenSize, causal=FAMILY.option(case, "causal"))
+    draw_norm(layer.norm)
     return x, layer.to(case.device, case.dtype)
 
 

@@ -133,7 +133,8 @@ PER_LAYER_STATES = Layout(
     outputs=lambda out: _stack_states(tensors_in(out), len(out[1])),
 )
 FINAL_STATE_ONLY = replace(PER_LAYER_STATES, outputs=lambda out: [state[None] for state in out], omits=("y",))
-STEPWISE = partial(lstm_reference, stepwise=True)
+STEPWISE = partial(lstm_reference, form="stepwise")
+LIBRARY = partial(lstm_reference, form="library")
 
 FAMILY = Family(
     name="lstm",

@@ -13,7 +13,7 @@ from .. import _torchscript
 from ..custom_lstms import _LayerNormCell, _stack
 from . import lstm
 from ._bundle import ModelDef
-from ._case import Case
+from ._case import Case, draw_norm
 from ._lstm_loops import State
 from ._lstm_reference import lstm_reference
 
@@ -48,6 +48,10 @@ def _draw_module(case: Case, decompose_layernorm: bool = False) -> nn.Module:
     cell = partial(_LayerNormCell, hidden_size=case.hiddenSize, decompose_layernorm=decompose_layernorm)
     with torch.device("cpu"):
         module = _stack(cell, case.inputSize, case.hiddenSize, case.numLayers)
+    for name, norm in module.named_modules():
+        if isinstance(norm, nn.LayerNorm):
+            # With a gain of 1 on h and c the recurrence is chaotic, and no two honest implementations agree.
+            draw_norm(norm, gain=1 if name.endswith("layernorm_i") else 0.5)
     return module.to(case.device, case.dtype)
 
 
@@ -60,7 +64,7 @@ def _cell(from_x: Tensor, from_h: Tensor, c: Tensor, norms: Sequence[Tensor]) ->
     return o.sigmoid() * c.tanh(), c
 
 
-STEPWISE = partial(lstm_reference, cell=_cell, stepwise=True)
+STEPWISE = partial(lstm_reference, cell=_cell, form="stepwise")
 
 FAMILY = replace(
     lstm.FAMILY,

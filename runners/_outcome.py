@@ -39,7 +39,7 @@ class Outcome:
         self.max_error = max(errors) if len(errors) == len(checks) else None
         if verdict != "pass":
             first, *others = [check for check in checks if check.verdict == verdict]
-            also = f" (also {', '.join(check.tensor for check in others)})" if others else ""
+            also = f" (and {len(others)} more)" if others else ""
             self.notes.append(f"{first.tensor} {first.note}{also}")
 
     def record_failure(self, error: Exception) -> None:

@@ -109,3 +109,9 @@ def test_peers_pass(run):
     pytest.importorskip("accelerated_scan")
     found = verdicts(run(test, "--rnns", *PEERS, "--device", "cuda"))
     assert [found[name] for name in PEERS] == [{"pass"}] * 2
+
+
+def test_a_library_summing_many_tokens_is_no_false_alarm(run, hardware):
+    sizes = ["--seqLength", "100", "--miniBatch", "400", "--dtype", "fp32", "--device", hardware]
+    result = run(test, "--rnns", "cudnn", "aten", *sizes)
+    assert verdicts(result) == {"cudnn": {"pass"}, "aten": {"pass"}}, result.out
