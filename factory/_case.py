@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -32,10 +33,12 @@ class Case:
     @classmethod
     def of(cls, **keywords: Any) -> "Case":
         """From a creator's keywords. Whatever else they hold is kept as options."""
-        sizes = {name: keywords.pop(name, default) for name, default in SIZES.items()}
-        for name, size in sizes.items():
-            if not isinstance(size, int) or size < 1:
+        sizes: dict[str, Any] = {}
+        for name, default in SIZES.items():
+            size = keywords.pop(name, default)
+            if not isinstance(size, Integral) or int(size) < 1:
                 raise ValueError(f"{name} is {size!r}; expected a whole number of at least 1")
+            sizes[name] = int(size)
         device = torch.device(keywords.pop("device", None) or default_device())
         dtype, seed = keywords.pop("dtype", None) or torch.float32, keywords.pop("seed", None)
         return cls(**sizes, device=device, dtype=dtype, seed=seed, options=keywords)
@@ -49,6 +52,11 @@ class Case:
         """The name that --dtype takes."""
         names = (name for name, dtype in DTYPES.items() if dtype == self.dtype)
         return "tf32" if self.tf32 else next(names, str(self.dtype))
+
+    @property
+    def training(self) -> bool:
+        """False puts modules in eval mode, where cuDNN saves nothing for backward and dropout is off."""
+        return bool(self.options.get("training", True))
 
     def reseed(self) -> None:
         if self.seed is not None:

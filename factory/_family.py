@@ -30,7 +30,8 @@ class Family:
     options: Mapping[str, Option] = field(default_factory=dict)
     group: str | None = None  # the key in --print-json, where it is not the name
     objection: Callable[[Case], str | None] = lambda case: None  # why these sizes make no sense, if so
-    verified_with: Mapping[str, Any] = field(default_factory=dict)  # keywords that make a runner deterministic
+    # Where training is random, the keywords that make it deterministic.
+    determinism: Callable[[Case], dict[str, Any]] = lambda case: {}
 
     def option(self, case: Case, name: str) -> Any:
         return case.options.get(name, self.options[name].default)
@@ -57,6 +58,8 @@ def parse_bool(text: str) -> bool:
 def parse_count(text: str, least: int = 1) -> int:
     if not text.isdecimal() or int(text) < least:
         raise ValueError(f"expected a whole number of at least {least}")
+    if int(text) >= 2**63:
+        raise ValueError("expected a number below 2^63")
     return int(text)
 
 

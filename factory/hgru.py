@@ -30,7 +30,7 @@ def hgru_jit_creator(**keywords: Any) -> ModelDef:
     def scan(a: Tensor, x: Tensor) -> Tensor:
         return torch.complex(*loop(*(part.contiguous() for part in (a.real, a.imag, x.real, x.imag))))
 
-    return _bundle(Case.of(**keywords), lambda layer: with_graph_for(_around(layer, scan)))
+    return _bundle(Case.of(**keywords), lambda layer: with_graph_for(_with_forward_scan(layer, scan)))
 
 
 def hgru_compile_creator(**keywords: Any) -> ModelDef:
@@ -45,7 +45,7 @@ def hgru_accelerated_creator(**keywords: Any) -> ModelDef:
     def scan(a: Tensor, x: Tensor) -> Tensor:
         return time_last_scan(a.permute(1, 2, 0).contiguous(), x.permute(1, 2, 0).contiguous()).permute(2, 0, 1)
 
-    return _bundle(case, lambda layer: _around(layer, scan))
+    return _bundle(case, lambda layer: _with_forward_scan(layer, scan))
 
 
 def _rotating_loop(a_re: Tensor, a_im: Tensor, x_re: Tensor, x_im: Tensor) -> tuple[Tensor, Tensor]:
@@ -59,7 +59,7 @@ def _rotating_loop(a_re: Tensor, a_im: Tensor, x_re: Tensor, x_im: Tensor) -> tu
     return torch.stack(reals), torch.stack(imags)
 
 
-def _around(layer: Hgru1d, forward_scan: Callable[[Tensor, Tensor], Tensor]) -> Function:
+def _with_forward_scan(layer: Hgru1d, forward_scan: Callable[[Tensor, Tensor], Tensor]) -> Function:
     def scan(a: Tensor, x: Tensor, initial_state: Tensor | None, reverse: bool) -> Tensor:
         return forward_scan(a.flip(0), x.flip(0)).flip(0) if reverse else forward_scan(a, x)
 

@@ -53,7 +53,15 @@ def draw_module(case: Case, dropout: float = 0.0) -> nn.LSTM:
     module = nn.LSTM(
         case.inputSize, case.hiddenSize, case.numLayers, dropout=dropout, device="cpu", dtype=torch.float32
     )
-    return module.to(case.device, case.dtype)
+    # cuDNN runs bf16, but PyTorch leaves it off the list of dtypes whose weights it packs, and would copy them in
+    # every call.
+    packed = torch.backends.cudnn.CUDNN_TENSOR_DTYPES
+    unlisted = {case.dtype} - packed
+    packed |= unlisted
+    try:
+        return module.to(case.device, case.dtype).train(case.training)
+    finally:
+        packed -= unlisted
 
 
 def named(x: Tensor, state: State, module: nn.Module) -> Tensors:

@@ -20,11 +20,16 @@ def dropoutlstm_creator(dropout: float = _DROPOUT, **keywords: Any) -> ModelDef:
     x, state = lstm.draw_data(case)
     source = lstm.draw_module(case)
     module = script_lstm(case.inputSize, case.hiddenSize, case.numLayers, dropout=dropout).to(case.device, case.dtype)
+    module.train(case.training)
     with torch.no_grad():
         for parameter, value in zip(module.parameters(), source.parameters(), strict=True):
             parameter.copy_(value)
     return lstm.training_bundle([x, lstm.per_layer(state)], module, module)
 
 
-# Each implementation draws masks of its own, so values can only be compared without them.
-FAMILY = replace(lstm.FAMILY, name="lstm_dropout", control="cudnn_dropout", group="lstm", verified_with={"dropout": 0})
+def _without_dropout(case: Case) -> dict[str, Any]:
+    """Each implementation draws masks of its own, so values can only be compared without them."""
+    return {"dropout": 0} if case.numLayers > 1 else {}
+
+
+FAMILY = replace(lstm.FAMILY, name="lstm_dropout", control="cudnn_dropout", group="lstm", determinism=_without_dropout)

@@ -55,9 +55,13 @@ def _draw_module(case: Case, decompose_layernorm: bool = False) -> nn.Module:
     return module.to(case.device, case.dtype)
 
 
-def _cell(from_x: Tensor, from_h: Tensor, c: Tensor, norms: Sequence[Tensor]) -> State:
+def _cell(from_x: Tensor, from_h: Tensor, c: Tensor, norms: Sequence[Tensor], written_out: bool = False) -> State:
     def norm(x: Tensor, index: int) -> Tensor:
-        return F.layer_norm(x, x.shape[-1:], norms[2 * index], norms[2 * index + 1])
+        weight, bias = norms[2 * index : 2 * index + 2]
+        if not written_out:
+            return F.layer_norm(x, x.shape[-1:], weight, bias)
+        x = x - x.mean(-1, keepdim=True)
+        return x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt() * weight + bias
 
     i, f, g, o = (norm(from_x, 0) + norm(from_h, 1)).chunk(4, -1)
     c = norm(f.sigmoid() * c + i.sigmoid() * g.tanh(), 2)
@@ -65,6 +69,7 @@ def _cell(from_x: Tensor, from_h: Tensor, c: Tensor, norms: Sequence[Tensor]) ->
 
 
 STEPWISE = partial(lstm_reference, cell=_cell, form="stepwise")
+WRITTEN_OUT = partial(STEPWISE, cell=partial(_cell, written_out=True))
 
 FAMILY = replace(
     lstm.FAMILY,

@@ -17,13 +17,24 @@ from ._lstm_loops import State, each_sequence
 
 
 def varlen_lstm_inputs(
-    return_module: bool = False, **keywords: Any
+    seqLength: int = 100,
+    numLayers: int = 1,
+    inputSize: int = 512,
+    hiddenSize: int = 512,
+    miniBatch: int = 64,
+    dropout: float = 0.0,
+    return_module: bool = False,
+    device: str | torch.device | None = None,
+    seed: int | None = None,
+    **keywords: Any,
 ) -> tuple[list[Tensor], Tensor, State, list[list[nn.Parameter]], nn.LSTM | None]:
     """As `lstm_inputs`, with a list of [Ti, I] for x and the lengths second.
 
-    Lengths run from `minlen` (30% of `maxlen`) to `maxlen` (seqLength).
+    Lengths run from the keyword `minlen` (30% of `maxlen`) to `maxlen` (seqLength).
     """
-    sequences, state, module = _draw(Case.of(**keywords))
+    sizes = {"seqLength": seqLength, "numLayers": numLayers, "inputSize": inputSize, "hiddenSize": hiddenSize}
+    case = Case.of(**sizes, miniBatch=miniBatch, device=device, seed=seed, **keywords)
+    sequences, state, module = _draw(case, dropout)
     return sequences, _lengths(sequences), state, module.all_weights, module if return_module else None
 
 
@@ -53,12 +64,13 @@ def varlen_lstm_creator(script: bool = False, **keywords: Any) -> ModelDef:
     return bundle._replace(backward_setup=varlen_lstm_backward_setup)
 
 
-def _draw(case: Case) -> tuple[list[Tensor], State, nn.LSTM]:
+def _draw(case: Case, dropout: float = 0.0) -> tuple[list[Tensor], State, nn.LSTM]:
     case.reseed()
     longest = case.options.get("maxlen", case.seqLength)
     shortest = case.options.get("minlen", -(-3 * longest // 10))
     lengths = torch.randint(shortest, longest + 1, (case.miniBatch,), device="cpu").tolist()
-    return [case.randn(length, case.inputSize) for length in lengths], lstm.draw_state(case), lstm.draw_module(case)
+    sequences = [case.randn(length, case.inputSize) for length in lengths]
+    return sequences, lstm.draw_state(case), lstm.draw_module(case, dropout)
 
 
 def _lengths(sequences: list[Tensor]) -> Tensor:

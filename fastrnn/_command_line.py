@@ -21,7 +21,6 @@ from .runners._tables import runner_table
 
 _CPU_SIZES = {"seqLength": 32, "inputSize": 128, "hiddenSize": 128, "miniBatch": 8}
 _VARIABLE_LSTMS = ["vl_cudnn", "vl_jit", "vl_py"]
-_LARGEST = 2**63 - 1
 
 
 class Parser(argparse.ArgumentParser):
@@ -55,12 +54,9 @@ class Parser(argparse.ArgumentParser):
         def converted(text: str) -> Any:
             assert parse is not None
             try:
-                value = parse(text)
-                if isinstance(value, int) and value > _LARGEST:
-                    raise ValueError("expected a number below 2^63")
+                return parse(text)
             except ValueError as error:
                 raise argparse.ArgumentTypeError(f"{text!r}: {error}") from error
-            return value
 
         spellings = dict.fromkeys([name, "--" + name[2:].replace("-", "_")])
         if parse:

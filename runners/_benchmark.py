@@ -52,11 +52,7 @@ def benchmark_contest(
         for clock in names:
             progress(f"timing {contest.family.name} on the {clock} clock")
             samplers: dict[str, Sampler] = {}
-            try:
-                make_sampler = wall_clock if clock == "wall" or not instances else DeviceClock(contest.case.device)
-            except Exception as error:
-                for name in list(instances):
-                    drop(name, error)
+            make_sampler = wall_clock if clock == "wall" else DeviceClock(contest.case.device)
             for name in list(instances):
                 try:
                     samplers[name] = make_sampler(instances[name], inference)
@@ -71,7 +67,7 @@ def benchmark_contest(
 
 
 def _prepare(contest: Contest, oracle: Oracle | None, outcome: Outcome, warmup: int, inference: bool) -> Instance:
-    instance = build(outcome.runner, contest)
+    instance = build(outcome.runner, contest, **({"training": False} if inference else {}))
     if oracle is not None:
         check(instance, contest, oracle, outcome, gradients=not inference, inference=inference)
     if not (instance.has_backward or inference):
@@ -85,7 +81,7 @@ def _prepare(contest: Contest, oracle: Oracle | None, outcome: Outcome, warmup: 
     for _ in range(warmup):
         sample()
 
-    with outcome.runner.context(), torch.set_grad_enabled(not inference):
+    with instance.context(), torch.set_grad_enabled(not inference):
         outcome.backend = outcome.runner.backend(instance.bundle, contest.case)
     if warmup + 1 < WARM_CALL and outcome.backend.startswith("TorchScript"):
         outcome.notes.append(f"warning: with --warmup {warmup}, TorchScript's compile time may be in the samples")

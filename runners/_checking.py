@@ -13,7 +13,7 @@ from ._outcome import Outcome
 from ._runner import Instance, RNNRunner
 from ._score import distance, norms, widened
 from ._selection import Contest
-from ._verification import verify
+from ._verification import check_randomness, verify
 
 
 @contextmanager
@@ -33,10 +33,11 @@ def check(
     instance: Instance, contest: Contest, oracle: Oracle, outcome: Outcome, gradients: bool, inference: bool = False
 ) -> Tensors:
     """Records the verdict in `outcome`, and returns the runner's outputs and gradients."""
-    runner, overrides = instance.runner, contest.family.verified_with
+    runner, overrides = instance.runner, {} if inference else contest.family.determinism(contest.case)
     if runner.unverifiable:
         outcome.notes.append(runner.unverifiable)
         return {}
+    randomness = check_randomness(instance) if overrides else []
     if overrides:
         instance = build(runner, contest, **overrides)
         outcome.notes.append("verified with " + ", ".join(f"{key}={value}" for key, value in overrides.items()))
@@ -44,7 +45,7 @@ def check(
         gradients = False
         outcome.notes.append("gradients are not checked, as it has no backward")
     verification = verify(instance, oracle, gradients, inference)
-    outcome.record_checks(verification.checks)
+    outcome.record_checks(verification.checks + randomness)
     outcome.first_call_ms = None if overrides else verification.first_call_ms
     return verification.results
 
@@ -64,7 +65,7 @@ def check_contest(contest: Contest, gradients: bool, graphs: bool = False) -> It
             same_loss = runner.layout.omits == contest.control.layout.omits
             comparable = {name: x for name, x in results.items() if same_loss or name in contest.family.outputs}
             outcome.from_control = _differences(comparable, control_results)
-        with runner.context():
+        with instance.context():
             outcome.backend = runner.backend(instance.bundle, contest.case)
         if graphs and outcome.backend.startswith("TorchScript"):
             outcome.graph = str(torch.jit.last_executed_optimized_graph())

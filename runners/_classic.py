@@ -99,6 +99,8 @@ def test_rnns(
             check(build(runner, contest), contest, oracle, outcome, check_grad)
             if outcome.status == "wrong":
                 raise AssertionError(f"{runner.name} is no {contest.family.name}:\n{check_table(outcome)}")
+            if outcome.status == "unverified":
+                raise AssertionError(f"{runner.name} cannot be verified: it is {runner.unverifiable}")
             if verbose or outcome.status != "ok":
                 print(check_table(outcome))
 

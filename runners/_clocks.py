@@ -5,11 +5,13 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from .._unsupported import Unsupported
+from ._errors import gist, is_out_of_memory
 from ._runner import Instance
 
 Sampler = Callable[[], dict[str, float]]
@@ -26,7 +28,7 @@ def _by_phase(times: list[float], inference: bool) -> dict[str, float]:
 def _step(instance: Instance, inference: bool, run: Callable[[Callable[[], Any]], Any]) -> None:
     """One step, with the parts that count passed through `run`."""
     instance.clear_gradients()
-    with instance.runner.context(), torch.set_grad_enabled(not inference):
+    with instance.context(), torch.set_grad_enabled(not inference):
         out = run(instance.forward)
         if instance.has_backward and not inference:
             arguments = instance.backward_arguments(out)
@@ -73,9 +75,12 @@ class DeviceClock:
     """CUDA graph replays from a cold L2, which judge the kernels alone."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device)
-        words = torch.cuda.get_device_properties(device).L2_cache_size  # of four bytes: four times the cache
-        self._flush = torch.zeros(words, dtype=torch.int32, device=device)
+        self._device = device
+
+    @cached_property
+    def _flush(self) -> torch.Tensor:
+        words = torch.cuda.get_device_properties(self._device).L2_cache_size  # of four bytes: four times the cache
+        return torch.zeros(words, dtype=torch.int32, device=self._device)
 
     def __call__(self, instance: Instance, inference: bool) -> Sampler:
         """Raises Unsupported where the runner cannot be captured."""
@@ -98,6 +103,8 @@ class DeviceClock:
         graphs: list[torch.cuda.CUDAGraph] = []
         # The parts hold the cotangents, which live outside the graphs' pool and must outlast the replays.
         kept = []
+        # cuBLAS keeps a workspace for each stream, which a discarded graph may take with it.
+        stream = torch.cuda.Stream()
 
         def rehearsed(part: Callable[[], Any]) -> Any:
             with _refusing_to_synchronize():
@@ -105,7 +112,7 @@ class DeviceClock:
 
         def captured(part: Callable[[], Any]) -> Any:
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool=graphs[0].pool() if graphs else None, stream=self._stream):
+            with torch.cuda.graph(graph, pool=graphs[0].pool() if graphs else None, stream=stream):
                 result = part()
             graphs.append(graph)
             kept.append(part)
@@ -113,16 +120,16 @@ class DeviceClock:
 
         gc.collect()  # An older autograd graph would tie the gradients to the stream that it ran on.
         instance.synchronize()
-        try:
-            with torch.cuda.stream(self._stream):
-                _step(instance, inference, lambda part: part())
+        with torch.cuda.stream(stream):
+            _step(instance, inference, lambda part: part())
+            try:
                 _step(instance, inference, rehearsed)
                 _step(instance, inference, captured)
-        except RuntimeError as error:
-            reason = "it waits for the GPU" if "synchronizing" in str(error) else str(error).splitlines()[0]
-            raise Unsupported(f"no device clock, as a CUDA graph cannot capture it: {reason}") from error
-        finally:
-            instance.clear_gradients()
+            except RuntimeError as error:
+                instance.synchronize()  # Raises if the runner broke CUDA, which is more than a failure to capture.
+                reason = "it waits for the GPU" if "synchronizing" in str(error) else gist(error)
+                reason = "its graphs do not fit in memory" if is_out_of_memory(error) else reason
+                raise Unsupported(f"no device clock, as a CUDA graph cannot capture it: {reason}") from error
         instance.synchronize()
         return graphs, kept
 

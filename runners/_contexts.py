@@ -1,6 +1,6 @@
 """Contexts that set PyTorch's global switches and put them back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -34,19 +34,23 @@ class DisableCuDNN(AbstractContextManager[None]):
 def tf32_switches(enabled: bool) -> Iterator[None]:
     """Sets cuBLAS and cuDNN alike. PyTorch's defaults differ, which would favour cuDNN."""
     backends: Any = torch.backends
-    matmul, cudnn = backends.cuda.matmul, backends.cudnn
+    switches = backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.rnn, backends.cudnn.conv
 
-    def apply(for_matmul: str, for_rnn: str, for_conv: str) -> None:
-        # PyTorch raises on reading the older allow_tf32 flags if they disagree with fp32_precision, so set both.
-        matmul.allow_tf32, cudnn.allow_tf32 = for_matmul == "tf32", for_rnn == "tf32"
-        matmul.fp32_precision, cudnn.rnn.fp32_precision, cudnn.conv.fp32_precision = for_matmul, for_rnn, for_conv
+    def apply(values: Sequence[str]) -> None:
+        # PyTorch raises on reading its older switches if they disagree with fp32_precision, so set both kinds.
+        cublas, onednn, rnn, _ = values
+        torch.set_float32_matmul_precision("medium" if onednn == "bf16" else "high" if cublas == "tf32" else "highest")
+        backends.cudnn.allow_tf32 = rnn == "tf32"
+        for switch, value in zip(switches, values, strict=True):
+            switch.fp32_precision = value
 
-    before = matmul.fp32_precision, cudnn.rnn.fp32_precision, cudnn.conv.fp32_precision
-    apply(*["tf32" if enabled else "ieee"] * 3)
+    before = [switch.fp32_precision for switch in switches]
+    on_gpu = "tf32" if enabled else "ieee"
+    apply([on_gpu, "ieee", on_gpu, on_gpu])
     try:
         yield
     finally:
-        apply(*before)
+        apply(before)
 
 
 @contextmanager

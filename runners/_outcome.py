@@ -3,9 +3,8 @@
 import traceback
 from dataclasses import dataclass, field
 
-import torch
-
 from .._unsupported import Unsupported
+from ._errors import gist, is_out_of_memory
 from ._rounds import Samples
 from ._runner import RNNRunner
 from ._score import Check
@@ -49,19 +48,8 @@ class Outcome:
         elif is_out_of_memory(error):
             status, note = "skipped" if self.is_control else "oom", "does not fit in memory"
         else:
-            status, note = "error", f"{type(error).__name__}: {_gist(error)}"
+            status, note = "error", f"{type(error).__name__}: {gist(error)}"
             self.traceback = "".join(traceback.format_exception(error))
         # Nothing that happens later excuses a wrong result.
         self.status = "wrong" if self.status == "wrong" else status
         self.notes.append(note)
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    # TorchScript and the CPU allocator raise plain RuntimeErrors.
-    signs = ("CUDA out of memory", "can't allocate memory", "not enough memory")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
-
-
-def _gist(error: Exception) -> str:
-    lines = str(error).strip().splitlines() or [""]
-    return lines[-1] if "TorchScript interpreter" in lines[0] else lines[0]

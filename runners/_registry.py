@@ -12,7 +12,10 @@ from ._runner import RNNRunner
 _lstm = partial(RNNRunner, family=lstm.FAMILY, yardsticks=(lstm.STEPWISE,))
 _library = partial(RNNRunner, family=lstm.FAMILY, yardsticks=(lstm.STEPWISE, lstm.LIBRARY), backend=ran.library)
 _layernorm = partial(
-    RNNRunner, family=lstm_layernorm.FAMILY, layout=lstm.PER_LAYER_STATES, yardsticks=(lstm_layernorm.STEPWISE,)
+    RNNRunner,
+    family=lstm_layernorm.FAMILY,
+    layout=lstm.PER_LAYER_STATES,
+    yardsticks=(lstm_layernorm.STEPWISE, lstm_layernorm.WRITTEN_OUT),
 )
 _vl = partial(RNNRunner, family=vl_lstm.FAMILY, layout=vl_lstm.LISTED_OUTPUT, yardsticks=(vl_lstm.one_at_a_time,))
 _hgru = partial(RNNRunner, family=hgru.FAMILY)

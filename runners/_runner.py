@@ -1,20 +1,21 @@
 """A runner, and a runner built for one case."""
 
-import inspect
+import re
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._unsupported import Unsupported
 from ..factory import lstm
 from ..factory._bundle import Creator, ModelDef, tensors_in
 from ..factory._case import Case
 from ..factory._family import Family, Layout, Reference
 from . import _backends
-from ._contexts import DummyContext
+from ._contexts import DummyContext, tf32_switches
 
 
 @dataclass(frozen=True)
@@ -50,10 +51,17 @@ class Instance:
 
     def __init__(self, runner: RNNRunner, case: Case, **overrides: Any) -> None:
         self.runner, self.case = runner, case
-        with runner.context():
-            self.bundle = runner.creator(**_accepted(runner.creator, case.keywords() | overrides))
+        with self.context():
+            self.bundle = _create(runner.creator, case.keywords() | overrides)
         self.tensors = list({id(x): x for x in tensors_in([self.bundle.inputs, list(self.bundle.params)])}.values())
         self.leaves = [x.requires_grad_() for x in self.tensors if is_floating(x)]
+
+    @contextmanager
+    def context(self) -> Iterator[None]:
+        """Goes around every call."""
+        without_tf32 = self.case.tf32 and not self.runner.uses_tf32
+        with tf32_switches(False) if without_tf32 else DummyContext(), self.runner.context():
+            yield
 
     @property
     def has_backward(self) -> bool:
@@ -83,9 +91,14 @@ def is_floating(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _accepted(creator: Creator, keywords: dict[str, Any]) -> dict[str, Any]:
-    """A creator written for fastrnns may know only the classic keywords."""
-    parameters = inspect.signature(creator).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return keywords
-    return {name: value for name, value in keywords.items() if name in parameters}
+def _create(creator: Creator, keywords: dict[str, Any]) -> ModelDef:
+    """A creator written for fastrnns, or a helper that it passes its keywords to, may know only the classic ones."""
+    try:
+        return creator(**keywords)
+    except TypeError as error:
+        refused = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+        if not refused or refused[1] not in keywords:
+            raise
+    if refused[1] == "dtype" and keywords["dtype"] != torch.float32:
+        raise Unsupported("its creator takes no dtype, so it runs only in fp32")
+    return _create(creator, {name: value for name, value in keywords.items() if name != refused[1]})

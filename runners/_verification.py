@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from ..factory._bundle import tensors_in
 from ..factory._family import Tensors
 from ._oracle import Expectation, Oracle, gradient_name
 from ._runner import Instance, is_floating
-from ._score import Check, judge
+from ._score import Check, distance, judge, norms, widened
 
 # TorchScript profiles, then rewrites, its forward and its backward over the first four calls.
 WARM_CALL = 5
@@ -38,7 +39,44 @@ def verify(instance: Instance, oracle: Oracle, gradients: bool, inference: bool 
             results, faults = _call(instance, oracle, expectation, gradients)
         warm = _judge_all(results, faults, expectation)
     checks = [_worse(*pair) for pair in zip(first, warm, strict=True)]
-    return Verification(_differences(instance, oracle, "was changed by the call") + checks, results, first_call_ms)
+    checks = _differences(instance, oracle, "was changed by the call") + checks
+    if gradients and all(check.verdict != "fail" for check in checks):
+        checks += _check_own_backward(instance, max(check.allowed or 0 for check in checks))
+    return Verification(checks, results, first_call_ms)
+
+
+def check_randomness(instance: Instance) -> list[Check]:
+    """What can be asked of a runner whose values are random: that they are finite, and really random."""
+    # Up to fifty calls, since a tiny case can repeat by chance.
+    calls = (torch.cat([y.flatten() for y in tensors_in(instance.forward())]) for _ in range(50))
+    with instance.context():
+        first = next(calls)
+        if not first.isfinite().all():
+            return [Check("outputs", "fail", note="have NaN or infinity with randomness on")]
+        if all(torch.equal(first, outputs) for outputs in calls):
+            return [Check("outputs", "fail", note="never change between calls, but should be random")]
+    return []
+
+
+def _check_own_backward(instance: Instance, allowed: float) -> list[Check]:
+    """The bundle's `backward` is what gets timed, so it must leave the gradients that autograd finds."""
+    instance.clear_gradients()
+    with instance.context():
+        arguments = instance.backward_arguments(instance.forward())
+        instance.backward(arguments)
+        left = [leaf.grad for leaf in instance.leaves]
+        instance.clear_gradients()
+        if missing := sum(grad is None for grad in left):
+            return [Check("backward", "fail", note=f"leaves {missing} of {len(left)} tensors without a gradient")]
+        if len(arguments) != 2 or not all(isinstance(argument, Tensor) for argument in arguments):
+            return []
+        output, _ = instance.backward_arguments(instance.forward())
+        expected = torch.autograd.grad(output, instance.leaves, arguments[1])
+    for ours, theirs in zip(tensors_in(left), map(widened, expected), strict=True):
+        # Each side may be as far as `allowed` from the truth.
+        if distance(ours, theirs).rms > 2 * allowed * norms(theirs).rms:
+            return [Check("backward", "fail", note="leaves other gradients than autograd finds for its output")]
+    return []
 
 
 def _worse(first: Check, warm: Check) -> Check:
@@ -67,7 +105,7 @@ def _call(
     """Returns outputs and gradients by name, and what is wrong with those that cannot be scored."""
     layout = instance.runner.layout
     names = [name for name in oracle.family.outputs if name not in layout.omits]
-    with instance.runner.context():
+    with instance.context():
         returned = layout.outputs(instance.forward())
         if len(returned) != len(names):
             complaint = f"is missing or out of place: forward returned {len(returned)} tensors for {', '.join(names)}"
@@ -85,9 +123,11 @@ def _call(
         faults = {name: "is detached: no gradient flows through it" for name in outputs if name not in attached}
         if not attached:
             return results, faults
-        # A backward that overwrote its incoming gradient would otherwise spoil it for the next runner.
         cotangents = [oracle.cotangent(name).clone() for name in attached]
         grads = torch.autograd.grad(list(attached.values()), instance.leaves, cotangents, allow_unused=True)
+        for name, cotangent in zip(attached, cotangents, strict=True):
+            if not torch.equal(cotangent, oracle.cotangent(name)):
+                faults[name] = "has its incoming gradient overwritten by backward"
 
     found = {id(leaf): grad for leaf, grad in zip(instance.leaves, grads, strict=True)}
 

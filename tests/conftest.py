@@ -13,6 +13,8 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=20, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+# This cache would keep an op's backward from before an edit.
+os.environ.setdefault("TORCHINDUCTOR_AUTOGRAD_CACHE", "0")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ.setdefault("OMP_NUM_THREADS", "1")

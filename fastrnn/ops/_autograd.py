@@ -10,10 +10,11 @@ from torch.autograd.function import once_differentiable
 from ._backend import on_device_of
 
 Launcher = Callable[..., list[Tensor]]
+Keep = Callable[[Sequence[Any], Sequence[Tensor]], Sequence[Any]]
 
 
 def differentiable(
-    name: str, arguments: str, *, outputs: int, forward: Launcher, backward: Launcher, allocate: Launcher
+    name: str, arguments: str, *, outputs: int, forward: Launcher, backward: Launcher, allocate: Launcher, keep: Keep
 ) -> Callable[..., Sequence[Tensor]]:
     """Wraps launchers in an autograd.Function for eager calls and in a custom op for torch.compile.
 
@@ -21,7 +22,9 @@ def differentiable(
 
     `arguments` is the schema of `forward`, tensors first. `forward` returns contiguous results: `outputs`
     differentiable ones, then whatever else backward needs. `allocate` returns the same, unfilled.
-    `backward(grads, results, *arguments)` returns a contiguous gradient for each floating tensor argument
+    `keep(tensors, results)` lists what is saved: the tensor arguments, or stand-ins of the same shape and dtype, then
+    the results that backward reads. Callers may free or edit the rest.
+    `backward(grads, kept_results, *arguments)` returns a contiguous gradient for each floating tensor argument
     that is not None. An entry of `grads` is None where that output went unused.
     """
     tensor_count = arguments.count("Tensor")
@@ -38,7 +41,7 @@ def differentiable(
         return [arg.new_empty(arg.shape) for arg in args if _has_gradient(arg)]
 
     def save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-        ctx.save_for_backward(*inputs[:tensor_count], *output)
+        ctx.save_for_backward(*keep(inputs[:tensor_count], output))
         ctx.constants = inputs[tensor_count:]
         ctx.mark_non_differentiable(*output[outputs:])
         ctx.set_materialize_grads(False)

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 
 from fastrnn import bench
 
@@ -91,6 +92,21 @@ def test_every_format_is_in_milliseconds(run):
 def test_inference(run):
     result = run(bench, "--rnns", "scaled_gradient", "gla", "--inference", "--nloops", "2")
     assert (result.status, set(result.frame["phase"]), len(result.frame)) == (0, {"inference"}, 4)
+
+
+def test_inference_runs_modules_in_eval_mode(run, monkeypatch):
+    modes, forward = set(), torch.nn.LSTM.forward
+    monkeypatch.setattr(torch.nn.LSTM, "forward", lambda self, *args: modes.add(self.training) or forward(self, *args))
+    names = ["cudnn", "jit_dropout", "vl_cudnn", "cudnn_layernorm"]
+    result = run(bench, "--rnns", *names, "--numLayers", "2", "--inference", "--nloops", "1")
+    assert (result.status, modes) == (0, {False})
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:RNN module weights")
+def test_cudnn_in_bf16_does_not_copy_its_weights_in_every_call(run):
+    row = rows(run(bench, "--rnns", "cudnn", "--device", "cuda", "--dtype", "bf16", "--nloops", "1")).loc["cudnn"]
+    assert (row["backend"], row["status"]) == ("cuDNN", "ok"), row["note"]
 
 
 def test_no_warmup_warns_about_torchscript(run):

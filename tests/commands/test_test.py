@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from fastrnn import test
-from fastrnn.runners import nn_runners
+from fastrnn.runners import RNNRunner, nn_runners
 
 from ..runners.faulty import WRONG
 
@@ -115,3 +115,20 @@ def test_a_library_summing_many_tokens_is_no_false_alarm(run, hardware):
     sizes = ["--seqLength", "100", "--miniBatch", "400", "--dtype", "fp32", "--device", hardware]
     result = run(test, "--rnns", "cudnn", "aten", *sizes)
     assert verdicts(result) == {"cudnn": {"pass"}, "aten": {"pass"}}, result.out
+
+
+def test_a_dropout_runner_must_drop(run):
+    honest = nn_runners["jit_dropout"]
+    nn_runners["jit_dropout"] = dataclasses.replace(honest, creator=lambda **kw: honest.creator(**kw | {"dropout": 0}))
+    result = run(test, "--rnns", "jit_dropout", "--numLayers", "2")
+    assert "cudnn_dropout: pass" in result.out
+    assert "jit_dropout: fail: verified with dropout=0; outputs never change" in result.out
+
+
+def test_a_creator_with_only_the_classic_keywords(run):
+    def helper(seqLength, numLayers, inputSize, hiddenSize, miniBatch, device, seed):
+        return nn_runners["py"].creator(**locals())
+
+    nn_runners["classic"] = RNNRunner("classic", lambda **keywords: helper(**keywords))
+    assert verdicts(run(test, "--rnns", "classic"))["classic"] == {"pass"}
+    assert verdicts(run(test, "--rnns", "classic", "--dtype", "bf16"))["classic"] == {"skipped"}

@@ -134,6 +134,13 @@ def test_loss_of_the_final_state_alone(device):
     assert_matches(lambda *x: ours(*x)[1].sum(), lambda *x: reference(*x)[1].sum(), *draw(device=device))
 
 
+def test_results_may_be_edited_in_place(device):
+    def edited(*inputs):
+        return [y.mul_(2) for y in ours(*inputs)]
+
+    assert_matches(edited, lambda *x: [2 * y for y in reference(*x)], *draw(device=device))
+
+
 def test_state_v_first(device):
     def transposed(*inputs):
         o, state = ours(*inputs[:5], inputs[5].mT, state_v_first=True)
@@ -201,6 +208,7 @@ def test_absolute_limits_in_fp32(hardware):
         ({"initial_state": torch.ones(1, 1, 3, 4)}, ValueError, r"initial_state .*expected \[1, 1, 4, 3\]"),
         ({"cu_seqlens": torch.tensor([0.0, 9.0])}, TypeError, "cu_seqlens has dtype"),
         ({"cu_seqlens": torch.tensor([9])}, ValueError, "cu_seqlens has shape"),
+        ({"scale": torch.ones((), requires_grad=True)}, TypeError, "scale must be a number"),
         ({"mode": "fast"}, ValueError, "mode is 'fast'; expected one of auto, recurrent"),
     ],
 )

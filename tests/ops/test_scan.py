@@ -100,6 +100,14 @@ def test_a_broadcasts(device, shape):
     assert_scan_matches(0.5 + torch.rand(shape, device=device) / 2, x, state[0])
 
 
+def test_x_may_be_edited_in_place(device):
+    def residual(scan, a, x):
+        x = x.clone()
+        return x.add_(scan(a, x))
+
+    assert_matches(partial(residual, linear_scan), partial(residual, scan_reference), *draw((9, 3), device=device)[:2])
+
+
 def test_lazy_conjugates(device):
     def conjugated(scan, a, x, state):
         return scan(a.conj(), x.conj(), state.conj()).conj()

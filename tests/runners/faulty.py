@@ -49,6 +49,15 @@ def sleeps(y, h, c, **_):
     return y, (h, c)
 
 
+def with_backward(backward):
+    return lambda **keywords: lstm_creator(script=False, **keywords)._replace(backward=backward)
+
+
+def overwrites_gradient(y, h, c, **_):
+    y.register_hook(lambda grad: (grad.clone(), grad.zero_())[0])
+    return y, (h, c)
+
+
 # Each with the tensor that the verdict must name.
 WRONG = {
     "returns_nan": ("y", changed(lambda y, h, c, **_: (y * torch.nan, (h, c)))),
@@ -63,12 +72,15 @@ WRONG = {
     "no_dx": ("grad x", changed(lambda inputs, honest, **_: honest(inputs[0].detach(), *inputs[1:]))),
     "wrong_at_first": ("y", changed(lambda y, h, c, call, **_: (y * (1.01 if call == 0 else 1), (h, c)))),
     "wrong_when_warm": ("y", changed(lambda y, h, c, call, **_: (y * (1.01 if call > 2 else 1), (h, c)))),
+    "idle_backward": ("backward", with_backward(lambda y, grad: None)),
+    "scaled_backward": ("backward", with_backward(lambda y, grad: y.backward(grad * 1.01))),
+    "overwrites_gradient": ("y", changed(overwrites_gradient)),
     "mutates": ("x", changed(mutates)),
     "other_seed": ("x", lambda **keywords: lstm_creator(script=False, **keywords | {"seed": 5})),
 }
 OTHERS = {
     "crashes": raises(ZeroDivisionError("boom")),
-    "crashes_while_timed": raises(ZeroDivisionError("boom"), after=13),
+    "crashes_while_timed": raises(ZeroDivisionError("boom"), after=15),
     "hog": raises(torch.OutOfMemoryError()),
     "sleeps": changed(sleeps),
     "forward_only": lambda **keywords: lstm_creator(script=False, **keywords)._replace(backward=None),

@@ -28,6 +28,11 @@ def test_a_mismatch_raises_from_either_side(fault):
             test_rnns(*creators, **SIZES)
 
 
+def test_a_cost_bound_does_not_pass():
+    with pytest.raises(AssertionError, match="cannot be verified"):
+        test_rnns(factory.layernorm_pytorch_lstm_creator, factory.pytorch_lstm_creator, **SIZES)
+
+
 def test_assert_equal():
     x = torch.zeros(2, 2)
     assertEqual([x, (x,)], [x + 5e-4, (x,)])

@@ -32,6 +32,15 @@ def test_tf32_is_one_setting_and_is_restored(enabled):
     assert switches() == before
 
 
+@pytest.mark.parametrize("precision", ["high", "medium"])
+def test_the_callers_matmul_precision_is_restored(precision):
+    with tf32_switches(False):
+        torch.set_float32_matmul_precision(precision)
+        with tf32_switches(False):
+            assert torch.get_float32_matmul_precision() == "highest"
+        assert torch.get_float32_matmul_precision() == precision
+
+
 def test_script_settings_are_restored():
     def switches():
         profiling = torch._C._jit_set_profiling_mode(True)

@@ -66,6 +66,8 @@ def attend(
     head_first: bool,
 ) -> Sequence[Tensor]:
     """o and the final state, for checked arguments in either layout."""
+    if isinstance(scale, Tensor) and scale.requires_grad:
+        raise TypeError("scale must be a number, and gets no gradient; multiply q by a learned scale instead")
     scale = float(q.shape[-1] ** -0.5 if scale is None else scale)
     args = (q, k, v, gk, gv, initial, cu_seqlens, scale, bool(reverse), bool(state_v_first), head_first)
     # Traced, the PyTorch path would unroll over T and could not read cu_seqlens; the op hides it from the compiler.
@@ -145,4 +147,5 @@ _gla = differentiable(
     forward=_forward,
     backward=_backward,
     allocate=_allocate,
+    keep=lambda tensors, results: tensors,
 )

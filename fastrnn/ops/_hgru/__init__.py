@@ -49,7 +49,7 @@ def _forward(*args: Any) -> list[Tensor]:
 def _backward(grads: list[Tensor], results: list[Tensor], *args: Any) -> list[Tensor]:
     from . import launch
 
-    _, moments, *states = results
+    moments, *states = results
     return launch.backward(_operands(args), grads[0].contiguous(), moments, states)
 
 
@@ -62,6 +62,7 @@ fused_mix = differentiable(
     forward=_forward,
     backward=_backward,
     allocate=_allocate,
+    keep=lambda tensors, results: (*tensors, *results[1:]),
 )
 
 # headroom is 1 - lb, or None for lb = 0.
@@ -72,4 +73,5 @@ vectorised_recurrence = differentiable(
     forward=vectorised.forward,
     backward=vectorised.backward,
     allocate=vectorised.allocate,
+    keep=lambda tensors, results: (*tensors, *results[1:]),
 )

@@ -34,9 +34,9 @@ def backward(
     if not u.numel():
         return [tensor.new_zeros(tensor.shape) for tensor in (u, z, headroom, theta) if tensor is not None]
     first, earlier, later, last = positions(reverse)
-    c, h = _numbers(u, z), _numbers(results[1], z)
+    c, h = _numbers(u, z), _numbers(results[0], z)
     on, off, forget, admit = _gates(z, headroom)
-    du = torch.empty_like(results[1])
+    du = torch.empty_like(results[0])
 
     # conj(δ) follows the forward pass's own a, which saves conjugating a, h and c.
     adjoint = _numbers(du, z)

@@ -63,7 +63,7 @@ def _backward(
 ) -> list[Tensor]:
     if not x.numel():
         return [tensor.new_zeros(tensor.shape) for tensor in (a, x, initial) if tensor is not None]
-    da, dx = _path(x).backward(a, results[-1], grads[0], reverse)
+    da, dx = _path(x).backward(a, results[0], grads[0], reverse)
     if initial is None:
         return [da, dx]
     first = -1 if reverse else 0
@@ -79,4 +79,5 @@ _scan = differentiable(
     forward=_forward,
     backward=_backward,
     allocate=_allocate,
+    keep=lambda tensors, results: (tensors[0], tensors[0], tensors[2], results[-1]),  # a stands in for x
 )
