@@ -7,13 +7,14 @@ import torch
 
 from .._unsupported import Unsupported
 from ..factory._family import Tensors
+from ._conduct import check_randomness
 from ._contexts import on_device, tf32_switches
 from ._oracle import Oracle
 from ._outcome import Outcome
 from ._runner import Instance, RNNRunner
 from ._score import distance, norms, widened
 from ._selection import Contest
-from ._verification import check_randomness, verify
+from ._verification import verify
 
 
 @contextmanager

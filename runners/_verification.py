@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from ..factory._bundle import tensors_in
 from ..factory._family import Tensors
+from ._conduct import check_not_cached, check_own_backward
 from ._oracle import Expectation, Oracle, gradient_name
 from ._runner import Instance, is_floating
-from ._score import Check, distance, judge, norms, widened
+from ._score import Check, judge
 
 # TorchScript profiles, then rewrites, its forward and its backward over the first four calls.
 WARM_CALL = 5
@@ -38,45 +38,12 @@ def verify(instance: Instance, oracle: Oracle, gradients: bool, inference: bool 
         for _ in range(WARM_CALL - 1):
             results, faults = _call(instance, oracle, expectation, gradients)
         warm = _judge_all(results, faults, expectation)
-    checks = [_worse(*pair) for pair in zip(first, warm, strict=True)]
-    checks = _differences(instance, oracle, "was changed by the call") + checks
-    if gradients and all(check.verdict != "fail" for check in checks):
-        checks += _check_own_backward(instance, max(check.allowed or 0 for check in checks))
+        checks = [_worse(*pair) for pair in zip(first, warm, strict=True)]
+        checks = _differences(instance, oracle, "was changed by the call") + checks
+        if all(check.verdict != "fail" for check in checks):
+            allowed = max(check.allowed or 0 for check in checks)
+            checks += check_not_cached(instance) or (check_own_backward(instance, allowed) if gradients else [])
     return Verification(checks, results, first_call_ms)
-
-
-def check_randomness(instance: Instance) -> list[Check]:
-    """What can be asked of a runner whose values are random: that they are finite, and really random."""
-    # Up to fifty calls, since a tiny case can repeat by chance.
-    calls = (torch.cat([y.flatten() for y in tensors_in(instance.forward())]) for _ in range(50))
-    with instance.context():
-        first = next(calls)
-        if not first.isfinite().all():
-            return [Check("outputs", "fail", note="have NaN or infinity with randomness on")]
-        if all(torch.equal(first, outputs) for outputs in calls):
-            return [Check("outputs", "fail", note="never change between calls, but should be random")]
-    return []
-
-
-def _check_own_backward(instance: Instance, allowed: float) -> list[Check]:
-    """The bundle's `backward` is what gets timed, so it must leave the gradients that autograd finds."""
-    instance.clear_gradients()
-    with instance.context():
-        arguments = instance.backward_arguments(instance.forward())
-        instance.backward(arguments)
-        left = [leaf.grad for leaf in instance.leaves]
-        instance.clear_gradients()
-        if missing := sum(grad is None for grad in left):
-            return [Check("backward", "fail", note=f"leaves {missing} of {len(left)} tensors without a gradient")]
-        if len(arguments) != 2 or not all(isinstance(argument, Tensor) for argument in arguments):
-            return []
-        output, _ = instance.backward_arguments(instance.forward())
-        expected = torch.autograd.grad(output, instance.leaves, arguments[1])
-    for ours, theirs in zip(tensors_in(left), map(widened, expected), strict=True):
-        # Each side may be as far as `allowed` from the truth.
-        if distance(ours, theirs).rms > 2 * allowed * norms(theirs).rms:
-            return [Check("backward", "fail", note="leaves other gradients than autograd finds for its output")]
-    return []
 
 
 def _worse(first: Check, warm: Check) -> Check:

@@ -33,7 +33,7 @@ def _reciprocal(x):
 @triton.jit
 def sigmoid_pair(x):
     """sigmoid(x) and sigmoid(-x) from one exponential, neither by subtraction from 1."""
-    small = tl.exp2(-LOG2E * tl.abs(x))
+    small = tl.exp2(tl.abs(x) * -LOG2E)
     large = _reciprocal(1 + small)
     small *= large
     return tl.where(x >= 0, large, small), tl.where(x >= 0, small, large)

@@ -94,6 +94,11 @@ def test_inference(run):
     assert (result.status, set(result.frame["phase"]), len(result.frame)) == (0, {"inference"}, 4)
 
 
+def test_a_cached_result_gets_no_speedup(run):
+    row = rows(run(bench, "--rnns", "cached", "--inference", "--nloops", "2"), "inference").loc["cached"]
+    assert (row["status"], row["note"]) == ("wrong", "outputs stay the same when the inputs change, as if cached")
+
+
 def test_inference_runs_modules_in_eval_mode(run, monkeypatch):
     modes, forward = set(), torch.nn.LSTM.forward
     monkeypatch.setattr(torch.nn.LSTM, "forward", lambda self, *args: modes.add(self.training) or forward(self, *args))

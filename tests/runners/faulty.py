@@ -1,5 +1,6 @@
 """LSTM runners with planted faults."""
 
+import functools
 import itertools
 import time
 
@@ -58,6 +59,11 @@ def overwrites_gradient(y, h, c, **_):
     return y, (h, c)
 
 
+def cached(**keywords):
+    bundle = lstm_creator(script=False, **keywords)
+    return bundle._replace(forward=functools.partial(lambda out, *_: out, bundle.forward(*bundle.inputs)))
+
+
 # Each with the tensor that the verdict must name.
 WRONG = {
     "returns_nan": ("y", changed(lambda y, h, c, **_: (y * torch.nan, (h, c)))),
@@ -80,7 +86,8 @@ WRONG = {
 }
 OTHERS = {
     "crashes": raises(ZeroDivisionError("boom")),
-    "crashes_while_timed": raises(ZeroDivisionError("boom"), after=15),
+    "crashes_while_timed": raises(ZeroDivisionError("boom"), after=17),
+    "cached": cached,
     "hog": raises(torch.OutOfMemoryError()),
     "sleeps": changed(sleeps),
     "forward_only": lambda **keywords: lstm_creator(script=False, **keywords)._replace(backward=None),
