@@ -1,8 +1,10 @@
 """What really ran, for the `backend` column. Each is called on a warmed-up bundle, inside the runner's context."""
 
+import warnings
 from typing import Any
 
 import torch
+from torch.autograd import profiler_legacy
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..factory._bundle import ModelDef
@@ -41,9 +43,12 @@ def library(bundle: ModelDef, case: Case) -> str:
 
 
 def torchscript(bundle: ModelDef, case: Case) -> str:
-    bundle.forward(*bundle.inputs)
-    graph = str(torch.jit.last_executed_optimized_graph())
-    return "TorchScript (fused)" if "TensorExprGroup" in graph or "FusionGroup" in graph else "TorchScript (not fused)"
+    """Under autograd the fused groups are in subgraphs that `graph_for` does not show, so watch what runs."""
+    # Unlike torch.profiler, this one starts no tracing library, which could slow later launches.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning), profiler_legacy.profile() as profile:
+        bundle.forward(*bundle.inputs)
+    fused = any(event.name.startswith(("fused_", "FusionGroup")) for event in profile.function_events)
+    return "TorchScript (fused)" if fused else "TorchScript (not fused)"
 
 
 def inductor(bundle: ModelDef, case: Case) -> str:

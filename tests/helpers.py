@@ -30,27 +30,33 @@ def assert_close(actual, expected, tolerance, name="result"):
         assert error <= tolerance * expected.abs().max(), f"{name}: error {error:.2e} of {expected.abs().max():.2e}"
 
 
-def assert_matches(function, reference, *inputs, module=None, slack=1):
-    """Outputs and all gradients agree with the reference in float64. A module is passed as the first argument."""
-    tolerance = slack * max(TOLERANCE[x.dtype] for x in inputs if x is not None)
-    sides = []
-    for call, cast in (function, lambda x: x), (reference, widened):
-        arguments = [None if x is None else cast(x.detach()).requires_grad_() for x in inputs]
+def assert_matches(function, reference, *inputs, module=None, long_sums=False):
+    """Outputs and all gradients agree with the reference in float64. A module is passed as the first argument.
+
+    Rounding grows with the length of a sum, so `long_sums` also allows four times the reference's own error.
+    """
+    cotangents = []
+
+    def evaluate(call, wide):
+        arguments = [x if x is None else (widened(x) if wide else x).detach().requires_grad_() for x in inputs]
         leaves = {f"input {index}": x for index, x in enumerate(arguments) if x is not None}
         if module is not None:
-            arguments.insert(0, module if not sides else copy.deepcopy(module).double())
+            arguments.insert(0, copy.deepcopy(module).double() if wide else module)
             leaves |= dict(arguments[0].named_parameters())
         outputs = [y for y in tree_leaves(call(*arguments)) if y is not None]
-        if not sides:
-            cotangents = [torch.randn_like(y) for y in outputs]
+        cotangents[:] = cotangents or [torch.randn_like(y) for y in outputs]
         given = [g.to(y.dtype) for g, y in zip(cotangents, outputs, strict=True)]
         grads = torch.autograd.grad(outputs, list(leaves.values()), given, materialize_grads=True)
         named = {f"output {index}": y.detach() for index, y in enumerate(outputs)}
-        sides.append(named | {f"gradient of {name}": g for name, g in zip(leaves, grads, strict=True)})
-    actual, expected = sides
+        return named | {f"gradient of {name}": g for name, g in zip(leaves, grads, strict=True)}
+
+    tolerance = max(TOLERANCE[x.dtype] for x in inputs if x is not None)
+    actual, expected = evaluate(function, wide=False), evaluate(reference, wide=True)
+    honest = evaluate(reference, wide=False) if long_sums else expected
     assert actual.keys() == expected.keys()
-    for name in expected:
-        assert_close(actual[name], expected[name], tolerance, name)
+    for name, exact in expected.items():
+        lost = ((honest[name] - exact).abs().max() / exact.abs().max()).item() if long_sums else 0
+        assert_close(actual[name], exact, max(tolerance, 4 * lost), name)
 
 
 def golden_cases(name):

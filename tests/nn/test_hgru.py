@@ -29,9 +29,11 @@ def perturbed(layer):
     return layer
 
 
-def assert_layer_matches(layer, *inputs, method="forward"):
+def assert_layer_matches(layer, *inputs, method="forward", **options):
     layer = perturbed(layer).to(inputs[0])
-    assert_matches(lambda m, *x: getattr(m, method)(*x), lambda m, *x: m.forward_naive(*x), *inputs, module=layer)
+    assert_matches(
+        lambda m, *x: getattr(m, method)(*x), lambda m, *x: m.forward_naive(*x), *inputs, module=layer, **options
+    )
 
 
 @pytest.mark.parametrize("case", golden_cases("hgru1d"))
@@ -74,7 +76,7 @@ def test_fp16_kernels(kernel_device):
 @pytest.mark.parametrize("shape", [(1024, 8, 1024), (4099, 1, 520), (33, 300, 96), (5, 2, 4100)], ids=str)
 def test_large_sizes(shape, dtype):
     lower_bound = torch.rand(shape[-1], device="cuda").to(dtype)
-    assert_layer_matches(Hgru1d(shape[-1]), torch.randn(shape, dtype=dtype, device="cuda"), lower_bound)
+    assert_layer_matches(Hgru1d(shape[-1]), torch.randn(shape, dtype=dtype, device="cuda"), lower_bound, long_sums=True)
 
 
 @pytest.mark.parametrize("T", [1, 2, 31, 63, 65, 129])
@@ -88,8 +90,7 @@ def test_long_sequences(hardware, T):
         parameters = {name: parameter.to(hardware) for name, parameter in layer.named_parameters()}
         return torch.func.functional_call(layer, parameters, x.to(hardware)).cpu()
 
-    # The weight gradients are fp32 sums of T terms, whose rounding grows as sqrt(T).
-    assert_matches(on_hardware, Hgru1d.forward_naive, torch.randn(T, 1, 4), module=Hgru1d(4), slack=(T / 1000) ** 0.5)
+    assert_matches(on_hardware, Hgru1d.forward_naive, torch.randn(T, 1, 4), module=Hgru1d(4), long_sums=True)
 
 
 @pytest.mark.parametrize("kind", ["bi", "real"])

@@ -8,6 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
+from .._backend import multiprocessors
 from .recurrent_kernels import sweep, sweep_back
 
 # Checkpoints lie a multiple of this many steps apart, which every Tiling.steps divides.
@@ -42,11 +43,13 @@ class Tiling:
     rows: int
     warps: int
     steps: int
-    stages: int
 
 
-def choose_tiling(cols: int, slots: int, recomputes: bool) -> Tiling:
-    return Tiling(max(2, 256 // cols), min(16, max(1, cols // 128)), 4, 1)
+def choose_tiling(cols: int, cells: int, processors: int, recomputes: bool) -> Tiling:
+    """`cells` counts all states. Few of them are spread thin, with long unrolling to hide the latency of loads."""
+    crowded = cells >= 8192 * processors
+    rows = max(2, 256 // cols) * (4 if crowded and not recomputes else 1)
+    return Tiling(rows, min(16, max(1, cols // 128)), 4 if crowded or cols > 1024 else 8)
 
 
 def forward(op: Operands, o: Tensor, final: Tensor) -> None:
@@ -87,7 +90,8 @@ def backward(op: Operands, do: Tensor, d_final: Tensor | None) -> list[Tensor]:
 
 def _tiling(op: Operands, key_rows: bool, recomputes: bool) -> Tiling:
     sequences, _, H = op.sizes
-    return choose_tiling(triton.next_power_of_2((op.v if key_rows else op.k).shape[-1]), sequences * H, recomputes)
+    cols, cells = (op.v if key_rows else op.k).shape[-1], sequences * H * op.k.shape[-1] * op.v.shape[-1]
+    return choose_tiling(triton.next_power_of_2(cols), cells, multiprocessors(op.q.device), recomputes)
 
 
 def _launch(
@@ -105,5 +109,5 @@ def _launch(
     kernel[(sequences * H * -(-R // tiling.rows),)](
         *recurrence, *tensors, op.cu_seqlens, op.scale, T, H, span, int(op.head_first), int(op.reverse),
         R=R, C=C, ROW_MAJOR=key_rows != op.state_v_first, ROWS=tiling.rows, COLS=triton.next_power_of_2(C),
-        STEPS=tiling.steps, STAGES=tiling.stages, num_warps=tiling.warps,
+        STEPS=tiling.steps, num_warps=tiling.warps,
     )  # fmt: skip

@@ -63,7 +63,7 @@ def sweep(
     row_value, col_value, row_gate, col_gate, col_query, out, initial, final, checkpoints, cu_seqlens,
     scale, T, H, span, head_first, reverse,
     R: tl.constexpr, C: tl.constexpr, ROW_MAJOR: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
-    STEPS: tl.constexpr, STAGES: tl.constexpr,
+    STEPS: tl.constexpr,
 ):  # fmt: skip
     """out_t = scale·S_t·col_query_t. `checkpoints` gets the state before every `span` steps."""
     row, slot, start, length, token, stride = _place(cu_seqlens, T, H, head_first, reverse, R, ROWS)
@@ -74,7 +74,7 @@ def sweep(
     if initial is not None:
         S = tl.load(initial + state_at, live, other=0.0).to(tl.float32)
 
-    for first in tl.range(0, length, STEPS, num_stages=STAGES):
+    for first in range(0, length, STEPS):
         if checkpoints is not None:
             at = _checkpoint(start, slot, first // span, span, H) * (R * C) + cell
             tl.store(checkpoints + at, S, live & (first % span == 0))
@@ -99,7 +99,7 @@ def sweep_back(
     row_value, col_value, row_gate, col_gate, row_query, col_query, d_value, d_gate, d_final, d_initial,
     checkpoints, scratch, cu_seqlens, scale, T, H, span, head_first, reverse,
     R: tl.constexpr, C: tl.constexpr, ROW_MAJOR: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
-    STEPS: tl.constexpr, STAGES: tl.constexpr,
+    STEPS: tl.constexpr,
 ):  # fmt: skip
     """Carries dS_t = decay_{t+1}·dS_{t+1} + scale·row_query_t·col_query_tᵀ from the last step to the first.
 
@@ -124,7 +124,7 @@ def sweep_back(
         if d_gate is not None:
             S = tl.load(checkpoints + _checkpoint(start, slot, group, span, H) * (R * C) + cell, live, other=0.0)
             tl.store(scratch + scratch_at, S, live)
-            for chunk in tl.range(1, chunks, num_stages=STAGES):
+            for chunk in range(1, chunks):
                 for i in tl.static_range(STEPS):
                     here = token + (group * span + (chunk - 1) * STEPS + i) * stride
                     r, c, decay = _load_step((row_value, col_value, row_gate, col_gate), here, row, col, R, C, True)
@@ -132,7 +132,7 @@ def sweep_back(
                 tl.store(scratch + scratch_at + chunk * (R * C), S, live)
             tl.debug_barrier()
 
-        for done in tl.range(chunks, num_stages=STAGES):
+        for done in range(chunks):
             chunk = chunks - 1 - done
             first = group * span + chunk * STEPS
             if d_gate is not None:

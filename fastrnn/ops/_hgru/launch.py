@@ -38,14 +38,20 @@ class NormTiling:
 
 
 def choose_tiling(T: int, B: int, d: int, itemsize: int, processors: int, backward: bool) -> Tiling:
-    if B * d >= 48 * processors or T <= 256:
-        return Tiling(4, 8, 32, 4, 2)
-    return Tiling(2, 1, 128, 1, 3, segment_span(T, B * -(-d // 128), 16 * processors))
+    """Two channels for each thread. These kernels compute as much as they load, so they want many warps."""
+    share, warps = B * d // processors, B * -(-d // 64)
+    if warps >= 3 * processors or T <= 32:
+        return Tiling(4, 1, 64, 1, 3)
+    if share < 24 and T > 512:
+        return Tiling(4, 1, 128, 1, 3, segment_span(T, B * -(-d // 128), 8 * processors))
+    width = 32 if share >= 48 else 16
+    return Tiling(4 if backward or itemsize > 2 else 8, 256 // width, width, 4, 3)
 
 
 def choose_norm_tiling(block: int, itemsize: int, backward: bool) -> NormTiling:
-    tokens, warps = max(1, 1024 // block), min(16, max(4, block // 256))
-    return NormTiling(tokens, warps, 3 if block * itemsize <= 8192 else 1, max(1, 16 // warps))
+    """16 features for each thread, and at most 64 KB in flight."""
+    tokens, warps = max(1, 2048 // block), min(16, max(4, block // 512))
+    return NormTiling(tokens, warps, 3 if backward and block * itemsize <= 8192 else 1, 2 if warps == 4 else 1)
 
 
 def forward(op: Operands, y: Tensor, moments: Tensor, states: list[Tensor]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+import triton
 from torch import Tensor
 
 from .._backend import multiprocessors
@@ -12,12 +13,18 @@ from .tiling import Tiling, segment_span
 
 
 def choose_tiling(T: int, channels: int, itemsize: int, processors: int, backward: bool) -> Tiling:
-    row_bytes = channels * itemsize
-    if row_bytes >= 384 * processors:
-        return Tiling(4, 8, 256 // itemsize, 4, 3)
-    if row_bytes >= 48 * processors or T <= 2048:
-        return Tiling(4, 64, 64 // itemsize, 8, 2)
-    return Tiling(4, 1, 512 // itemsize, 1, 4, segment_span(T, -(-row_bytes // 512), 16 * processors))
+    """About one program for each multiprocessor, as wide as that allows, with 16 bytes for each thread."""
+    share = channels * itemsize // processors  # bytes of one step
+    stages = 3 if backward else 4  # about 48 KB in flight: backward loads three tensors, and forward two
+    if share >= 1024:
+        return Tiling(4, 1, 512 // itemsize, 1, 4)
+    if share < 24 and T > 2048:  # Below one 32-byte sector for each, reading the inputs twice is faster.
+        span = segment_span(T, -(-channels * itemsize // 512), 8 * processors)
+        return Tiling(4, 1, 512 // itemsize, 1, 4, span)
+    width = min(512, max(32, triton.next_power_of_2(share)))
+    # Narrow rows reach memory in scattered pieces; fewer threads with longer runs then do better.
+    steps, warps = (8, 2) if width == 64 and itemsize == 8 else (4, 4)
+    return Tiling(steps, warps * 512 // width, width // itemsize, warps, 4 if width == 32 else stages)
 
 
 def forward(a: Tensor, x: Tensor, initial: Tensor | None, reverse: bool) -> Tensor:
