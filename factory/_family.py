@@ -27,6 +27,7 @@ class Family:
     draw: Callable[[Case], Tensors]  # inputs, then parameters, from the case's seed
     reference: Reference  # plain PyTorch, in the dtype of the tensors that it is given
     outputs: tuple[str, ...]
+    yardsticks: tuple[Reference, ...] = ()  # for runners that declare none of their own
     options: Mapping[str, Option] = field(default_factory=dict)
     group: str | None = None  # the key in --print-json, where it is not the name
     objection: Callable[[Case], str | None] = lambda case: None  # why these sizes make no sense, if so

@@ -14,10 +14,22 @@ Cell = Callable[[Tensor, Tensor, Tensor, Sequence[Tensor]], tuple[Tensor, Tensor
 _DATA = ("x", "lengths", "h0", "c0")
 
 
-def plain_cell(from_x: Tensor, from_h: Tensor, c: Tensor, biases: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def plain_cell(
+    from_x: Tensor,
+    from_h: Tensor,
+    c: Tensor,
+    biases: Sequence[Tensor],
+    rounded: Callable[[Tensor], Tensor] = lambda x: x,
+) -> tuple[Tensor, Tensor]:
     i, f, g, o = (from_x + from_h + biases[0] + biases[1]).chunk(4, -1)
-    c = f.sigmoid() * c + i.sigmoid() * g.tanh()
-    return o.sigmoid() * c.tanh(), c
+    c = rounded(f.sigmoid()) * c + rounded(i.sigmoid()) * rounded(g.tanh())
+    return rounded(o.sigmoid()) * rounded(c.tanh()), c
+
+
+def to_15_bits(x: Tensor) -> Tensor:
+    """Rounds the value and leaves the gradient alone."""
+    unit = torch.exp2(torch.frexp(x.detach()).exponent - 15.0)
+    return x + ((x / unit).round() * unit - x).detach().nan_to_num(0, 0, 0)
 
 
 def lstm_reference(

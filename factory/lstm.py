@@ -15,7 +15,7 @@ from ._case import Case
 from ._compilers import Function, compiled, scripted, with_graph_for
 from ._family import Family, Layout, Tensors
 from ._lstm_loops import State
-from ._lstm_reference import lstm_reference
+from ._lstm_reference import lstm_reference, plain_cell, to_15_bits
 
 
 def lstm_inputs(
@@ -144,11 +144,19 @@ FINAL_STATE_ONLY = replace(PER_LAYER_STATES, outputs=lambda out: [state[None] fo
 STEPWISE = partial(lstm_reference, form="stepwise")
 LIBRARY = partial(lstm_reference, form="library")
 
+
+def like_cudnn(tensors: Tensors, case: Case) -> Tensors:
+    """At small hidden sizes cuDNN's fp32 results are about 1e-5 off, as they would be with approximate activations."""
+    coarse = tensors["x"].is_cuda and tensors["x"].dtype == torch.float32
+    return LIBRARY(tensors, case, cell=partial(plain_cell, rounded=to_15_bits) if coarse else plain_cell)
+
+
 FAMILY = Family(
     name="lstm",
     control="cudnn",
     sizes=("seqLength", "numLayers", "inputSize", "hiddenSize", "miniBatch"),
     draw=lambda case: named(*draw_data(case), draw_module(case)),
     reference=lstm_reference,
+    yardsticks=(STEPWISE,),
     outputs=("y", "h", "c"),
 )

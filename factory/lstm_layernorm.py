@@ -68,8 +68,7 @@ def _cell(from_x: Tensor, from_h: Tensor, c: Tensor, norms: Sequence[Tensor], wr
     return o.sigmoid() * c.tanh(), c
 
 
-STEPWISE = partial(lstm_reference, cell=_cell, form="stepwise")
-WRITTEN_OUT = partial(STEPWISE, cell=partial(_cell, written_out=True))
+_STEPWISE = partial(lstm_reference, cell=_cell, form="stepwise")
 
 FAMILY = replace(
     lstm.FAMILY,
@@ -78,4 +77,5 @@ FAMILY = replace(
     group="lstm",
     draw=lambda case: lstm.named(*lstm.draw_data(case), _draw_module(case)),
     reference=partial(lstm_reference, cell=_cell),
+    yardsticks=(_STEPWISE, partial(_STEPWISE, cell=partial(_cell, written_out=True))),
 )

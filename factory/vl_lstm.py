@@ -92,7 +92,7 @@ def _join_outputs(out: Any) -> list[Tensor]:
     return [pad_sequence(ys)[:, :, 0], torch.cat(hs, 1), torch.cat(cs, 1)]
 
 
-def one_at_a_time(tensors: Tensors, case: Case) -> Tensors:
+def _one_at_a_time(tensors: Tensors, case: Case) -> Tensors:
     """The yardstick for a loop over sequences, whose weight gradients are sums of one term for every token."""
     shared = {name: tensor for name, tensor in tensors.items() if name != "lengths"}
     runs = []
@@ -106,4 +106,4 @@ def one_at_a_time(tensors: Tensors, case: Case) -> Tensors:
 PADDED_OUTPUT = Layout(tensors=_pad_inputs)
 LISTED_OUTPUT = Layout(tensors=_pad_inputs, outputs=_join_outputs)
 
-FAMILY = replace(lstm.FAMILY, name="vl_lstm", control="vl_cudnn", draw=_draw_named)
+FAMILY = replace(lstm.FAMILY, name="vl_lstm", control="vl_cudnn", draw=_draw_named, yardsticks=(_one_at_a_time,))

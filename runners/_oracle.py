@@ -44,7 +44,10 @@ class Oracle:
     def expect(self, runner: RNNRunner, gradients: bool) -> Expectation:
         view = runner.layout.omits, gradients
         tf32 = self.case.tf32 and runner.uses_tf32
-        references = (self.family.reference, *runner.yardsticks)
+        references = (
+            self.family.reference,
+            *(self.family.yardsticks if runner.yardsticks is None else runner.yardsticks),
+        )
         for reference in references:
             if (reference, tf32, view) in self._yardsticks:
                 continue

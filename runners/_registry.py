@@ -9,22 +9,17 @@ from . import _backends as ran
 from ._contexts import DisableCuDNN
 from ._runner import RNNRunner
 
-_lstm = partial(RNNRunner, family=lstm.FAMILY, yardsticks=(lstm.STEPWISE,))
-_library = partial(RNNRunner, family=lstm.FAMILY, yardsticks=(lstm.STEPWISE, lstm.LIBRARY), backend=ran.library)
-_layernorm = partial(
-    RNNRunner,
-    family=lstm_layernorm.FAMILY,
-    layout=lstm.PER_LAYER_STATES,
-    yardsticks=(lstm_layernorm.STEPWISE, lstm_layernorm.WRITTEN_OUT),
-)
-_vl = partial(RNNRunner, family=vl_lstm.FAMILY, layout=vl_lstm.LISTED_OUTPUT, yardsticks=(vl_lstm.one_at_a_time,))
+_lstm = partial(RNNRunner, family=lstm.FAMILY)
+_cudnn = partial(_lstm, yardsticks=(lstm.STEPWISE, lstm.like_cudnn), backend=ran.library)
+_layernorm = partial(RNNRunner, family=lstm_layernorm.FAMILY, layout=lstm.PER_LAYER_STATES)
+_vl = partial(RNNRunner, family=vl_lstm.FAMILY, layout=vl_lstm.LISTED_OUTPUT)
 _hgru = partial(RNNRunner, family=hgru.FAMILY)
 _scan = partial(RNNRunner, family=scan.FAMILY, uses_tf32=False)
 _gla = partial(RNNRunner, family=gla.FAMILY, uses_tf32=False)
 
 _RUNNERS = [
-    _library("cudnn", lstm.pytorch_lstm_creator),
-    _library("aten", lstm.pytorch_lstm_creator, DisableCuDNN),
+    _cudnn("cudnn", lstm.pytorch_lstm_creator),
+    _cudnn("aten", lstm.pytorch_lstm_creator, DisableCuDNN, yardsticks=(lstm.STEPWISE, lstm.LIBRARY)),
     _lstm("py", partial(lstm.lstm_creator, script=False), backend=ran.eager),
     _lstm("jit", lstm.lstm_creator),
     _lstm("jit_premul", lstm.lstm_premul_creator),
@@ -32,7 +27,7 @@ _RUNNERS = [
     _lstm("jit_simple", lstm.lstm_simple_creator, layout=lstm.FINAL_STATE_ONLY),
     _lstm("jit_multilayer", lstm.lstm_multilayer_creator),
     _lstm("compile", lstm.lstm_compile_creator, backend=ran.inductor),
-    _library("cudnn_dropout", lstm_dropout.pytorch_dropoutlstm_creator, family=lstm_dropout.FAMILY),
+    _cudnn("cudnn_dropout", lstm_dropout.pytorch_dropoutlstm_creator, family=lstm_dropout.FAMILY),
     _lstm("jit_dropout", lstm_dropout.dropoutlstm_creator, family=lstm_dropout.FAMILY, layout=lstm.PER_LAYER_STATES),
     _layernorm("py_layernorm", partial(lstm_layernorm.lnlstm_creator, script=False), backend=ran.eager),
     _layernorm("jit_layernorm", lstm_layernorm.lnlstm_creator),
@@ -43,7 +38,7 @@ _RUNNERS = [
         backend=ran.library,
         unverifiable="a bound on the cost, not the same function",
     ),
-    _library("vl_cudnn", vl_lstm.varlen_pytorch_lstm_creator, family=vl_lstm.FAMILY, layout=vl_lstm.PADDED_OUTPUT),
+    _cudnn("vl_cudnn", vl_lstm.varlen_pytorch_lstm_creator, family=vl_lstm.FAMILY, layout=vl_lstm.PADDED_OUTPUT),
     _vl("vl_py", vl_lstm.varlen_lstm_creator, backend=ran.eager),
     _vl("vl_jit", partial(vl_lstm.varlen_lstm_creator, script=True)),
     _hgru("hgru_naive", hgru.hgru_naive_creator, backend=ran.eager),

@@ -29,8 +29,8 @@ class RNNRunner:
     family: Family = lstm.FAMILY
     backend: Callable[[ModelDef, Case], str] = _backends.observed
     layout: Layout = field(default_factory=Layout)
-    # Honest forms of this runner's algorithm that lose more than the family's reference does.
-    yardsticks: tuple[Reference, ...] = ()
+    # Honest forms of this runner's algorithm that lose more than the reference does. None takes the family's.
+    yardsticks: tuple[Reference, ...] | None = None
     # False holds a runner to fp32 accuracy even in a tf32 case.
     uses_tf32: bool = True
     # Why it cannot be verified, if so.

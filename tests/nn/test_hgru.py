@@ -90,7 +90,8 @@ def test_long_sequences(hardware, T):
         parameters = {name: parameter.to(hardware) for name, parameter in layer.named_parameters()}
         return torch.func.functional_call(layer, parameters, x.to(hardware)).cpu()
 
-    assert_matches(on_hardware, Hgru1d.forward_naive, torch.randn(T, 1, 4), module=Hgru1d(4), long_sums=True)
+    reference = Hgru1d.forward_naive if hardware == "cpu" else Hgru1d.forward
+    assert_matches(on_hardware, reference, torch.randn(T, 1, 4), module=Hgru1d(4), long_sums=True)
 
 
 @pytest.mark.parametrize("kind", ["bi", "real"])

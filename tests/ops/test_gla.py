@@ -75,7 +75,8 @@ def test_65537_steps(hardware):
     def on_hardware(*inputs):
         return [y.cpu() for y in ours(*(x.to(hardware) for x in inputs))]
 
-    assert_matches(on_hardware, reference, *draw(T=65537)[:4])
+    # The CPU case vouches for the PyTorch path, which spares the GPU case the slow reference.
+    assert_matches(on_hardware, reference if hardware == "cpu" else ours, *draw(T=65537)[:4])
 
 
 @pytest.mark.parametrize(("K", "V"), [(8, 3), (60, 100), (1, 1)])
