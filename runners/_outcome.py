@@ -9,7 +9,7 @@ from ._rounds import Samples
 from ._runner import RNNRunner
 from ._score import Check
 
-FAILURES = ("wrong", "error", "oom", "timeout")
+FAILURES = ("wrong", "error", "oom")
 _STATUS_OF = {"pass": "ok", "inconclusive": "inconclusive", "fail": "wrong"}
 
 

@@ -45,8 +45,7 @@ def choose_tiling(T: int, B: int, d: int, itemsize: int, processors: int, backwa
     if share < 24 and T > 512:
         return Tiling(4, 1, 128, 1, 3, segment_span(T, B * -(-d // 128), 8 * processors))
     width = 32 if share >= 48 else 16
-    steps, stages = (4, 3) if itemsize > 2 else (4, 3) if backward else (8, 3)
-    return Tiling(steps, 256 // width, width, 4, stages)
+    return Tiling(4 if backward or itemsize > 2 else 8, 256 // width, width, 4, 3)
 
 
 def choose_norm_tiling(block: int, itemsize: int, backward: bool) -> NormTiling:
