@@ -29,10 +29,10 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str | None, default_runners: Sequence[str]) -> None:
         super().__init__(f"python -m fastrnn.{command}", description=description, allow_abbrev=False)
         self._command, self._default_runners = f"fastrnn.{command}", default_runners
-        runners: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "NAME"}
-        self.flag("--rnns", **runners, help=f"runners, or all (default: {' '.join(default_runners)})")
-        self.flag("--control", **runners, help="replaces the control of its own family")
-        self.flag("--option", **runners | {"metavar": "KEY=VALUE"}, help="settings that only some families have")
+        several = partial(self.flag, nargs="+", action="extend", default=[], metavar="NAME")
+        several("--rnns", help=f"runners, or all (default: {' '.join(default_runners)})")
+        several("--control", help="replaces the control of its own family")
+        several("--option", metavar="KEY=VALUE", help="settings that only some families have")
         self.flag("--variable-lstms", action="store_true", help="adds the variable-length LSTM runners")
         self.flag("--list", action="store_true", help="lists the runners and exits")
         for size, default in SIZES.items():
