@@ -1,5 +1,7 @@
 """Layers to put in models."""
 
+from ._convert import convert
 from ._hgru import BiHgru1d, Hgru1d, HgruReal1d
+from ._rnn import GRU, LSTM
 
-__all__ = ["BiHgru1d", "Hgru1d", "HgruReal1d"]
+__all__ = ["GRU", "LSTM", "BiHgru1d", "Hgru1d", "HgruReal1d", "convert"]

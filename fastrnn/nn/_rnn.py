@@ -1,0 +1,239 @@
+"""LSTM and GRU with torch.nn's interface. The equations are at the top of fastrnn.ops._rnn.
+
+The kernels read raw pointers, so they get only calls that were checked here. PyTorch's own `forward` gets the others,
+and raises its own errors.
+"""
+
+from typing import Any, ClassVar, NamedTuple, overload
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.utils.rnn import PackedSequence
+
+from ..ops import _rnn
+from ..ops._backend import Backend, fallback
+from . import _rnn_opaque
+
+_PLAIN = Tensor, nn.Parameter
+_AUTOCAST_DTYPES = torch.float32, torch.float16, torch.bfloat16
+_BATCH_UNKNOWN = Backend(False, "chosen at run time (the compiler cannot see the batch size)")
+
+
+class _Call(NamedTuple):
+    """Arguments that agree with one another and with the layer."""
+
+    x: Tensor
+    state: tuple[Tensor, ...] | None
+    weights: list[Tensor]
+    batch_sizes: Tensor | None
+    order: Tensor | None
+    autocast: torch.dtype | None
+
+
+# torch.compile refuses subclasses of nn.LSTM and nn.GRU, so these borrow methods instead of inheriting them.
+class _Recurrent(nn.RNNBase):
+    _cell: ClassVar[str]
+
+    def backend(self, input: Tensor | PackedSequence, hx: Tensor | tuple[Tensor, Tensor] | None = None) -> str:
+        """What `forward` runs for these arguments: the kind of kernel, or "pytorch" and the reason."""
+        return self._plan(input, hx)[0].label
+
+    def _plan(self, input: Any, hx: Any) -> tuple[Backend, _Call | None]:
+        """The path, and its arguments unless it is PyTorch's own `forward`."""
+        compiling = torch.compiler.is_dynamo_compiling()
+        if not compiling and (reason := _reason_for_pytorch()):
+            return fallback(reason), None
+
+        x, batch_sizes, order = input, None, None
+        if isinstance(input, PackedSequence):
+            x, batch_sizes, order = input.data, input.batch_sizes, input.sorted_indices
+        if type(x) not in _PLAIN or x.ndim not in (2, 3) or x.shape[-1] != self.input_size:
+            return fallback("irregular input"), None
+        state = None if hx is None else (hx,) if self._cell == "gru" else hx
+        if state is not None and not self._is_state(state):
+            return fallback("irregular hx"), None
+
+        batch: int | None
+        if batch_sizes is None:
+            batch = 1 if x.ndim == 2 else x.shape[0 if self.batch_first else 1]
+        elif x.ndim != 2 or not _is_index(batch_sizes) or not batch_sizes.is_cpu:
+            return fallback("irregular batch_sizes"), None
+        elif order is not None and (not _is_index(order) or order.device != x.device):
+            return fallback("irregular sorted_indices"), None
+        elif compiling:
+            # The compiler sees shapes, not values. The operation compares them with batch_sizes when it runs.
+            batch = order.shape[0] if order is not None else None if state is None else state[0].shape[-2]
+        else:
+            batch = int(batch_sizes[0])
+            if batch < 1 or (order is not None and order.shape[0] != batch):
+                return fallback("irregular packing"), None
+
+        device, directions = x.device, 2 if self.bidirectional else 1
+        autocast = _autocast_dtype(x)
+        if self.proj_size:
+            backend = fallback("proj_size")
+        elif x.numel() == 0:
+            backend = fallback("empty input")
+        elif batch is None:
+            backend = _BATCH_UNKNOWN
+        else:
+            backend = _rnn.backend(self._cell, device, autocast or x.dtype, self.hidden_size, batch, directions)
+        if not (backend.kernels or compiling):
+            return backend, None
+
+        dtypes = (x.dtype,) if autocast is None else _AUTOCAST_DTYPES
+        if state is not None:
+            rows = self.num_layers * directions
+            leading = (rows,) if x.ndim == 2 and batch_sizes is None else (rows, batch)
+            for part, width in zip(state, (self.proj_size or self.hidden_size, self.hidden_size), strict=False):
+                if not _fits(part, (*leading, width), dtypes, device):
+                    return fallback("irregular hx"), None
+        # By name, since `_flat_weights` misses parametrisations and functional_call.
+        weights: list[Any] = [getattr(self, name, None) for name in self._flat_weights_names]
+        shapes = self._weight_shapes()
+        if len(weights) != len(shapes):
+            return fallback("irregular weights"), None
+        for weight, shape in zip(weights, shapes, strict=True):
+            if not _fits(weight, shape, dtypes, device):
+                return fallback("irregular weights"), None
+        return backend, _Call(x, None if state is None else tuple(state), weights, batch_sizes, order, autocast)
+
+    def _is_state(self, state: object) -> bool:
+        if not isinstance(state, (tuple, list)) or len(state) != (2 if self._cell == "lstm" else 1):
+            return False
+        return type(state[0]) in _PLAIN and state[0].ndim >= 2
+
+    def _weight_shapes(self) -> list[tuple[int, ...]]:
+        """In the order of `_flat_weights_names`."""
+        gates = (4 if self._cell == "lstm" else 3) * self.hidden_size
+        width, directions = self.proj_size or self.hidden_size, 2 if self.bidirectional else 1
+        rest: list[tuple[int, ...]] = [(gates, width), (gates,), (gates,)] if self.bias else [(gates, width)]
+        if self.proj_size:
+            rest.append((width, self.hidden_size))
+        first, later = [(gates, self.input_size), *rest], [(gates, directions * width), *rest]
+        return (first * directions) + later * (directions * (self.num_layers - 1))
+
+    def _run(self, input: Any, backend: Backend, call: _Call) -> tuple[Any, tuple[Tensor, ...]]:
+        x, state, weights, batch_sizes, order, autocast = call
+        if autocast is not None:
+            x, weights = x.to(autocast), [weight.to(autocast) for weight in weights]
+            state = None if state is None else tuple([part.to(autocast) for part in state])
+
+        if batch_sizes is not None:
+            y, final = self._stack(backend, x, state, weights, batch_sizes, order)
+            return PackedSequence(y, batch_sizes, order, input.unsorted_indices), final
+        if x.ndim == 2:
+            state = None if state is None else tuple([part.unsqueeze(1) for part in state])
+            y, final = self._stack(backend, x.unsqueeze(1), state, weights)
+            return y.squeeze(1), tuple([part.squeeze(1) for part in final])
+        if self.batch_first:
+            y, final = self._stack(backend, x.transpose(0, 1), state, weights)
+            return y.transpose(0, 1), final
+        return self._stack(backend, x, state, weights)
+
+    def _stack(
+        self,
+        backend: Backend,
+        x: Tensor,
+        state: tuple[Tensor, ...] | None,
+        weights: list[Tensor],
+        batch_sizes: Tensor | None = None,
+        order: Tensor | None = None,
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """All layers, on x [T, B, I] or [tokens, I]."""
+        layer = _rnn.layer if backend.kernels else _rnn_opaque.layer
+        layers, directions = self.num_layers, 2 if self.bidirectional else 1
+        count = len(weights) // (layers * directions)
+        groups = [weights[start : start + count] for start in range(0, len(weights), count)]
+        if layers == 1:
+            return layer(self._cell, x, state, groups, batch_sizes, order)
+
+        # One split has one node in backward, where each slice would fill a whole gradient with zeros.
+        splits = None if state is None else [part.split(directions) for part in state]
+        finals = []
+        for index in range(layers):
+            if index > 0 and self.training and self.dropout > 0:
+                x = F.dropout(x, self.dropout)
+            initial = None if splits is None else tuple([split[index] for split in splits])
+            own = groups[index * directions : (index + 1) * directions]
+            x, final = layer(self._cell, x, initial, own, batch_sizes, order)
+            finals.append(final)
+        return x, tuple([torch.cat(parts) for parts in zip(*finals, strict=True)])
+
+
+class LSTM(_Recurrent):
+    """torch.nn.LSTM on faster kernels: the same constructor, call and state_dict."""
+
+    _cell = "lstm"
+    _pytorch_forward: Any = nn.LSTM.forward
+    get_expected_cell_size: Any = nn.LSTM.get_expected_cell_size
+    check_forward_args: Any = nn.LSTM.check_forward_args
+    permute_hidden: Any = nn.LSTM.permute_hidden
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__("LSTM", *args, **kwargs)
+
+    @overload
+    def forward(
+        self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]: ...
+
+    @overload
+    def forward(
+        self, input: PackedSequence, hx: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[PackedSequence, tuple[Tensor, Tensor]]: ...
+
+    def forward(self, input: Tensor | PackedSequence, hx: tuple[Tensor, Tensor] | None = None) -> Any:
+        backend, call = self._plan(input, hx)
+        return self._pytorch_forward(input, hx) if call is None else self._run(input, backend, call)
+
+
+class GRU(_Recurrent):
+    """torch.nn.GRU on faster kernels: the same constructor, call and state_dict."""
+
+    _cell = "gru"
+    _pytorch_forward: Any = nn.GRU.forward
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if "proj_size" in kwargs:
+            raise ValueError("a GRU has no proj_size; only an LSTM has")
+        super().__init__("GRU", *args, **kwargs)
+
+    @overload
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]: ...
+
+    @overload
+    def forward(self, input: PackedSequence, hx: Tensor | None = None) -> tuple[PackedSequence, Tensor]: ...
+
+    def forward(self, input: Tensor | PackedSequence, hx: Tensor | None = None) -> Any:
+        backend, call = self._plan(input, hx)
+        if call is None:
+            return self._pytorch_forward(input, hx)
+        y, (h,) = self._run(input, backend, call)
+        return y, h
+
+
+def _reason_for_pytorch() -> str | None:
+    """Modes in which the caller relies on PyTorch's own operators."""
+    if torch.jit.is_tracing() or torch.compiler.is_exporting():
+        return "tracing or export"
+    if torch._C._are_functorch_transforms_active():
+        return "inside a torch.func transform"
+    # Switching cuDNN off is how code written for torch.nn gets second derivatives, which the kernels lack too.
+    return None if torch.backends.cudnn.enabled else "cuDNN is switched off"
+
+
+def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else None
+    if kind is not None and torch.is_autocast_enabled(kind) and x.dtype in _AUTOCAST_DTYPES:
+        return torch.get_autocast_dtype(kind)
+    return None
+
+
+def _is_index(tensor: Any) -> bool:
+    return type(tensor) is Tensor and tensor.dtype == torch.int64 and tensor.ndim == 1 and tensor.shape[0] > 0
+
+
+def _fits(tensor: Any, shape: tuple[int | None, ...], dtypes: tuple[torch.dtype, ...], device: torch.device) -> bool:
+    return type(tensor) in _PLAIN and tensor.shape == shape and tensor.dtype in dtypes and tensor.device == device
