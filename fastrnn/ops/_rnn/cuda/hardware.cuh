@@ -1,0 +1,81 @@
+// Every instruction that plain C++ lacks. The tests swap this file for one that emulates them on a CPU.
+#pragma once
+
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+
+#define DEVICE __device__ __forceinline__
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
+
+DEVICE void* shared_memory() {
+  extern __shared__ uint4 memory[];
+  return memory;
+}
+
+DEVICE u16 to_fp16(float x) { u16 r; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(r) : "f"(x)); return r; }
+DEVICE u16 to_bf16(float x) { u16 r; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(r) : "f"(x)); return r; }
+DEVICE float from_fp16(u16 x) { float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(x)); return r; }
+
+DEVICE float fast_exp2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+DEVICE float fast_reciprocal(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+DEVICE float fast_tanh(float x) { asm("tanh.approx.f32 %0, %0;" : "+f"(x)); return x; }
+
+DEVICE u32 warp_max(u32 x) { return __reduce_max_sync(~0u, x); }
+DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+DEVICE void abort_kernel() { asm volatile("trap;"); }
+// Keeps the compiler from putting off x's computation until its use.
+DEVICE void compute_now(float& x) { asm volatile("" : "+f"(x)); }
+
+// d += a·b, for a 16×16 tile a and a 16×8 tile b, in mma.sync's layouts.
+#define MMA(type)                                                                                              \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "    \
+      "{%0,%1,%2,%3};"                                                                                         \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                         \
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y))
+DEVICE void mma_fp16(float (&d)[4], uint4 a, uint2 b) { MMA("f16"); }
+DEVICE void mma_bf16(float (&d)[4], uint4 a, uint2 b) { MMA("bf16"); }
+
+// As one b128 access, unlike a v4.u32, the 16 bytes are promised to move together.
+DEVICE uint4 load_whole(const uint4* address) {
+  u64 low, high;
+  asm volatile("{ .reg .b128 v; ld.relaxed.gpu.global.b128 v, [%2]; mov.b128 {%0, %1}, v; }"
+               : "=l"(low), "=l"(high) : "l"(address) : "memory");
+  return {(u32)low, (u32)(low >> 32), (u32)high, (u32)(high >> 32)};
+}
+DEVICE void store_whole(uint4* address, uint4 v) {
+  asm volatile("{ .reg .b128 v; mov.b128 v, {%0, %1}; st.relaxed.gpu.global.b128 [%2], v; }"
+               ::"l"((u64)v.y << 32 | v.x), "l"((u64)v.w << 32 | v.z), "l"(address) : "memory");
+}
+
+// The rest needs sm_90.
+#define IN_CLUSTERS(blocks) __cluster_dims__(blocks, 1, 1)
+
+DEVICE u32 shared_address(const void* pointer) { return (u32)__cvta_generic_to_shared(pointer); }
+DEVICE u32 address_in_block(const void* pointer, int rank) {
+  u32 r;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(r) : "r"(shared_address(pointer)), "r"(rank));
+  return r;
+}
+DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// A barrier's phase ends when the bytes that one thread has announced have all come.
+DEVICE void barrier_init(u64* barrier) {
+  asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;"
+               ::"r"(shared_address(barrier)) : "memory");
+}
+DEVICE void barrier_expect(u64* barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
+               ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
+}
+DEVICE void barrier_wait(u64* barrier, int parity) {
+  asm volatile("{ .reg .pred p; W: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra W; }"
+               ::"r"(shared_address(barrier)), "r"(parity) : "memory");
+}
+// Both pointers are into this block's shared memory, and stand for the same places in block `rank`.
+DEVICE void store_in_block(int rank, uint4* address, uint4 v, u64* barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, [%5];"
+               ::"r"(address_in_block(address, rank)), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w),
+               "r"(address_in_block(barrier, rank)) : "memory");
+}
