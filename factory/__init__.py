@@ -6,8 +6,10 @@ and their family's options. They ignore any others.
 
 from ._bundle import ModelDef, flatten_list, lstm_backward_setup, simple_backward, simple_backward_setup
 from .gla import gla_creator, gla_naive_creator, gla_recurrent_creator
+from .gru import fused_gru_creator, gru_creator, pytorch_gru_creator
 from .hgru import hgru_accelerated_creator, hgru_compile_creator, hgru_creator, hgru_jit_creator, hgru_naive_creator
 from .lstm import (
+    fused_lstm_creator,
     lstm_compile_creator,
     lstm_creator,
     lstm_inputs,
@@ -20,15 +22,24 @@ from .lstm import (
 from .lstm_dropout import dropoutlstm_creator, pytorch_dropoutlstm_creator
 from .lstm_layernorm import layernorm_pytorch_lstm_creator, lnlstm_creator
 from .scan import scan_accelerated_creator, scan_creator, scan_naive_creator
-from .vl_lstm import varlen_lstm_backward_setup, varlen_lstm_creator, varlen_lstm_inputs, varlen_pytorch_lstm_creator
+from .vl_lstm import (
+    varlen_fused_lstm_creator,
+    varlen_lstm_backward_setup,
+    varlen_lstm_creator,
+    varlen_lstm_inputs,
+    varlen_pytorch_lstm_creator,
+)
 
 __all__ = [
     "ModelDef",
     "dropoutlstm_creator",
     "flatten_list",
+    "fused_gru_creator",
+    "fused_lstm_creator",
     "gla_creator",
     "gla_naive_creator",
     "gla_recurrent_creator",
+    "gru_creator",
     "hgru_accelerated_creator",
     "hgru_compile_creator",
     "hgru_creator",
@@ -45,12 +56,14 @@ __all__ = [
     "lstm_premul_creator",
     "lstm_simple_creator",
     "pytorch_dropoutlstm_creator",
+    "pytorch_gru_creator",
     "pytorch_lstm_creator",
     "scan_accelerated_creator",
     "scan_creator",
     "scan_naive_creator",
     "simple_backward",
     "simple_backward_setup",
+    "varlen_fused_lstm_creator",
     "varlen_lstm_backward_setup",
     "varlen_lstm_creator",
     "varlen_lstm_inputs",

@@ -58,6 +58,10 @@ class Case:
         """False puts modules in eval mode, where cuDNN saves nothing for backward and dropout is off."""
         return bool(self.options.get("training", True))
 
+    @property
+    def directions(self) -> int:
+        return 2 if self.options.get("bidirectional") else 1
+
     def reseed(self) -> None:
         if self.seed is not None:
             torch.manual_seed(self.seed)

@@ -51,6 +51,7 @@ def compiled(function: Function, device: torch.device) -> Function:
 def _copy(function: Function) -> Function:
     assert isinstance(function, FunctionType)
     copy = FunctionType(function.__code__.replace(), function.__globals__, closure=function.__closure__)
+    copy.__defaults__ = function.__defaults__
     functools.update_wrapper(copy, function)
     del copy.__dict__["__wrapped__"]
     return copy

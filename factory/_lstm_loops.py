@@ -51,15 +51,22 @@ def final_state(x: Tensor, hx: Tensor, cx: Tensor, w_ih: Tensor, w_hh: Tensor, b
     return hx, cx
 
 
-def stack_of(layer: Layer) -> Callable[[Tensor, State, list[Tensor]], tuple[Tensor, State]]:
-    def stack(x: Tensor, initial: State, params: list[Tensor]) -> tuple[Tensor, State]:
+def stack_of(layer: Layer) -> Callable[..., tuple[Tensor, State]]:
+    def stack(x: Tensor, initial: State, params: list[Tensor], directions: int = 1) -> tuple[Tensor, State]:
         # Layers hand on a tensor, not a list: TorchScript has miscompiled loops that swap lists.
         hs, cs = [], []
-        for index in range(len(params) // 4):
+        for index in range(0, len(params) // 4, directions):
             w_ih, w_hh, b_ih, b_hh = params[4 * index : 4 * index + 4]
-            x, (h, c) = layer(x, (initial[0][index], initial[1][index]), w_ih, w_hh, b_ih, b_hh)
+            y, (h, c) = layer(x, (initial[0][index], initial[1][index]), w_ih, w_hh, b_ih, b_hh)
             hs.append(h)
             cs.append(c)
+            if directions == 2:
+                w_ih, w_hh, b_ih, b_hh = params[4 * index + 4 : 4 * index + 8]
+                back, (h, c) = layer(x.flip(0), (initial[0][index + 1], initial[1][index + 1]), w_ih, w_hh, b_ih, b_hh)
+                hs.append(h)
+                cs.append(c)
+                y = torch.cat([y, back.flip(0)], -1)
+            x = y
         return x, (torch.stack(hs), torch.stack(cs))
 
     return stack

@@ -1,21 +1,23 @@
 """The lstm family: torch.nn.LSTM's function."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from .._unsupported import Unsupported
 from ..cells import lstm_cell
+from ..nn import LSTM
 from . import _lstm_loops as loops
 from ._bundle import ModelDef, flatten_list, lstm_backward_setup, simple_backward, tensors_in
 from ._case import Case
 from ._compilers import Function, compiled, scripted, with_graph_for
-from ._family import Family, Layout, Tensors
+from ._family import Family, Layout, Option, Tensors, parse_bool
 from ._lstm_loops import State
-from ._lstm_reference import lstm_reference, plain_cell, to_15_bits
+from ._rnn_reference import Forms, lstm_step
 
 
 def lstm_inputs(
@@ -35,7 +37,15 @@ def lstm_inputs(
     case = Case.of(**sizes, miniBatch=miniBatch, device=device, seed=seed, **keywords)
     x, state = draw_data(case)
     module = draw_module(case, dropout)
-    return x, state, module.all_weights, module if return_module else None
+    return x, state, module.all_weights, cast(nn.LSTM, module) if return_module else None
+
+
+def one_way_case(**keywords: Any) -> Case:
+    """For a creator that has no reverse direction, and must not pass for one that has."""
+    case = Case.of(**keywords)
+    if case.directions != 1:
+        raise Unsupported("it has one direction, and bidirectional is true")
+    return case
 
 
 def draw_data(case: Case) -> tuple[Tensor, State]:
@@ -44,15 +54,14 @@ def draw_data(case: Case) -> tuple[Tensor, State]:
 
 
 def draw_state(case: Case) -> State:
-    shape = case.numLayers, case.miniBatch, case.hiddenSize
+    shape = case.numLayers * case.directions, case.miniBatch, case.hiddenSize
     return case.randn(*shape), case.randn(*shape)
 
 
-def draw_module(case: Case, dropout: float = 0.0) -> nn.LSTM:
+def draw_module(case: Case, dropout: float = 0.0, kind: Callable[..., nn.RNNBase] = nn.LSTM) -> nn.RNNBase:
     dropout = dropout if case.numLayers > 1 else 0.0  # nn.LSTM warns that it does nothing there
-    module = nn.LSTM(
-        case.inputSize, case.hiddenSize, case.numLayers, dropout=dropout, device="cpu", dtype=torch.float32
-    )
+    sizes = case.inputSize, case.hiddenSize, case.numLayers
+    module = kind(*sizes, dropout=dropout, bidirectional=case.directions == 2, device="cpu", dtype=torch.float32)
     # cuDNN runs bf16, but PyTorch leaves it off the list of dtypes whose weights it packs, and would copy them in
     # every call.
     packed = torch.backends.cudnn.CUDNN_TENSOR_DTYPES
@@ -78,10 +87,11 @@ def per_layer(state: State) -> list[State]:
 
 
 def pytorch_lstm_creator(dropout: float = 0.0, **keywords: Any) -> ModelDef:
-    case = Case.of(**keywords)
-    x, state = draw_data(case)
-    module = draw_module(case, dropout)
-    return training_bundle([x, state], module, module)
+    return _module_bundle(nn.LSTM, dropout, Case.of(**keywords))
+
+
+def fused_lstm_creator(dropout: float = 0.0, **keywords: Any) -> ModelDef:
+    return _module_bundle(LSTM, dropout, Case.of(**keywords))
 
 
 def lstm_creator(script: bool = True, **keywords: Any) -> ModelDef:
@@ -102,7 +112,7 @@ def lstm_compile_creator(**keywords: Any) -> ModelDef:
 
 
 def lstm_simple_creator(script: bool = True, **keywords: Any) -> ModelDef:
-    case = Case.of(**keywords)
+    case = one_way_case(**keywords)
     if case.numLayers != 1:
         raise Unsupported(f"it has one layer, and numLayers is {case.numLayers}")
     x, state = draw_data(case)
@@ -116,7 +126,16 @@ def lstm_multilayer_creator(script: bool = True, **keywords: Any) -> ModelDef:
     x, state = draw_data(case)
     module = draw_module(case)
     forward = scripted(loops.plain_stack) if script else loops.plain_stack
+    if case.directions == 2:
+        both_ways = partial(forward, directions=2)
+        forward = with_graph_for(both_ways) if script else both_ways
     return training_bundle([x, state, list(module.parameters())], module, forward)
+
+
+def _module_bundle(kind: type[nn.RNNBase], dropout: float, case: Case) -> ModelDef:
+    x, state = draw_data(case)
+    module = draw_module(case, dropout, kind)
+    return training_bundle([x, state], module, module)
 
 
 def _layer_bundle(layer: loops.Layer, script: bool, case: Case) -> ModelDef:
@@ -125,7 +144,7 @@ def _layer_bundle(layer: loops.Layer, script: bool, case: Case) -> ModelDef:
     stack = loops.stack_of(scripted(layer) if script else layer)
 
     def forward(x: Tensor, state: State, *params: Tensor) -> tuple[Tensor, State]:
-        return stack(x, state, list(params))
+        return stack(x, state, list(params), case.directions)
 
     return training_bundle([x, state, *module.parameters()], module, with_graph_for(forward) if script else forward)
 
@@ -141,22 +160,16 @@ PER_LAYER_STATES = Layout(
     outputs=lambda out: _stack_states(tensors_in(out), len(out[1])),
 )
 FINAL_STATE_ONLY = replace(PER_LAYER_STATES, outputs=lambda out: [state[None] for state in out], omits=("y",))
-STEPWISE = partial(lstm_reference, form="stepwise")
-LIBRARY = partial(lstm_reference, form="library")
+FORMS = Forms(lstm_step)
 
-
-def like_cudnn(tensors: Tensors, case: Case) -> Tensors:
-    """At small hidden sizes cuDNN's fp32 results are about 1e-5 off, as they would be with approximate activations."""
-    coarse = tensors["x"].is_cuda and tensors["x"].dtype == torch.float32
-    return LIBRARY(tensors, case, cell=partial(plain_cell, rounded=to_15_bits) if coarse else plain_cell)
-
-
-FAMILY = Family(
+# The other LSTM families derive from this, so that they get no option that their runners lack.
+BASE = Family(
     name="lstm",
     control="cudnn",
     sizes=("seqLength", "numLayers", "inputSize", "hiddenSize", "miniBatch"),
     draw=lambda case: named(*draw_data(case), draw_module(case)),
-    reference=lstm_reference,
-    yardsticks=(STEPWISE,),
+    reference=FORMS.plain,
+    yardsticks=(FORMS.stepwise,),
     outputs=("y", "h", "c"),
 )
+FAMILY = replace(BASE, options={"bidirectional": Option(False, parse_bool)})

@@ -12,11 +12,11 @@ from ._case import Case
 
 
 def pytorch_dropoutlstm_creator(dropout: float = _DROPOUT, **keywords: Any) -> ModelDef:
-    return lstm.pytorch_lstm_creator(dropout, **keywords)
+    return lstm.pytorch_lstm_creator(dropout, **lstm.one_way_case(**keywords).keywords())
 
 
 def dropoutlstm_creator(dropout: float = _DROPOUT, **keywords: Any) -> ModelDef:
-    case = Case.of(**keywords)
+    case = lstm.one_way_case(**keywords)
     x, state = lstm.draw_data(case)
     source = lstm.draw_module(case)
     module = script_lstm(case.inputSize, case.hiddenSize, case.numLayers, dropout=dropout).to(case.device, case.dtype)
@@ -32,4 +32,4 @@ def _without_dropout(case: Case) -> dict[str, Any]:
     return {"dropout": 0} if case.numLayers > 1 else {}
 
 
-FAMILY = replace(lstm.FAMILY, name="lstm_dropout", control="cudnn_dropout", group="lstm", determinism=_without_dropout)
+FAMILY = replace(lstm.BASE, name="lstm_dropout", control="cudnn_dropout", group="lstm", determinism=_without_dropout)

@@ -15,11 +15,11 @@ from . import lstm
 from ._bundle import ModelDef
 from ._case import Case, draw_norm
 from ._lstm_loops import State
-from ._lstm_reference import lstm_reference
+from ._rnn_reference import States, rnn_reference
 
 
 def lnlstm_creator(script: bool = True, decompose_layernorm: bool = False, **keywords: Any) -> ModelDef:
-    case = Case.of(**keywords)
+    case = lstm.one_way_case(**keywords)
     x, state = lstm.draw_data(case)
     module = _draw_module(case, decompose_layernorm)
     if script:
@@ -29,7 +29,7 @@ def lnlstm_creator(script: bool = True, decompose_layernorm: bool = False, **key
 
 def layernorm_pytorch_lstm_creator(**keywords: Any) -> ModelDef:
     """A bound on the cost, not a LayerNorm LSTM: nn.LSTM, then three norms for each step and layer."""
-    case = Case.of(**keywords)
+    case = lstm.one_way_case(**keywords)
     plain = lstm.pytorch_lstm_creator(**keywords)
     operands = [case.randn(case.miniBatch, width * case.hiddenSize) for width in (4, 4, 1)]
     norms = [nn.LayerNorm(operand.shape[1], device=case.device, dtype=case.dtype) for operand in operands]
@@ -55,7 +55,7 @@ def _draw_module(case: Case, decompose_layernorm: bool = False) -> nn.Module:
     return module.to(case.device, case.dtype)
 
 
-def _cell(from_x: Tensor, from_h: Tensor, c: Tensor, norms: Sequence[Tensor], written_out: bool = False) -> State:
+def _cell(from_x: Tensor, from_h: Tensor, states: States, norms: Sequence[Tensor], written_out: bool = False) -> State:
     def norm(x: Tensor, index: int) -> Tensor:
         weight, bias = norms[2 * index : 2 * index + 2]
         if not written_out:
@@ -64,18 +64,18 @@ def _cell(from_x: Tensor, from_h: Tensor, c: Tensor, norms: Sequence[Tensor], wr
         return x / (x.square().mean(-1, keepdim=True) + 1e-5).sqrt() * weight + bias
 
     i, f, g, o = (norm(from_x, 0) + norm(from_h, 1)).chunk(4, -1)
-    c = norm(f.sigmoid() * c + i.sigmoid() * g.tanh(), 2)
+    c = norm(f.sigmoid() * states[1] + i.sigmoid() * g.tanh(), 2)
     return o.sigmoid() * c.tanh(), c
 
 
-_STEPWISE = partial(lstm_reference, cell=_cell, form="stepwise")
+_STEPWISE = partial(rnn_reference, cell=_cell, form="stepwise")
 
 FAMILY = replace(
-    lstm.FAMILY,
+    lstm.BASE,
     name="lstm_layernorm",
     control="py_layernorm",
     group="lstm",
     draw=lambda case: lstm.named(*lstm.draw_data(case), _draw_module(case)),
-    reference=partial(lstm_reference, cell=_cell),
+    reference=partial(rnn_reference, cell=_cell),
     yardsticks=(_STEPWISE, partial(_STEPWISE, cell=partial(_cell, written_out=True))),
 )

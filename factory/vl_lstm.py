@@ -1,13 +1,14 @@
 """The vl_lstm family: an LSTM over sequences of different lengths."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence, pad_sequence
 
+from ..nn import LSTM
 from . import lstm
 from ._bundle import ModelDef, simple_backward_setup
 from ._case import Case
@@ -33,9 +34,9 @@ def varlen_lstm_inputs(
     Lengths run from the keyword `minlen` (30% of `maxlen`) to `maxlen` (seqLength).
     """
     sizes = {"seqLength": seqLength, "numLayers": numLayers, "inputSize": inputSize, "hiddenSize": hiddenSize}
-    case = Case.of(**sizes, miniBatch=miniBatch, device=device, seed=seed, **keywords)
+    case = lstm.one_way_case(**sizes, miniBatch=miniBatch, device=device, seed=seed, **keywords)
     sequences, state, module = _draw(case, dropout)
-    return sequences, _lengths(sequences), state, module.all_weights, module if return_module else None
+    return sequences, _lengths(sequences), state, module.all_weights, cast(nn.LSTM, module) if return_module else None
 
 
 def varlen_lstm_backward_setup(forward_output: Sequence[Any], seed: int | None = None) -> tuple[Tensor, Tensor]:
@@ -43,17 +44,15 @@ def varlen_lstm_backward_setup(forward_output: Sequence[Any], seed: int | None =
 
 
 def varlen_pytorch_lstm_creator(**keywords: Any) -> ModelDef:
-    sequences, state, module = _draw(Case.of(**keywords))
+    return _packed_bundle(nn.LSTM, lstm.one_way_case(**keywords))
 
-    def forward(sequences: list[Tensor], state: State) -> tuple[Tensor, State]:
-        packed, final = module(pack_sequence(sequences, enforce_sorted=False), state)
-        return pad_packed_sequence(packed)[0], final
 
-    return lstm.training_bundle([sequences, state], module, forward)
+def varlen_fused_lstm_creator(**keywords: Any) -> ModelDef:
+    return _packed_bundle(LSTM, lstm.one_way_case(**keywords))
 
 
 def varlen_lstm_creator(script: bool = False, **keywords: Any) -> ModelDef:
-    sequences, state, module = _draw(Case.of(**keywords))
+    sequences, state, module = _draw(lstm.one_way_case(**keywords))
     loop = scripted(each_sequence) if script else each_sequence
 
     def forward(sequences: list[Tensor], state: State, *params: Tensor) -> Any:
@@ -64,13 +63,33 @@ def varlen_lstm_creator(script: bool = False, **keywords: Any) -> ModelDef:
     return bundle._replace(backward_setup=varlen_lstm_backward_setup)
 
 
-def _draw(case: Case, dropout: float = 0.0) -> tuple[list[Tensor], State, nn.LSTM]:
+@dataclass(frozen=True)
+class _Packing:
+    """A layer between packing and unpacking."""
+
+    layer: nn.RNNBase
+
+    def __call__(self, sequences: list[Tensor], state: State) -> tuple[Tensor, State]:
+        packed, final = self.layer(pack_sequence(sequences, enforce_sorted=False), state)
+        return pad_packed_sequence(packed)[0], final
+
+    def backend(self, sequences: list[Tensor], state: State) -> str:
+        assert isinstance(self.layer, LSTM)
+        return self.layer.backend(pack_sequence(sequences, enforce_sorted=False), state)
+
+
+def _packed_bundle(kind: type[nn.RNNBase], case: Case) -> ModelDef:
+    sequences, state, module = _draw(case, kind=kind)
+    return lstm.training_bundle([sequences, state], module, _Packing(module))
+
+
+def _draw(case: Case, dropout: float = 0.0, kind: type[nn.RNNBase] = nn.LSTM) -> tuple[list[Tensor], State, nn.RNNBase]:
     case.reseed()
     longest = case.options.get("maxlen", case.seqLength)
     shortest = case.options.get("minlen", -(-3 * longest // 10))
     lengths = torch.randint(shortest, longest + 1, (case.miniBatch,), device="cpu").tolist()
     sequences = [case.randn(length, case.inputSize) for length in lengths]
-    return sequences, lstm.draw_state(case), lstm.draw_module(case, dropout)
+    return sequences, lstm.draw_state(case), lstm.draw_module(case, dropout, kind)
 
 
 def _lengths(sequences: list[Tensor]) -> Tensor:
@@ -98,7 +117,7 @@ def _one_at_a_time(tensors: Tensors, case: Case) -> Tensors:
     runs = []
     for b, length in enumerate(tensors["lengths"].tolist()):
         own = {name: tensors[name][:, b : b + 1] for name in ("x", "h0", "c0")}
-        runs.append(lstm.STEPWISE(shared | own | {"x": own["x"][:length]}, case))
+        runs.append(lstm.FORMS.stepwise(shared | own | {"x": own["x"][:length]}, case))
     ys, hs, cs = ([run[name] for run in runs] for name in FAMILY.outputs)
     return dict(zip(FAMILY.outputs, _join_outputs((ys, (hs, cs))), strict=True))
 
@@ -106,4 +125,4 @@ def _one_at_a_time(tensors: Tensors, case: Case) -> Tensors:
 PADDED_OUTPUT = Layout(tensors=_pad_inputs)
 LISTED_OUTPUT = Layout(tensors=_pad_inputs, outputs=_join_outputs)
 
-FAMILY = replace(lstm.FAMILY, name="vl_lstm", control="vl_cudnn", draw=_draw_named, yardsticks=(_one_at_a_time,))
+FAMILY = replace(lstm.BASE, name="vl_lstm", control="vl_cudnn", draw=_draw_named, yardsticks=(_one_at_a_time,))

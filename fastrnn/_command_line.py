@@ -16,11 +16,11 @@ from .factory._family import parse_count
 from .runners._contexts import EXECUTORS, FUSERS, ScriptSettings
 from .runners._csv import check_writable, write_csv
 from .runners._registry import UnknownName
-from .runners._selection import Contest, select
+from .runners._selection import Contest, select, unreached
 from .runners._tables import runner_table
 
 _CPU_SIZES = {"seqLength": 32, "inputSize": 128, "hiddenSize": 128, "miniBatch": 8}
-_VARIABLE_LSTMS = ["vl_cudnn", "vl_jit", "vl_py"]
+_VARIABLE_LSTMS = ["vl_cudnn", "vl_jit", "vl_py", "vl_fused"]
 
 
 class Parser(argparse.ArgumentParser):
@@ -96,7 +96,7 @@ class Parser(argparse.ArgumentParser):
                 check_writable(flags.csv)
         except (ValueError, UnknownName) as error:
             self.error(str(error))
-        for notice in notices:
+        for notice in notices + unreached(contests):
             print(f"{self._command}: {notice}", file=sys.stderr)
         return flags, contests
 

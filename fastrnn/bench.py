@@ -19,7 +19,7 @@ from .runners._tables import notes, result_table
 __all__ = ["BenchResult", "main", "trainbench"]
 
 _DEFAULT_RUNNERS = [
-    *("cudnn", "aten", "jit", "jit_premul", "jit_premul_bias", "jit_simple", "jit_multilayer", "py"),
+    *("cudnn", "aten", "jit", "jit_premul", "jit_premul_bias", "jit_simple", "jit_multilayer", "py", "fused"),
     *("hgru", "gla"),
 ]
 

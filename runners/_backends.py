@@ -9,7 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..factory._bundle import ModelDef
 from ..factory._case import Case
-from ..nn import Hgru1d
 from ..ops import _gla
 from ..ops._backend import choose_backend
 
@@ -67,9 +66,10 @@ def inductor_and_scan(bundle: ModelDef, case: Case) -> str:
     return f"inductor + {scan(bundle, case)}"
 
 
-def hgru(bundle: ModelDef, case: Case) -> str:
-    assert isinstance(bundle.forward, Hgru1d)
-    return bundle.forward.backend(*bundle.inputs)
+def layer(bundle: ModelDef, case: Case) -> str:
+    """The layers of fastrnn.nn tell which path a call takes, without making it."""
+    forward: Any = bundle.forward
+    return str(forward.backend(*bundle.inputs))
 
 
 def gla(bundle: ModelDef, case: Case) -> str:

@@ -86,7 +86,8 @@ def test_rnns(
     sizes = {"seqLength": seqLength, "numLayers": numLayers, "inputSize": inputSize, "hiddenSize": hiddenSize}
     case = Case.of(**sizes, miniBatch=miniBatch, device=device, seed=17 if seed is None else seed, **keywords)
     control, experiment = _registered(control_creator), _registered(experim_creator)
-    model = replace(control or experiment or nn_runners["cudnn"], yardsticks=None, unverifiable=None)
+    known = control or experiment or nn_runners["cudnn"]
+    model = replace(known, yardsticks=None, yardsticks_for=None, unverifiable=None)
     runners = [
         replace(control or model, name="control", creator=control_creator),
         replace(experiment or model, name="experiment", creator=experim_creator),

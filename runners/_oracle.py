@@ -9,7 +9,7 @@ from torch import Tensor
 from ..factory._case import Case
 from ..factory._family import Family, Reference, Tensors
 from ._contexts import tf32_switches
-from ._runner import RNNRunner, is_floating
+from ._runner import Instance, is_floating
 from ._score import Norms, distance, widened
 
 
@@ -41,13 +41,11 @@ class Oracle:
         """The random gradient that goes into an output."""
         return self._cotangents[name]
 
-    def expect(self, runner: RNNRunner, gradients: bool) -> Expectation:
+    def expect(self, instance: Instance, gradients: bool) -> Expectation:
+        runner = instance.runner
         view = runner.layout.omits, gradients
         tf32 = self.case.tf32 and runner.uses_tf32
-        references = (
-            self.family.reference,
-            *(self.family.yardsticks if runner.yardsticks is None else runner.yardsticks),
-        )
+        references = self.family.reference, *instance.yardsticks()
         for reference in references:
             if (reference, tf32, view) in self._yardsticks:
                 continue

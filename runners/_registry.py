@@ -4,13 +4,32 @@ import difflib
 from collections.abc import Iterable
 from functools import partial
 
-from ..factory import gla, hgru, lstm, lstm_dropout, lstm_layernorm, scan, vl_lstm
+from ..factory import gla, gru, hgru, lstm, lstm_dropout, lstm_layernorm, scan, vl_lstm
+from ..factory._family import Family
+from ..factory._rnn_reference import Forms
 from . import _backends as ran
 from ._contexts import DisableCuDNN
 from ._runner import RNNRunner
 
+
+def _on_cudnn(family: Family, forms: Forms) -> partial[RNNRunner]:
+    return partial(RNNRunner, family=family, yardsticks=(forms.stepwise, forms.like_cudnn), backend=ran.library)
+
+
+def _on_our_kernels(family: Family, forms: Forms) -> partial[RNNRunner]:
+    """They get cuDNN's allowance only in the cases that they hand to PyTorch, which on a GPU calls cuDNN."""
+    return partial(
+        RNNRunner,
+        family=family,
+        yardsticks=(forms.stepwise, forms.library),
+        yardsticks_for=lambda backend: (forms.like_cudnn,) if backend.startswith("pytorch") else (),
+        backend=ran.layer,
+    )
+
+
 _lstm = partial(RNNRunner, family=lstm.FAMILY)
-_cudnn = partial(_lstm, yardsticks=(lstm.STEPWISE, lstm.like_cudnn), backend=ran.library)
+_cudnn, _fused = _on_cudnn(lstm.FAMILY, lstm.FORMS), _on_our_kernels(lstm.FAMILY, lstm.FORMS)
+_gru_cudnn, _gru_fused = _on_cudnn(gru.FAMILY, gru.FORMS), _on_our_kernels(gru.FAMILY, gru.FORMS)
 _layernorm = partial(RNNRunner, family=lstm_layernorm.FAMILY, layout=lstm.PER_LAYER_STATES)
 _vl = partial(RNNRunner, family=vl_lstm.FAMILY, layout=vl_lstm.LISTED_OUTPUT)
 _hgru = partial(RNNRunner, family=hgru.FAMILY)
@@ -19,7 +38,7 @@ _gla = partial(RNNRunner, family=gla.FAMILY, uses_tf32=False)
 
 _RUNNERS = [
     _cudnn("cudnn", lstm.pytorch_lstm_creator),
-    _cudnn("aten", lstm.pytorch_lstm_creator, DisableCuDNN, yardsticks=(lstm.STEPWISE, lstm.LIBRARY)),
+    _cudnn("aten", lstm.pytorch_lstm_creator, DisableCuDNN, yardsticks=(lstm.FORMS.stepwise, lstm.FORMS.library)),
     _lstm("py", partial(lstm.lstm_creator, script=False), backend=ran.eager),
     _lstm("jit", lstm.lstm_creator),
     _lstm("jit_premul", lstm.lstm_premul_creator),
@@ -27,6 +46,7 @@ _RUNNERS = [
     _lstm("jit_simple", lstm.lstm_simple_creator, layout=lstm.FINAL_STATE_ONLY),
     _lstm("jit_multilayer", lstm.lstm_multilayer_creator),
     _lstm("compile", lstm.lstm_compile_creator, backend=ran.inductor),
+    _fused("fused", lstm.fused_lstm_creator),
     _cudnn("cudnn_dropout", lstm_dropout.pytorch_dropoutlstm_creator, family=lstm_dropout.FAMILY),
     _lstm("jit_dropout", lstm_dropout.dropoutlstm_creator, family=lstm_dropout.FAMILY, layout=lstm.PER_LAYER_STATES),
     _layernorm("py_layernorm", partial(lstm_layernorm.lnlstm_creator, script=False), backend=ran.eager),
@@ -41,10 +61,14 @@ _RUNNERS = [
     _cudnn("vl_cudnn", vl_lstm.varlen_pytorch_lstm_creator, family=vl_lstm.FAMILY, layout=vl_lstm.PADDED_OUTPUT),
     _vl("vl_py", vl_lstm.varlen_lstm_creator, backend=ran.eager),
     _vl("vl_jit", partial(vl_lstm.varlen_lstm_creator, script=True)),
+    _fused("vl_fused", vl_lstm.varlen_fused_lstm_creator, family=vl_lstm.FAMILY, layout=vl_lstm.PADDED_OUTPUT),
+    _gru_cudnn("gru_cudnn", gru.pytorch_gru_creator),
+    RNNRunner("gru_jit", gru.gru_creator, family=gru.FAMILY),
+    _gru_fused("gru_fused", gru.fused_gru_creator),
     _hgru("hgru_naive", hgru.hgru_naive_creator, backend=ran.eager),
     _hgru("hgru_jit", hgru.hgru_jit_creator),
     _hgru("hgru_compile", hgru.hgru_compile_creator, backend=ran.inductor_and_scan),
-    _hgru("hgru", hgru.hgru_creator, backend=ran.hgru),
+    _hgru("hgru", hgru.hgru_creator, backend=ran.layer),
     _hgru("hgru_accelerated", hgru.hgru_accelerated_creator, backend=ran.accelerated_scan),
     _scan("scan_naive", scan.scan_naive_creator, backend=ran.eager),
     _scan("scan", scan.scan_creator, backend=ran.scan),

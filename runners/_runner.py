@@ -31,6 +31,8 @@ class RNNRunner:
     layout: Layout = field(default_factory=Layout)
     # Honest forms of this runner's algorithm that lose more than the reference does. None takes the family's.
     yardsticks: tuple[Reference, ...] | None = None
+    # Further ones, from what `backend` says. It is then asked before the first call, and must not run the bundle.
+    yardsticks_for: Callable[[str], tuple[Reference, ...]] | None = None
     # False holds a runner to fp32 accuracy even in a tf32 case.
     uses_tf32: bool = True
     # Why it cannot be verified, if so.
@@ -52,7 +54,7 @@ class Instance:
     def __init__(self, runner: RNNRunner, case: Case, **overrides: Any) -> None:
         self.runner, self.case = runner, case
         with self.context():
-            self.bundle = _create(runner.creator, case.keywords() | overrides)
+            self.bundle = _create(runner, case.keywords() | overrides)
         self.tensors = list({id(x): x for x in tensors_in([self.bundle.inputs, list(self.bundle.params)])}.values())
         self.leaves = [x.requires_grad_() for x in self.tensors if is_floating(x)]
 
@@ -66,6 +68,14 @@ class Instance:
     @property
     def has_backward(self) -> bool:
         return self.bundle.backward is not None
+
+    def yardsticks(self) -> tuple[Reference, ...]:
+        runner = self.runner
+        declared = runner.family.yardsticks if runner.yardsticks is None else runner.yardsticks
+        if runner.yardsticks_for is None:
+            return declared
+        with self.context():
+            return declared + runner.yardsticks_for(runner.backend(self.bundle, self.case))
 
     def forward(self) -> Any:
         return self.bundle.forward(*self.bundle.inputs)
@@ -91,14 +101,17 @@ def is_floating(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _create(creator: Creator, keywords: dict[str, Any]) -> ModelDef:
+def _create(runner: RNNRunner, keywords: dict[str, Any]) -> ModelDef:
     """A creator written for fastrnns, or a helper that it passes its keywords to, may know only the classic ones."""
     try:
-        return creator(**keywords)
+        return runner.creator(**keywords)
     except TypeError as error:
         refused = re.search(r"unexpected keyword argument '(\w+)'", str(error))
         if not refused or refused[1] not in keywords:
             raise
     if refused[1] == "dtype" and keywords["dtype"] != torch.float32:
         raise Unsupported("its creator takes no dtype, so it runs only in fp32")
-    return _create(creator, {name: value for name, value in keywords.items() if name != refused[1]})
+    option = runner.family.options.get(refused[1])
+    if option and keywords[refused[1]] != option.default:
+        raise Unsupported(f"its creator does not take the option {refused[1]}")
+    return _create(runner, {name: value for name, value in keywords.items() if name != refused[1]})

@@ -56,8 +56,25 @@ def select(
     return contests
 
 
+def unreached(contests: list[Contest]) -> list[str]:
+    """A notice for each option that some selected families lack, lest their rows be read as having it."""
+    notices = []
+    for key in dict.fromkeys(key for contest in contests for key in contest.case.options):
+        if without := [contest.family.name for contest in contests if key not in contest.case.options]:
+            notices.append(f"option {key} does not apply to {_listed(without)}")
+    return notices
+
+
+def _listed(families: list[str]) -> str:
+    *others, last = families
+    return f"the {', '.join(others)} and {last} families" if others else f"the {last} family"
+
+
 def _split_options(options: Sequence[str], families: list[Family]) -> dict[str, str]:
-    owners = {key: runner.family.name for runner in nn_runners.values() for key in runner.family.options}
+    owners: dict[str, list[str]] = {}
+    for family in dict.fromkeys(runner.family for runner in nn_runners.values()):
+        for key in family.options:
+            owners.setdefault(key, []).append(family.name)
     settings: dict[str, str] = {}
     for option in options:
         key, equals, text = option.partition("=")
@@ -66,7 +83,8 @@ def _split_options(options: Sequence[str], families: list[Family]) -> dict[str, 
         if key not in owners:
             raise UnknownName("option", key, owners)
         if not any(key in family.options for family in families):
-            raise ValueError(f"option {key} belongs to the {owners[key]} family, and none of its runners is selected")
+            whose = "its" if len(owners[key]) == 1 else "their"
+            raise ValueError(f"option {key} belongs to {_listed(owners[key])}, and none of {whose} runners is selected")
         if settings.setdefault(key, text) != text:
             raise ValueError(f"option {key} is given twice, as {settings[key]!r} and {text!r}")
     return settings

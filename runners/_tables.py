@@ -77,7 +77,12 @@ def runner_table() -> str:
 def _heading(frame: pd.DataFrame) -> str:
     first = frame.iloc[0]
     sizes = [f"{size}={frame[size].dropna().iloc[0]}" for size in SIZES if frame[size].notna().any()]
-    return f"{first['hardware']}, {first['dtype']}, " + " ".join([*sizes, *filter(None, frame["options"].unique())])
+    options = [
+        str(text) + ("" if len(rows) == len(frame) else f" ({', '.join(rows['family'].unique())})")
+        for text, rows in frame.groupby("options", sort=False)
+        if text
+    ]
+    return f"{first['hardware']}, {first['dtype']}, " + " ".join([*sizes, *options])
 
 
 def _number(value: Any, form: str) -> str:

@@ -27,8 +27,8 @@ def verify(instance: Instance, oracle: Oracle, gradients: bool, inference: bool 
     """Judges the first call and a warmed-up one; each tensor keeps its worse verdict."""
     if differing := _differences(instance, oracle, "does not start from the control's seeded values"):
         return Verification(differing)
-    expectation = oracle.expect(instance.runner, gradients)
     with torch.set_grad_enabled(not inference):
+        expectation = oracle.expect(instance, gradients)
         instance.synchronize()
         start = time.perf_counter()
         results, faults = _call(instance, oracle, expectation, gradients)

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fastrnn import bench
+from fastrnn.runners import nn_runners
 
 COLUMNS = (
     "name family control backend device dtype seqLength numLayers inputSize hiddenSize miniBatch numHeads options seed "
@@ -107,6 +108,24 @@ def test_inference_runs_modules_in_eval_mode(run, monkeypatch):
     assert (result.status, modes) == (0, {False})
 
 
+def test_an_option_is_not_claimed_for_families_that_lack_it(run):
+    names = ["fused", "gru_fused", "vl_fused"]
+    result = run(bench, "--rnns", *names, "--option", "bidirectional=true", "--nloops", "1")
+    train = rows(result).loc[names]
+    assert (result.status, list(train["control"])) == (0, ["cudnn", "gru_cudnn", "vl_cudnn"])
+    assert list(train["options"].fillna("")) == ["bidirectional=true", "bidirectional=true", ""]
+    assert list(train["backend"]) == ["pytorch (cpu)"] * 3
+    assert result.out.splitlines()[0].endswith("bidirectional=true (lstm, gru)")
+    assert "option bidirectional does not apply to the vl_lstm family" in result.err
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["fused", "vl_fused", "gru_fused"])
+def test_bf16_weights_share_one_buffer_in_case_cudnn_runs(name):
+    bundle = nn_runners[name].creator(inputSize=8, hiddenSize=8, device="cuda", dtype=torch.bfloat16)
+    assert len({parameter.untyped_storage().data_ptr() for parameter in bundle.params}) == 1
+
+
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("error:RNN module weights")
 def test_cudnn_in_bf16_does_not_copy_its_weights_in_every_call(run):
@@ -133,7 +152,8 @@ def test_names_stay_text(run):
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda", "cuda:0"])
 def test_both_clocks_on_a_gpu(run, device):
-    result = run(bench, "--rnns", "jit", "aten", "hgru", "gla", "scan", "vl_cudnn", "--device", device, "--nloops", "6")
+    names = ["jit", "aten", "fused", "gru_fused", "hgru", "gla", "scan", "vl_cudnn"]
+    result = run(bench, "--rnns", *names, "--device", device, "--nloops", "6")
     wall, replayed = rows(result), rows(result, clock="device")
     assert (result.status, set(result.frame["status"]), set(result.frame["dtype"])) == (0, {"ok"}, {"tf32"}), result.out
     assert list(wall.loc[["cudnn", "aten", "hgru", "gla", "scan"], "backend"]) == ["cuDNN", "ATen", *["triton"] * 3]

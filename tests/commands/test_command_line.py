@@ -36,6 +36,9 @@ from ..helpers import ROOT
         ("--rnns hgru --option casual=false", "the nearest is 'causal'"),
         ("--rnns hgru --option causal=maybe", "expected true or false"),
         ("--rnns jit --option causal=false", "belongs to the hgru family"),
+        ("--rnns vl_py --option bidirectional=true", "belongs to the lstm and gru families, and none of their runners"),
+        ("--rnns jit_dropout jit_layernorm --option bidirectional=true", "belongs to the lstm and gru families"),
+        ("--rnns gru_jit --option bidirectional=2", "expected true or false"),
         ("--rnns gla --option gateScale=nan", "expected a number above 0"),
         ("--csv /no/such/folder/out.csv", "cannot write /no/such/folder/out.csv: No such file"),
         ("--csv .", "it is a directory"),
@@ -82,10 +85,10 @@ def python(*arguments, hide_gpu=True):
 
 
 def test_test_as_a_process(hardware):
-    result = python("-m", "fastrnn.test", "--rnns", "jit", "hgru", hide_gpu=hardware == "cpu")
+    names = ["jit", "hgru", "fused", "vl_fused", "gru_fused"]
+    result = python("-m", "fastrnn.test", "--rnns", *names, hide_gpu=hardware == "cpu")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "\njit: pass" in result.stdout
-    assert "\nhgru: pass" in result.stdout
+    assert all(f"\n{name}: pass" in result.stdout for name in names), result.stdout
     assert ("runs on the CPU" in result.stderr) == (hardware == "cpu")
 
 
@@ -93,7 +96,7 @@ def test_bench_as_a_process(tmp_path):
     result = python("-m", "fastrnn.bench", "--csv", str(tmp_path / "results.csv"), "--budget", "0.1")
     frame = pd.read_csv(tmp_path / "results.csv")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert (frame["name"].nunique(), set(frame["status"]), set(frame["seqLength"])) == (12, {"ok"}, {32})
+    assert (frame["name"].nunique(), set(frame["status"]), set(frame["seqLength"])) == (13, {"ok"}, {32})
     assert set(frame["torch"]) == {torch.__version__}
     assert len(result.stderr.splitlines()) == 2  # the two notices, and no warnings
 

@@ -1,16 +1,22 @@
 import dataclasses
 import sys
+from functools import partial
 
 import pytest
+import torch
 
 from fastrnn import test
+from fastrnn.factory import gru, lstm
+from fastrnn.factory._case import Case
 from fastrnn.runners import RNNRunner, nn_runners
+from fastrnn.runners._runner import Instance
 
 from ..runners.faulty import WRONG
 
 COMPILED = ["compile", "hgru_compile"]
 PEERS = ["hgru_accelerated", "scan_accelerated"]
 PLAIN = [name for name in nn_runners if name not in (*COMPILED, *PEERS, "cudnn_layernorm")]
+BOTH_WAYS = ["--option", "bidirectional=true"]
 
 
 def verdicts(result):
@@ -36,6 +42,52 @@ def test_every_runner_passes(run, hardware, family, layers):
     assert (verdicts(result), result.status) == (expected, 0), result.out
 
 
+@pytest.mark.parametrize("family", ["lstm", "gru"])
+def test_every_runner_goes_both_ways_or_is_skipped(run, hardware, family):
+    names = [name for name in PLAIN if nn_runners[name].family.name == family]
+    result = run(test, "--rnns", *names, *BOTH_WAYS, "--numLayers", "2", "--device", hardware, "--dtype", "fp32")
+    expected = {name: {"skipped" if name == "jit_simple" else "pass"} for name in names}
+    assert (verdicts(result), result.status) == (expected, 0), result.out
+    assert (result.frame["tensor"] == "grad weight_hh_l1_reverse").sum() == len(set(names) - {"jit_simple"})
+
+
+@pytest.mark.parametrize("control", ["cudnn", "gru_cudnn"])
+def test_a_reverse_direction_that_is_not_reversed_fails(run, monkeypatch, control):
+    name = {"cudnn": "py", "gru_cudnn": "gru_jit"}[control]
+    nn_runners[name] = dataclasses.replace(nn_runners[name], creator=partial(nn_runners[name].creator, script=False))
+    assert run(test, "--rnns", name, *BOTH_WAYS).status == 0
+    monkeypatch.setattr(torch.Tensor, "flip", lambda x, axis: x)
+    result = run(test, "--rnns", name, *BOTH_WAYS)
+    assert (result.status, verdicts(result)[control]) == (1, {"pass"})
+    assert f"{name}: fail: y " in result.out
+
+
+@pytest.mark.parametrize("fault", [None, "r before the product", "bias outside r", "z swapped"])
+def test_gru_variants_fail(run, monkeypatch, fault):
+    def cell(x, h, w_ih, w_hh, b_ih, b_hh):
+        x_r, x_z, x_n = (x @ w_ih.T + b_ih).chunk(3, 1)
+        h_r, h_z, h_n = (h @ w_hh.T + b_hh).chunk(3, 1)
+        r, z, w_n, b_n = (x_r + h_r).sigmoid(), (x_z + h_z).sigmoid(), w_hh.chunk(3)[2], b_hh.chunk(3)[2]
+        wrong = {"r before the product": (r * h) @ w_n.T + r * b_n, "bias outside r": r * (h @ w_n.T) + b_n}
+        return torch.lerp((x_n + wrong.get(fault, r * h_n)).tanh(), h, 1 - z if fault == "z swapped" else z)
+
+    monkeypatch.setattr(gru, "gru_cell", cell)
+    nn_runners["mine"] = RNNRunner("mine", partial(gru.gru_creator, script=False), family=gru.FAMILY)
+    result = run(test, "--rnns", "mine")
+    assert ("mine: fail: y " if fault else "mine: pass") in result.out
+    assert result.status == bool(fault)
+
+
+@pytest.mark.parametrize(("name", "forms"), [("fused", lstm.FORMS), ("vl_fused", lstm.FORMS), ("gru_fused", gru.FORMS)])
+def test_our_layers_get_cudnns_allowance_only_when_it_runs(name, forms):
+    def yardsticks(label):
+        runner = dataclasses.replace(nn_runners[name], backend=lambda bundle, case: label)
+        return Instance(runner, Case.of(inputSize=2, hiddenSize=2, device="cpu")).yardsticks()
+
+    assert yardsticks("triton") == (forms.stepwise, forms.library)
+    assert yardsticks("pytorch (too large)") == (forms.stepwise, forms.library, forms.like_cudnn)
+
+
 @pytest.mark.parametrize("name", COMPILED)
 def test_compiled_runners_pass(run, hardware, name):
     result = run(test, "--rnns", name, "--device", hardware)
@@ -45,11 +97,14 @@ def test_compiled_runners_pass(run, hardware, name):
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 def test_sixteen_bits(run, hardware, dtype):
-    result = run(test, "--rnns", "jit", "hgru", "gla", "scan", "--dtype", dtype, "--device", hardware)
+    result = run(
+        test, "--rnns", "jit", "fused", "gru_fused", "hgru", "gla", "scan", "--dtype", dtype, "--device", hardware
+    )
     found = verdicts(result)
     assert (found["hgru"], found["gla"], found["scan"], result.status) == ({"pass"}, {"pass"}, {"skipped"}, 0), (
         result.out
     )
+    assert "pass" in found["fused"] & found["gru_fused"]
 
 
 @pytest.mark.parametrize("fault", WRONG)
@@ -113,8 +168,9 @@ def test_peers_pass(run):
 
 def test_a_library_summing_many_tokens_is_no_false_alarm(run, hardware):
     sizes = ["--seqLength", "100", "--miniBatch", "400", "--dtype", "fp32", "--device", hardware]
-    result = run(test, "--rnns", "cudnn", "aten", *sizes)
-    assert verdicts(result) == {"cudnn": {"pass"}, "aten": {"pass"}}, result.out
+    names = ["cudnn", "aten", "fused", "gru_cudnn", "gru_fused"]
+    result = run(test, "--rnns", *names, *sizes)
+    assert verdicts(result) == {name: {"pass"} for name in names}, result.out
 
 
 def test_a_dropout_runner_must_drop(run):
@@ -132,3 +188,6 @@ def test_a_creator_with_only_the_classic_keywords(run):
     nn_runners["classic"] = RNNRunner("classic", lambda **keywords: helper(**keywords))
     assert verdicts(run(test, "--rnns", "classic"))["classic"] == {"pass"}
     assert verdicts(run(test, "--rnns", "classic", "--dtype", "bf16"))["classic"] == {"skipped"}
+    assert verdicts(run(test, "--rnns", "classic", "--option", "bidirectional=false"))["classic"] == {"pass"}
+    result = run(test, "--rnns", "classic", *BOTH_WAYS)
+    assert "classic: skipped: its creator does not take the option bidirectional" in result.out

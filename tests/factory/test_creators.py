@@ -2,15 +2,18 @@ import pytest
 import torch
 from torch import nn
 
+import fastrnn.nn
 from fastrnn import factory
 from fastrnn._unsupported import Unsupported
 from fastrnn.factory._bundle import tensors_in
-from fastrnn.runner import get_nn_runners
+from fastrnn.runner import get_nn_runners, nn_runners
 
 from ..helpers import assert_close
 
 SIZES = {"seqLength": 5, "inputSize": 3, "hiddenSize": 4, "miniBatch": 2, "device": "cpu", "seed": 0}
-LSTMS = ["cudnn", "py", "jit", "jit_premul", "jit_premul_bias", "jit_multilayer", "jit_dropout"]
+LSTMS = ["cudnn", "py", "jit", "jit_premul", "jit_premul_bias", "jit_multilayer", "jit_dropout", "fused"]
+DERIVED = ("lstm_dropout", "lstm_layernorm", "vl_lstm")
+ONE_WAY = ["jit_simple", *(name for name, runner in nn_runners.items() if runner.family.name in DERIVED)]
 # LSTM(1, 1) with weights 0.5, biases 0 and a zero state, on three ones.
 Y, C_N, DC_DX = [0.1742697187, 0.3090589306, 0.4071906551], 0.7230616145, [0.2181280599, 0.2884628359, 0.3439763101]
 
@@ -39,6 +42,26 @@ def test_draw_order():
     assert module is None
     torch.testing.assert_close([x, *state, *factory.flatten_list(weights)], expected, rtol=0, atol=0)
     assert torch.equal(factory.lstm_inputs(**SIZES, dtype=torch.bfloat16)[0], x.bfloat16())
+
+
+@pytest.mark.parametrize("creator", [factory.pytorch_gru_creator, factory.gru_creator, factory.fused_gru_creator])
+def test_gru_draw_order(creator):
+    torch.manual_seed(0)
+    expected = [torch.randn(5, 2, 3), torch.randn(4, 2, 4), *nn.GRU(3, 4, 2, bidirectional=True).parameters()]
+    bundle = creator(numLayers=2, bidirectional=True, **SIZES)
+    torch.testing.assert_close([*bundle.inputs[:2], *bundle.params], expected, rtol=0, atol=0)
+    assert shapes(bundle.forward(*bundle.inputs)) == ([5, 2, 8], [4, 2, 4])
+
+
+def test_the_fused_runners_hold_our_layers():
+    lstm, packing, gru = (nn_runners[name].creator(**SIZES).forward for name in ("fused", "vl_fused", "gru_fused"))
+    assert [type(lstm), type(packing.layer), type(gru)] == [fastrnn.nn.LSTM, fastrnn.nn.LSTM, fastrnn.nn.GRU]
+
+
+@pytest.mark.parametrize("name", ONE_WAY)
+def test_a_creator_with_one_direction_refuses_two(name):
+    with pytest.raises(Unsupported, match="it has one direction"):
+        nn_runners[name].creator(**SIZES, bidirectional=True)
 
 
 def test_bundle_layouts():
@@ -80,7 +103,7 @@ def test_known_lstm(name):
     assert bundle.forward(*bundle.inputs)[0].flatten().tolist() == pytest.approx(Y, abs=5e-3)
 
 
-@pytest.mark.parametrize("name", ["vl_cudnn", "vl_py", "vl_jit"])
+@pytest.mark.parametrize("name", ["vl_cudnn", "vl_py", "vl_jit", "vl_fused"])
 def test_known_lstm_with_unsorted_lengths(name):
     bundle = halves(name, miniBatch=3)
     _, (h, _) = bundle.forward([torch.ones(length, 1) for length in (1, 3, 2)], *bundle.inputs[1:])
@@ -112,7 +135,7 @@ def test_multilayer_returns_every_step_on_every_call(hardware, layers):
 
 
 @pytest.mark.parametrize(
-    "name", ["jit", "jit_premul", "jit_simple", "jit_multilayer", "jit_layernorm", "vl_jit", "hgru_jit"]
+    "name", ["jit", "jit_premul", "jit_simple", "jit_multilayer", "jit_layernorm", "vl_jit", "gru_jit", "hgru_jit"]
 )
 def test_scripted_runners_have_their_loop_in_the_graph(name):
     bundle = get_nn_runners(name)[0].creator(**SIZES)

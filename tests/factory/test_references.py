@@ -2,20 +2,49 @@
 
 import pytest
 import torch
+from torch import nn
 
+from fastrnn.factory._bundle import tensors_in
 from fastrnn.factory._case import Case
-from fastrnn.factory._lstm_reference import to_15_bits
+from fastrnn.factory._rnn_reference import to_15_bits
 from fastrnn.runners import nn_runners
 from fastrnn.runners._oracle import Oracle
+from fastrnn.runners._runner import Instance
+
+from ..helpers import assert_close
+
+SIZES = {"seqLength": 7, "inputSize": 3, "hiddenSize": 4, "miniBatch": 5, "dtype": torch.float64, "device": "cpu"}
+
+
+@pytest.mark.parametrize("bidirectional", [False, True])
+@pytest.mark.parametrize("layers", [1, 3])
+@pytest.mark.parametrize(("control", "kind"), [("cudnn", nn.LSTM), ("gru_cudnn", nn.GRU)])
+def test_the_reference_is_torch_nn(control, kind, layers, bidirectional):
+    case = Case.of(**SIZES, numLayers=layers, bidirectional=bidirectional)
+    family = nn_runners[control].family
+    tensors = {name: x.requires_grad_() for name, x in family.draw(case).items()}
+    state = (tensors["h0"], tensors["c0"]) if kind is nn.LSTM else tensors["h0"]
+    module = kind(3, 4, layers, bidirectional=bidirectional, dtype=torch.float64)
+    parameters = {name: tensors[name] for name, _ in module.named_parameters()}
+    expected = tensors_in(torch.func.functional_call(module, parameters, (tensors["x"], state)))
+    cotangents = [torch.randn_like(y) for y in expected]
+
+    def with_gradients(outputs):
+        return [*outputs, *torch.autograd.grad(outputs, list(tensors.values()), cotangents)]
+
+    actual = list(family.reference(tensors, case).values())
+    for pair in zip(with_gradients(actual), with_gradients(expected), strict=True):
+        assert_close(*pair, 1e-12)
 
 
 @pytest.mark.parametrize(
     "name", [name for name, runner in nn_runners.items() if runner.yardsticks or runner.family.yardsticks]
 )
 def test_yardsticks_are_the_reference_but_for_rounding(name):
-    case = Case.of(seqLength=7, numLayers=2, inputSize=3, hiddenSize=4, miniBatch=5, dtype=torch.float64, device="cpu")
     runner = nn_runners[name]
-    expectation = Oracle(runner.family, case).expect(runner, gradients=True)
+    both_ways = "bidirectional" in runner.family.options and name != "jit_simple"
+    case = Case.of(**SIZES, numLayers=1 if name == "jit_simple" else 2, bidirectional=both_ways)
+    expectation = Oracle(runner.family, case).expect(Instance(runner, case), gradients=True)
     assert max(norms.max for distances in expectation.yardsticks for norms in distances.values()) < 1e-10
 
 

@@ -16,6 +16,14 @@ def test_honest_creators_pass(creator, capsys):
     assert "experiment: pass" in capsys.readouterr().out
 
 
+def test_a_new_gru_creator_takes_after_its_control(capsys):
+    def creator(**keywords):
+        return factory.gru_creator(script=False, **keywords)
+
+    test_rnns(creator, factory.fused_gru_creator, verbose=True, bidirectional=True, **SIZES)
+    assert "experiment: pass" in capsys.readouterr().out
+
+
 def test_variable_lengths_pass(capsys):
     test_vl_py(**SIZES, numLayers=2, verbose=True)
     assert "experiment: pass" in capsys.readouterr().out
