@@ -1,5 +1,6 @@
 """Swapping the recurrent layers of an existing model."""
 
+import warnings
 from typing import TypeVar
 
 from torch import nn
@@ -15,13 +16,19 @@ def convert(model: _Model) -> _Model:
     """Turns each torch.nn.LSTM and GRU in `model`, or `model` itself, into ours, in place. Returns `model`.
 
     Only a layer's class changes, so its parameters, mode and hooks stay, as does every reference to it. Subclasses are
-    left alone, since they would lose their own methods.
+    left alone, with a warning, since they would lose their own methods.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    for module in model.modules():
+    for name, module in model.named_modules():
         replacement = _REPLACEMENTS.get(parametrize.type_before_parametrizations(module))
         if replacement is None:
+            if isinstance(module, (nn.LSTM, nn.GRU)):
+                warnings.warn(
+                    f"{name or 'the model'} is not converted: {type(module).__name__} is a subclass of "
+                    f"torch.nn.{module.mode}. Base it on fastrnn.nn.{module.mode} instead.",
+                    stacklevel=2,
+                )
             continue
         if parametrize.is_parametrized(module):
             # Parametrisations are properties of a generated subclass. Deep copies share it, so it must not be edited.

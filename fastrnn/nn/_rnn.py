@@ -4,6 +4,7 @@ The kernels read raw pointers, so they get only calls that were checked here. Py
 and raises its own errors.
 """
 
+import warnings
 from typing import Any, ClassVar, NamedTuple, overload
 
 import torch
@@ -34,15 +35,30 @@ class _Call(NamedTuple):
 # torch.compile refuses subclasses of nn.LSTM and nn.GRU, so these borrow methods instead of inheriting them.
 class _Recurrent(nn.RNNBase):
     _cell: ClassVar[str]
+    _pytorch_class: ClassVar[type[nn.RNNBase]]
 
     def backend(self, input: Tensor | PackedSequence, hx: Tensor | tuple[Tensor, Tensor] | None = None) -> str:
         """What `forward` runs for these arguments: the kind of kernel, or "pytorch" and the reason."""
         return self._plan(input, hx)[0].label
 
+    def __prepare_scriptable__(self) -> nn.RNNBase:
+        """torch.jit.script compiles the result instead of this layer, and also stores it in the parent module."""
+        original = self._pytorch_class
+        if type(self) not in (LSTM, GRU):
+            raise TypeError(f"TorchScript cannot compile {type(self).__name__}; base it on torch.nn.{self.mode}")
+        warnings.warn(
+            f"TorchScript cannot run fastrnn's kernels, so torch.nn.{self.mode} replaces this layer, in the model "
+            "being scripted too. fastrnn.nn.convert(model) changes it back.",
+            stacklevel=2,
+        )
+        twin = original.__new__(original)
+        twin.__setstate__(self.__getstate__())
+        return twin
+
     def _plan(self, input: Any, hx: Any) -> tuple[Backend, _Call | None]:
         """The path, and its arguments unless it is PyTorch's own `forward`."""
         compiling = torch.compiler.is_dynamo_compiling()
-        if not compiling and (reason := _reason_for_pytorch()):
+        if reason := _reason_for_pytorch(compiling):
             return fallback(reason), None
 
         x, batch_sizes, order = input, None, None
@@ -59,7 +75,7 @@ class _Recurrent(nn.RNNBase):
             batch = 1 if x.ndim == 2 else x.shape[0 if self.batch_first else 1]
         elif x.ndim != 2 or not _is_index(batch_sizes) or not batch_sizes.is_cpu:
             return fallback("irregular batch_sizes"), None
-        elif order is not None and (not _is_index(order) or order.device != x.device):
+        elif not _is_order(order, input.unsorted_indices, x.device):
             return fallback("irregular sorted_indices"), None
         elif compiling:
             # The compiler sees shapes, not values. The operation compares them with batch_sizes when it runs.
@@ -166,6 +182,7 @@ class LSTM(_Recurrent):
     """torch.nn.LSTM on faster kernels: the same constructor, call and state_dict."""
 
     _cell = "lstm"
+    _pytorch_class = nn.LSTM
     _pytorch_forward: Any = nn.LSTM.forward
     get_expected_cell_size: Any = nn.LSTM.get_expected_cell_size
     check_forward_args: Any = nn.LSTM.check_forward_args
@@ -193,6 +210,7 @@ class GRU(_Recurrent):
     """torch.nn.GRU on faster kernels: the same constructor, call and state_dict."""
 
     _cell = "gru"
+    _pytorch_class = nn.GRU
     _pytorch_forward: Any = nn.GRU.forward
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -214,14 +232,15 @@ class GRU(_Recurrent):
         return y, h
 
 
-def _reason_for_pytorch() -> str | None:
+def _reason_for_pytorch(compiling: bool) -> str | None:
     """Modes in which the caller relies on PyTorch's own operators."""
-    if torch.jit.is_tracing() or torch.compiler.is_exporting():
+    # The flag, since older compilers take is_exporting() to be true whenever they run.
+    if torch.compiler._is_exporting_flag or torch.jit.is_tracing():
         return "tracing or export"
     if torch._C._are_functorch_transforms_active():
         return "inside a torch.func transform"
     # Switching cuDNN off is how code written for torch.nn gets second derivatives, which the kernels lack too.
-    return None if torch.backends.cudnn.enabled else "cuDNN is switched off"
+    return None if compiling or torch.backends.cudnn.enabled else "cuDNN is switched off"
 
 
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -233,6 +252,12 @@ def _autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 def _is_index(tensor: Any) -> bool:
     return type(tensor) is Tensor and tensor.dtype == torch.int64 and tensor.ndim == 1 and tensor.shape[0] > 0
+
+
+def _is_order(order: Any, inverse: Any, device: torch.device) -> bool:
+    if order is None or inverse is None:
+        return order is inverse
+    return _is_index(order) and order.device == device
 
 
 def _fits(tensor: Any, shape: tuple[int | None, ...], dtypes: tuple[torch.dtype, ...], device: torch.device) -> bool:
