@@ -11,6 +11,7 @@ import sys
 import sysconfig
 import time
 import tokenize
+import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -88,8 +89,9 @@ def read_text(path: Path, encoding: str | None) -> str:
     except LookupError as error:
         raise ValueError(f"--encoding {encoding} is not a text encoding that Python knows") from error
     if "\0" in text:
-        raise ValueError(f"{path} holds NUL characters; if it is text, name its encoding, as in --encoding utf-16-le")
-    return with_newlines(text.replace("\ufeff", ""))  # Files that were joined keep their marks in the middle.
+        raise ValueError(f"{path} holds NUL characters; remove them, or name its encoding, as in --encoding utf-16-le")
+    # Joined files keep their marks in the middle, and some programs save an accent apart from its letter.
+    return unicodedata.normalize("NFC", with_newlines(text.replace("\ufeff", "")))
 
 
 def with_newlines(text: str) -> str:

@@ -2,6 +2,7 @@ import importlib.util
 import math
 import subprocess
 import sys
+import unicodedata
 
 import pytest
 import torch
@@ -47,7 +48,7 @@ def test_both_layers_learn_the_standard_library_alike(hardware, tmp_path):
     assert math.dist(ours, theirs) < min(math.dist(other, theirs) for other in other_seeds) / 4
     assert len(speeds) == 4
     assert min(speeds) > 0
-    assert ("fastrnn's backend: pytorch (cpu)" in result.stdout) == (hardware == "cpu")
+    assert ("fastrnn's backend: pytorch" in result.stdout) == (hardware == "cpu")
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
@@ -73,6 +74,11 @@ def test_byte_order_marks_and_line_ends(script, file, encoding, newline):
 def test_joined_files_lose_every_mark(script, file):
     file.write_bytes(TEXT.encode("utf-8-sig") * 2)
     assert script.read_text(file, None) == TEXT * 2
+
+
+def test_a_separate_accent_joins_its_letter(script, file):
+    file.write_bytes(unicodedata.normalize("NFD", TEXT).encode())
+    assert script.read_text(file, None) == TEXT
 
 
 def test_the_shortest_text_in_a_named_encoding(script, file, capsys):
