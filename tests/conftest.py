@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from . import interpreter
+from . import emulator, interpreter
 
 HAS_GPU = torch.cuda.is_available()
 HAS_INTERPRETER = not HAS_GPU and interpreter.load_kernels()
@@ -43,6 +43,23 @@ def device(request):
     return "cpu" if request.param == "pytorch" else request.getfixturevalue("kernel_device")
 
 
+@pytest.fixture
+def cuda_kernel_device(monkeypatch):
+    """Where the CUDA kernels run: the GPU, or else the emulator."""
+    if HAS_GPU:
+        return "cuda"
+    if emulator.COMPILER is None:
+        pytest.skip("the emulator needs g++")
+    emulator.install(monkeypatch)
+    return "cpu"
+
+
+@pytest.fixture(params=["pytorch", "kernels"])
+def rnn_device(request):
+    """Runs a test on PyTorch's LSTM or GRU and on the kernels."""
+    return "cpu" if request.param == "pytorch" else request.getfixturevalue("cuda_kernel_device")
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def hardware(request):
     """Runs a test on each real device."""
@@ -53,7 +70,8 @@ def hardware(request):
 def pytest_collection_modifyitems(items):
     for item in items:
         parameters = getattr(getattr(item, "callspec", None), "params", {})
+        devices = parameters.get("device"), parameters.get("rnn_device")
         if item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skipif(not HAS_GPU, reason="needs a GPU"))
-        elif "kernel_device" in item.fixturenames or parameters.get("device") == "kernels":
+        elif {"kernel_device", "cuda_kernel_device"} & set(item.fixturenames) or "kernels" in devices:
             item.add_marker(pytest.mark.kernels)

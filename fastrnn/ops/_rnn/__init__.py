@@ -1,9 +1,97 @@
-from .._backend import fallback
+"""One LSTM or GRU layer on CUDA kernels that keep W_hh on chip for the whole sequence.
+
+With a = W_ih·x_t + b_ih and b = W_hh·h + b_hh, each cut into gates as in torch.nn:
+
+    LSTM   i, f, g, o = a + b      c' = σ(f)·c + σ(i)·tanh(g)      h' = σ(o)·tanh(c')
+    GRU    r, z = σ(a + b)         n = tanh(a_n + r·b_n)           h' = (1 − z)·n + z·h
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .._autograd import differentiable
+from .._backend import Backend, fallback
+from . import chip, launch, plan, precision
+from .tiling import Problem
+
+_EXCHANGES = {"Local": "one block", "Cluster": "cluster", "Mailbox": "cooperative"}
+_OPERANDS = {"tf32": "; tf32 as scaled fp16", "fp32": "; fp32 as two fp16 parts"}
 
 
-def backend(cell, device, dtype, hidden, batch, directions):
-    return fallback(device.type)
+def backend(cell: str, device: torch.device, dtype: torch.dtype, hidden: int, batch: int, directions: int) -> Backend:
+    if torch.compiler.is_compiling():
+        # The batch size may be symbolic, so the compiler is left one comparison to guard.
+        if batch <= _largest_batch(cell, device, dtype, hidden, directions):
+            return Backend(True, "cuda")
+        return fallback("outside the kernels' range")
+    found = chip.describe(device)
+    if isinstance(found, str):
+        return fallback(found)
+    if dtype not in precision.DTYPES:
+        return fallback(str(dtype).removeprefix("torch."))
+    return _choose(found, Problem(cell, precision.current(dtype), hidden), batch, directions)
 
 
-def layer(cell, x, state, weights, batch_sizes=None, order=None):
-    raise NotImplementedError
+def layer(
+    cell: str,
+    x: Tensor,
+    state: Sequence[Tensor] | None,
+    weights: Sequence[Sequence[Tensor]],
+    batch_sizes: Tensor | None = None,
+    order: Tensor | None = None,
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """y and the final state, for x [T, B, I] or, with `batch_sizes`, [tokens, I].
+
+    States are [directions, B, H], and `order` gives each packed sequence's place in them. Each direction's weights are
+    w_ih, w_hh and, optionally, b_ih and b_hh. The caller has checked shapes, dtypes and devices, and asked `backend`.
+    """
+    tensors: list[Tensor | None] = [x]
+    for group, size in (state or (), 2), (weights[0], 4), (weights[1] if len(weights) == 2 else (), 4):
+        tensors += [*group, *[None] * (size - len(group))]
+    wants_dw = any([weight.requires_grad for group in weights for weight in group[:2]])  # noqa: C419
+    save = torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in tensors])  # noqa: C419
+    declared = "" if torch.compiler.is_compiling() else precision.current(x.dtype)
+    function = _lstm if cell == "lstm" else _gru
+    y, *final = function(*tensors, batch_sizes, order, cell, declared, save, x.requires_grad, wants_dw)
+    return y, tuple(final)
+
+
+@functools.lru_cache(maxsize=4096)
+def _choose(found: chip.Chip, problem: Problem, batch: int, directions: int) -> Backend:
+    largest = plan.largest_batch(found, problem, directions)
+    if largest == 0:
+        return fallback("weights too large for the chip")
+    if batch > largest:
+        return fallback(f"cuDNN suits batches above {largest} at this size")
+    chosen = [plan.best(found, problem, backward, batch, directions) for backward in (False, True)]
+    kinds = dict.fromkeys(_EXCHANGES[each.tiling.exchange] for each in chosen if each is not None)
+    return Backend(True, f"cuda ({', '.join(kinds)}{_OPERANDS.get(problem.precision, '')})")
+
+
+def _largest_batch(cell: str, device: torch.device, dtype: torch.dtype, hidden: int, directions: int) -> int:
+    found = chip.describe(device)
+    if isinstance(found, str) or dtype not in precision.DTYPES:
+        return 0
+    return plan.largest_batch(found, Problem(cell, precision.current(dtype), hidden), directions)
+
+
+# What torch.compiler.assume_constant_result does, without the seconds that it takes to import the compiler.
+vars(_largest_batch)["_dynamo_marked_constant"] = True
+
+
+def _operation(cell: str, outputs: int) -> Callable[..., Sequence[Tensor]]:
+    return differentiable(
+        cell,
+        launch.SCHEMA,
+        outputs=outputs,
+        forward=launch.forward,
+        backward=launch.backward,
+        allocate=launch.allocate,
+        keep=lambda tensors, results: [*tensors, *results[outputs:]],
+    )
+
+
+_lstm, _gru = _operation("lstm", 3), _operation("gru", 2)

@@ -1,0 +1,42 @@
+"""What the planner needs to know about a GPU."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from .. import _driver, _nvrtc
+from . import packing
+
+LARGEST_CLUSTER = 16
+
+
+class Chip(NamedTuple):
+    architecture: int
+    multiprocessors: int
+    shared_bytes: int
+    # How many clusters of each size run at once, with a multiprocessor for each block.
+    clusters: tuple[int, ...] = (0,) * (LARGEST_CLUSTER + 1)
+
+
+@functools.cache
+def describe(device: torch.device) -> Chip | str:
+    """The chip, or why the kernels cannot run on this device."""
+    if device.type != "cuda":
+        return device.type
+    architecture = _driver.architecture(device)
+    if torch.version.hip or architecture < 80:
+        return "the kernels need NVIDIA Ampere or newer"
+    if reason := _nvrtc.obstacle(architecture):
+        return reason
+
+    multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+    chip = Chip(architecture, multiprocessors, _driver.shared_bytes(device))
+    if architecture < 90:
+        return chip
+    # A cluster lies within one group of multiprocessors, and those groups differ from card to card.
+    with torch.cuda.device(device):
+        probe = packing.upload_kernel(device)
+        sizes = range(2, LARGEST_CLUSTER + 1)
+        counts = [probe.resident_clusters(size, packing.THREADS, chip.shared_bytes) for size in sizes]
+    return chip._replace(clusters=(0, multiprocessors, *counts))

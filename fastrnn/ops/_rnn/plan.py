@@ -1,0 +1,79 @@
+"""Choosing a tiling, and dealing a batch to its teams."""
+
+import bisect
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from . import costs
+from .chip import LARGEST_CLUSTER, Chip
+from .tiling import Problem, Tiling, divide_up, tilings
+
+_LARGEST_BATCH = 1 << 16
+
+
+class Plan(NamedTuple):
+    tiling: Tiling
+    rows: int  # sequences in a tile
+    tiles: int  # in a team
+    teams: int  # in each direction
+    cycles: float  # a step, estimated
+
+
+@functools.lru_cache(maxsize=4096)
+def best(chip: Chip, problem: Problem, backward: bool, batch: int, directions: int) -> Plan | None:
+    return min(plans(chip, problem, backward, batch, directions), key=lambda plan: plan.cycles, default=None)
+
+
+def plans(chip: Chip, problem: Problem, backward: bool, batch: int, directions: int) -> Iterator[Plan]:
+    """The quickest deal for each tiling that the chip can run."""
+    for tiling in _fitting(chip, problem, backward):
+        if deals := list(_deals(chip, tiling, batch, directions)):
+            yield min(deals, key=lambda plan: plan.cycles)
+
+
+@functools.cache
+def largest_batch(chip: Chip, problem: Problem, directions: int) -> int:
+    """Past this, cuDNN's wide products win. 0 if the chip cannot hold W_hh."""
+
+    def loses(batch: int) -> bool:
+        forward, backward = (best(chip, problem, way, batch, directions) for way in (False, True))
+        if forward is None or backward is None:
+            return True
+        peer = costs.cudnn_step(problem, batch, directions, chip.multiprocessors)
+        return forward.cycles > peer or forward.cycles + backward.cycles > 2 * peer
+
+    bound = 1
+    while bound <= _LARGEST_BATCH and not loses(bound):
+        bound *= 2
+    won = bound // 2
+    return won + bisect.bisect_left(range(won + 1, min(bound, _LARGEST_BATCH)), True, key=loses)
+
+
+@functools.cache
+def _fitting(chip: Chip, problem: Problem, backward: bool) -> list[Tiling]:
+    return [
+        tiling
+        for tiling in tilings(problem, backward)
+        if tiling.shared_bytes + tiling.tile_bytes <= chip.shared_bytes and _resident_teams(chip, tiling)
+    ]
+
+
+def _resident_teams(chip: Chip, tiling: Tiling) -> int:
+    if tiling.exchange == "Cluster":
+        return chip.clusters[tiling.blocks] if tiling.blocks <= LARGEST_CLUSTER else 0
+    return chip.multiprocessors // tiling.blocks
+
+
+def _deals(chip: Chip, tiling: Tiling, batch: int, directions: int) -> Iterator[Plan]:
+    """Teams beyond the resident ones wait for a later wave, which a cooperative launch does not allow."""
+    resident = _resident_teams(chip, tiling)
+    most_tiles = (chip.shared_bytes - tiling.shared_bytes) // tiling.tile_bytes
+    fewest_teams = divide_up(batch, most_tiles * tiling.most_rows)
+    first = divide_up(fewest_teams * directions, resident)
+    for waves in range(first, 2 if tiling.exchange == "Mailbox" else first + 2):
+        each = divide_up(batch, waves * resident // directions)
+        fewest_tiles = divide_up(each, tiling.most_rows)
+        for tiles in range(fewest_tiles, min(max(fewest_tiles, 2), most_tiles, each) + 1):
+            rows = divide_up(each, tiles)
+            yield Plan(tiling, rows, tiles, divide_up(batch, rows * tiles), waves * costs.step(tiling, rows, tiles))

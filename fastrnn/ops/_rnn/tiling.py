@@ -1,0 +1,156 @@
+"""The ways to spread W_hh over a team of blocks, and what each takes. The CUDA sources assert these sizes."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from .._nvrtc import Macros
+
+SOURCES = Path(__file__).with_name("cuda")
+VECTOR = 16
+# The fragments of W_hh that a thread can keep in registers without spilling, by the warps in its block.
+_HELD = {8: 40, 12: 20}
+
+
+def divide_up(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+class Problem(NamedTuple):
+    cell: str  # lstm or gru
+    precision: str  # fp16, bf16, tf32 or fp32
+    hidden: int
+
+    @property
+    def gates(self) -> int:
+        return 4 if self.cell == "lstm" else 3
+
+    @property
+    def parts(self) -> int:
+        """16-bit operands that stand for one number."""
+        return 2 if self.precision == "fp32" else 1
+
+    @property
+    def stored_bytes(self) -> int:
+        return 2 if self.precision in ("fp16", "bf16") else 4
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """All that is fixed when a kernel is compiled. team.cuh explains the words."""
+
+    problem: Problem
+    backward: bool
+    exchange: str  # Local, Cluster or Mailbox
+    units: int
+    warps: int
+    splits: int
+
+    @property
+    def source(self) -> Path:
+        return SOURCES / ("backward.cu" if self.backward else "forward.cu")
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    @property
+    def blocks(self) -> int:
+        return divide_up(self.problem.hidden, self.units)
+
+    @property
+    def most_rows(self) -> int:
+        return min(8, self.threads // self.units)
+
+    @property
+    def own_vectors(self) -> int:
+        """Vectors that hold a block's units of one sequence, in a message."""
+        return self.units * (self.problem.stored_bytes if self.backward else 2 * self.problem.parts) // VECTOR
+
+    @property
+    def slices(self) -> int:
+        """Forward: the pieces of h that a warp reads."""
+        return divide_up(self.blocks * self.own_vectors, 4 * self.splits)
+
+    @property
+    def jobs(self) -> int:
+        """Backward: the pieces of the product that are dealt to the warps."""
+        return divide_up(self.blocks * self.own_vectors, 8) * self.splits
+
+    @property
+    def job_fragments(self) -> int:
+        return (
+            self.units // 16 // self.splits * self.problem.gates * self.problem.parts * 8 // self.problem.stored_bytes
+        )
+
+    @functools.cached_property
+    def fragments(self) -> int:
+        """A warp's 16×16 tiles of W_hh."""
+        if self.backward:
+            return divide_up(self.jobs, self.warps) * self.job_fragments
+        return 2 * self.slices * (self.problem.gates * self.units // 16 * self.splits // self.warps)
+
+    @property
+    def in_registers(self) -> int:
+        return min(self.fragments, _HELD[self.warps])
+
+    @functools.cached_property
+    def inbox_vectors(self) -> int:
+        if self.backward:
+            return self.blocks * self.splits * self.most_rows * self.own_vectors
+        return self.splits * self.slices * 32
+
+    @functools.cached_property
+    def mailbox_vectors(self) -> int:
+        """Global memory for each tile of a team."""
+        return 2 * (self.blocks if self.backward else 1) * self.inbox_vectors if self.exchange == "Mailbox" else 0
+
+    @functools.cached_property
+    def shared_bytes(self) -> int:
+        gates, parts = self.problem.gates, self.problem.parts
+        weights = max(1, (self.fragments - self.in_registers) * self.threads)
+        inbox = self.inbox_vectors if self.exchange == "Mailbox" else 1
+        if self.backward:
+            work = 2 * self.units // 16 * (parts * (80 if gates == 4 else 48) + 2)
+        else:
+            work = self.most_rows * (self.own_vectors + self.splits * (gates * self.units // 4 + 1))
+        return VECTOR * (weights + inbox + work)
+
+    @functools.cached_property
+    def tile_bytes(self) -> int:
+        inboxes = {"Local": self.inbox_vectors, "Cluster": 2 * self.inbox_vectors + 1, "Mailbox": 1}
+        return VECTOR * inboxes[self.exchange] + self.threads * (8 if self.backward else 16)
+
+    def macros(self, packed: bool) -> Macros:
+        values: dict[str, int | str] = {
+            "CELL": self.problem.cell,
+            "PRECISION": self.problem.precision,
+            "HIDDEN": self.problem.hidden,
+            "EXCHANGE": self.exchange,
+            "CLUSTERED": int(self.exchange == "Cluster"),
+            "UNITS": self.units,
+            "WARPS": self.warps,
+            "SPLITS": self.splits,
+            "FRAGMENTS": self.fragments,
+            "IN_REGISTERS": self.in_registers,
+            "PACKED": int(packed),
+            "SHARED_BYTES": self.shared_bytes,
+            "TILE_BYTES": self.tile_bytes,
+        }
+        return tuple(values.items())
+
+
+def tilings(problem: Problem, backward: bool) -> Iterator[Tiling]:
+    """Every tiling that the sources accept, whether or not a chip can hold it."""
+    for units in range(16, min(128, problem.hidden + 15) + 1, 16):
+        for warps in _HELD:
+            for splits in range(1, warps + 1):
+                if backward:
+                    even = units // 16 % splits == 0
+                else:
+                    even = warps % splits == 0 and problem.gates * units // 16 % (warps // splits) == 0
+                if even:
+                    for exchange in ("Local",) if units >= problem.hidden else ("Cluster", "Mailbox"):
+                        yield Tiling(problem, backward, exchange, units, warps, splits)

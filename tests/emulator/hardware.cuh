@@ -1,0 +1,116 @@
+// Stands in for the kernels' hardware.cuh, and for the little of CUDA that they use.
+#pragma once
+#include <math.h>
+
+#include "threads.h"
+
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+struct alignas(8) uint2 { u32 x, y; };
+struct alignas(16) uint4 { u32 x, y, z, w; };
+struct alignas(8) float2 { float x, y; };
+
+#define DEVICE inline
+#define KERNEL(threads) void
+#define IN_CLUSTERS(blocks)
+#define __grid_constant__
+
+template <class T> T min(T a, T b) { return a < b ? a : b; }
+template <class T> T max(T a, T b) { return a > b ? a : b; }
+inline float __uint_as_float(u32 x) { return __builtin_bit_cast(float, x); }
+inline u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
+inline void __syncthreads() { meet(machine.block->barrier, machine.threads); }
+inline void* shared_memory() { return machine.block->shared; }
+
+inline u16 to_fp16(float x) {
+  if (x != x) return 0x7fff;
+  const u16 sign = signbit(x) ? 0x8000 : 0;
+  if (fabsf(x) >= 65520) return sign | 0x7c00;
+  const int exponent = max((int)(__float_as_uint(x) >> 23 & 255) - 127, -14);
+  return sign | (((exponent + 14) << 10) + (int)nearbyintf(ldexpf(fabsf(x), 10 - exponent)));
+}
+inline u16 to_bf16(float x) {
+  const u32 bits = __float_as_uint(x);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+inline float from_fp16(u16 x) {
+  const u32 sign = (x & 0x8000u) << 16, rest = (x & 0x7fffu) << 13;
+  return (x & 0x7c00) == 0x7c00 ? __uint_as_float(sign | rest | 0x7f800000) : __uint_as_float(sign | rest) * 0x1p112f;
+}
+inline float from_bf16(u16 x) { return __uint_as_float((u32)x << 16); }
+
+inline float fast_exp2(float x) { return exp2f(x); }
+inline float fast_reciprocal(float x) { return 1 / x; }
+inline float fast_tanh(float x) { return tanhf(x); }
+inline void prefetch(const void*) {}
+inline void compute_now(float&) {}
+inline void abort_kernel() {
+  machine.outcome = TRAPPED;
+  yield();
+}
+
+// Every lane's words, once all have given theirs.
+inline auto share(const u32 (&mine)[6]) {
+  Warp& warp = machine.block->warps[threadIdx.x / 32];
+  const auto all = warp.words[warp.barrier.phase % 2];
+  memcpy(all[threadIdx.x % 32], mine, sizeof mine);
+  meet(warp.barrier, 32);
+  return all;
+}
+inline u32 warp_max(u32 x) {
+  const auto all = share({x});
+  for (int lane = 0; lane < 32; ++lane) x = max(x, all[lane][0]);
+  return x;
+}
+
+template <float (*widen)(u16)> void emulated_mma(float (&d)[4], uint4 a, uint2 b) {
+  const auto all = share({a.x, a.y, a.z, a.w, b.x, b.y});
+  const int lane = threadIdx.x % 32;
+  for (int i = 0; i < 4; ++i) {
+    const int row = lane / 4 + i / 2 * 8, column = lane % 4 * 2 + i % 2;
+    double sum = d[i];
+    for (int k = 0; k < 16; ++k) {
+      const u32 left = all[row % 8 * 4 + k % 8 / 2][row / 8 + k / 8 * 2], right = all[column * 4 + k % 8 / 2][4 + k / 8];
+      sum += (double)widen(left >> k % 2 * 16) * widen(right >> k % 2 * 16);
+    }
+    d[i] = sum;
+  }
+}
+constexpr auto mma_fp16 = emulated_mma<from_fp16>, mma_bf16 = emulated_mma<from_bf16>;
+
+inline uint4 load_whole(const uint4* address) {
+  yield();
+  return *address;
+}
+inline void store_whole(uint4* address, uint4 v) {
+  *address = v;
+  ++machine.events;
+}
+
+inline void cluster_sync() { meet(machine.barrier, machine.blocks * machine.threads); }
+
+struct ByteBarrier {
+  int missing;
+  bool announced, parity;
+  void add(int bytes) {
+    ++machine.events;
+    if ((missing += bytes) == 0 && announced) *this = {0, false, !parity};
+  }
+};
+inline void barrier_init(u64* barrier) { *(ByteBarrier*)barrier = {}; }
+inline void barrier_expect(u64* barrier, int bytes) {
+  if (((ByteBarrier*)barrier)->announced) abort_kernel();
+  ((ByteBarrier*)barrier)->announced = true;
+  ((ByteBarrier*)barrier)->add(bytes);
+}
+inline void barrier_wait(u64* barrier, int parity) {
+  while (((ByteBarrier*)barrier)->parity == parity) yield();
+}
+inline void store_in_block(int rank, uint4* address, uint4 v, u64* barrier) {
+  if (rank < 0 || rank >= machine.blocks) abort_kernel();
+  const long shift = machine.team[rank].shared - machine.block->shared;
+  *(uint4*)((char*)address + shift) = v;
+  ((ByteBarrier*)((char*)barrier + shift))->add(-16);
+}
