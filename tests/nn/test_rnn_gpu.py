@@ -1,0 +1,126 @@
+"""LSTM and GRU with streams, CUDA graphs and sizes that the emulator cannot reach."""
+
+import copy
+
+import pytest
+import torch
+
+from fastrnn.nn import GRU, LSTM
+
+from .test_rnn import FP32, assert_same, call, cells, full_precision, original, random_state  # noqa: F401
+
+pytestmark = pytest.mark.gpu
+
+
+def make(kind, device="cuda", **options):
+    layer = kind(32, 200, 2, bidirectional=True, device=device, **options)
+    inputs = [torch.randn(30, 5, 32, device=device), *random_state(layer, 5)]
+    assert not layer.backend(inputs[0]).startswith("pytorch")
+    return layer, inputs
+
+
+def step(layer, inputs, **options):
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    results = call(layer, *leaves, **options)
+    grads = torch.autograd.grad(sum(y.square().sum() for y in results), [*leaves, *layer.parameters()])
+    return [*[y.detach() for y in results], *grads]
+
+
+def captured(function):
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        function()
+    with torch.cuda.graph(graph, stream=stream):
+        results = function()
+    return graph, results
+
+
+@cells
+@pytest.mark.parametrize("lengths", [None, [7, 30, 1, 30, 12]], ids=["dense", "packed"])
+def test_side_stream_and_default_device(kind, lengths):
+    layer, inputs = make(kind)
+    expected, stream = step(layer, inputs, lengths=lengths), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream), torch.device("cuda"):
+        torch.cuda._sleep(10**7)  # A launch on the wrong stream would run ahead of these copies.
+        actual = step(layer, [x.clone() for x in inputs], lengths=lengths)
+    stream.synchronize()
+    assert_same(actual, expected)
+
+
+def test_two_streams_at_once():
+    jobs, streams = [make(LSTM), make(GRU)], [torch.cuda.Stream(), torch.cuda.Stream()]
+    expected, actual = [step(*job) for job in jobs], []
+    torch.cuda.synchronize()
+    for _ in range(10):
+        for job, stream in zip(jobs, streams, strict=True):
+            with torch.cuda.stream(stream):
+                actual.append(step(*job))
+    torch.cuda.synchronize()
+    assert_same(actual, expected * 10)
+
+
+@cells
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_gpu_that_is_not_the_current_one(kind):
+    layer, inputs = make(kind, "cuda:1")
+    with torch.cuda.device(1):
+        expected = step(layer, inputs)
+    assert_same(step(layer, inputs), expected)
+
+
+@cells
+def test_cuda_graph_replays_on_new_inputs_and_weights(kind):
+    layer, inputs = make(kind)
+    graph, replayed = captured(lambda: step(layer, inputs))
+    for _ in range(3):
+        for tensor in *inputs, *layer.parameters():
+            tensor.detach().mul_(0.9)
+        graph.replay()
+        assert_same(replayed, step(layer, inputs))
+
+
+def test_cuda_graph_of_packed_input():
+    layer, (x, *_) = make(LSTM)
+    packed = torch.nn.utils.rnn.pack_padded_sequence(x, [7, 30, 1, 30, 12], enforce_sorted=False)
+    with torch.no_grad():
+        graph, replayed = captured(lambda: layer(packed)[1])
+        call(layer, x, lengths=[30, 2, 2, 9, 5])  # Other lengths must not reach the graph.
+        packed.data.mul_(0.5)
+        graph.replay()
+        assert_same(replayed, layer(packed)[1])
+
+
+def test_cuda_graph_draws_new_dropout_masks():
+    layer, inputs = make(GRU, dropout=0.5)
+    graph, (y, *_) = captured(lambda: step(layer, inputs))
+    graph.replay()
+    first = y.clone()
+    graph.replay()
+    assert not torch.equal(y, first)
+
+
+def test_compiled_into_cuda_graphs():
+    layer, inputs = make(LSTM)
+    torch.compiler.reset()
+    function = torch.compile(layer, fullgraph=True, mode="reduce-overhead")
+    for _ in range(4):
+        inputs = [torch.randn_like(x) for x in inputs]
+        assert_same(step(function, inputs), step(layer, inputs), FP32)
+
+
+@cells
+def test_very_long_sequence(kind):
+    layer, x = kind(4, 20, device="cuda"), torch.randn(65536, 1, 4, device="cuda")
+    # cuDNN refuses this length, so the reference runs on the CPU.
+    expected = step(copy.deepcopy(original(layer)).to("cpu", torch.float64), [x.cpu().double()])
+    assert_same([result.cpu() for result in step(layer, [x])], expected, 1e-4)
+
+
+@cells
+def test_mixed_devices_raise_what_torch_raises(kind):
+    layer, (x, *state) = make(kind)
+    for inputs in [x.cpu()], [x, *[part.cpu() for part in state]]:
+        with pytest.raises(RuntimeError, match="same device"):
+            call(layer, *inputs)
