@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.utils import parametrizations
-from torch.nn.utils.rnn import pack_padded_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
 
 from fastrnn.nn import GRU, LSTM, convert
@@ -65,7 +65,8 @@ def test_packing_inside_a_function_with_graph_breaks(cuda_kernel_device, enforce
     layer = GRU(I, H, 2, device=cuda_kernel_device)
 
     def step(x, lengths):
-        return call(layer, x, lengths=lengths, enforce_sorted=enforce_sorted)
+        y, h = layer(pack_padded_sequence(x, lengths, enforce_sorted=enforce_sorted))
+        return torch.compiler.disable(pad_packed_sequence)(y)[0], h  # PyTorch 2.11 fails to compile the padding.
 
     function = torch.compile(step, backend="aot_eager")
     for lengths in torch.tensor([4, 2, 1]), torch.tensor([3, 3]):
