@@ -76,7 +76,8 @@ def architecture(device: torch.device) -> int:
 
 def shared_bytes(device: torch.device) -> int:
     """The most that one block may have."""
-    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
+    properties: Any = torch.cuda.get_device_properties(device)
+    return int(properties.shared_memory_per_block_optin)
 
 
 @functools.cache

@@ -10,8 +10,8 @@ from .._nvrtc import Macros
 
 SOURCES = Path(__file__).with_name("cuda")
 VECTOR = 16
-# The fragments of W_hh that a thread can keep in registers without spilling, by the warps in its block.
-_HELD = {8: 40, 12: 20}
+# A thread's registers, by the warps in its block.
+_REGISTERS = {4: 255, 8: 255, 12: 168}
 
 
 def divide_up(a: int, b: int) -> int:
@@ -92,9 +92,18 @@ class Tiling:
             return divide_up(self.jobs, self.warps) * self.job_fragments
         return 2 * self.slices * (self.problem.gates * self.units // 16 * self.splits // self.warps)
 
-    @property
+    @functools.cached_property
     def in_registers(self) -> int:
-        return min(self.fragments, _HELD[self.warps])
+        """As many fragments as leave room for the rest of the kernel, which would otherwise spill."""
+        if self.backward:
+            sums = 8 * (self.problem.parts + 1) if self.problem.stored_bytes == 4 else 16
+        else:
+            tiles = self.fragments // self.slices // 2
+            sums = 4 * tiles * (2 if tiles < 4 or self.problem.parts == 2 else 1)
+        rest = 68 + sums + 8 * (self.problem.parts - 1) + (24 if self.exchange == "Mailbox" else 0)
+        room = (_REGISTERS[self.warps] - rest) // 4
+        # Loads from shared memory need registers to land in.
+        return self.fragments if self.fragments <= room else max(1, room - 5)
 
     @functools.cached_property
     def inbox_vectors(self) -> int:
@@ -145,7 +154,7 @@ class Tiling:
 def tilings(problem: Problem, backward: bool) -> Iterator[Tiling]:
     """Every tiling that the sources accept, whether or not a chip can hold it."""
     for units in range(16, min(128, problem.hidden + 15) + 1, 16):
-        for warps in _HELD:
+        for warps in _REGISTERS:
             for splits in range(1, warps + 1):
                 if backward:
                     even = units // 16 % splits == 0

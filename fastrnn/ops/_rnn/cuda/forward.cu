@@ -59,6 +59,7 @@ KERNEL(GATHER_WARPS * 32) gather(const GatherArguments a) {
 }
 
 DEVICE void multiply(const Thread& me, const Weights& w, const uint4* h, Shared& shared) {
+  constexpr bool TWO_CHAINS = M_TILES < 4;  // It takes four independent sums to hide an mma's latency.
   const int split = me.warp / M_WARPS;
   float first[M_TILES][4] = {}, second[M_TILES][4] = {};
 #pragma unroll
@@ -77,7 +78,7 @@ DEVICE void multiply(const Thread& me, const Weights& w, const uint4* h, Shared&
         mma(second[m], b, front);
       } else {
         mma(first[m], a, front);
-        mma(second[m], b, back);
+        mma(TWO_CHAINS ? second[m] : first[m], b, back);
       }
     }
   }
@@ -86,7 +87,8 @@ DEVICE void multiply(const Thread& me, const Weights& w, const uint4* h, Shared&
 #pragma unroll
     for (int n = 0; n < 2; ++n) {
       const auto total = [&](int j) {
-        return (first[m][j] + second[m][j] * (EXACT ? 1 / SECOND_PART_SCALE : 1.f)) * w.unscale;
+        const float rest = EXACT ? second[m][j] / SECOND_PART_SCALE : TWO_CHAINS ? second[m][j] : -0.f;
+        return (first[m][j] + rest) * w.unscale;
       };
       const int row = me.lane % 4 * 2 + n, at = (me.warp % M_WARPS * M_TILES + m) * 16 + me.lane / 4 * 2;
       if (row < me.batch.rows) *(float2*)&shared.products[split][row][at] = {total(n), total(n + 2)};
