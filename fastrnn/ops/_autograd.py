@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ._backend import on_device_of
 
@@ -60,9 +59,12 @@ def differentiable(
         return results
 
     def eager_backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        # once_differentiable would let a gradient penalty's own gradient vanish without a word.
+        if torch.is_grad_enabled():
+            raise RuntimeError(f"fastrnn's {name} has no second derivatives, which create_graph=True asks for")
         return gradients(run_backward, ctx, grads)
 
-    methods = {"forward": staticmethod(eager_forward), "backward": staticmethod(once_differentiable(eager_backward))}
+    methods = {"forward": staticmethod(eager_forward), "backward": staticmethod(eager_backward)}
     function: Any = type(name, (torch.autograd.Function,), methods)
 
     forward_op = _custom_op(name, arguments, run_forward, allocate)

@@ -59,6 +59,7 @@ inline auto share(const u32 (&mine)[6]) {
   meet(warp.barrier, 32);
   return all;
 }
+inline void __syncwarp() { share({}); }
 inline u32 warp_max(u32 x) {
   const auto all = share({x});
   for (int lane = 0; lane < 32; ++lane) x = max(x, all[lane][0]);

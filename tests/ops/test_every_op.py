@@ -61,6 +61,12 @@ def test_strided_inputs_and_a_stride_zero_gradient(device, make, restride):
     assert_same(step(op, [restride(x) for x in inputs]), step(op, inputs, torch.ones_like(op(*inputs))))
 
 
+def test_a_gradient_penalty_is_refused_rather_than_dropped(kernel_device, make):
+    op, (x, *others) = make(kernel_device, 5, 2)
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        torch.autograd.grad(op(x.requires_grad_(), *others).sum(), x, create_graph=True)
+
+
 def test_backward_twice_changes_nothing(device, make):
     op, inputs = make(device, 5, 2)
     leaves = [x.clone().requires_grad_() for x in inputs]

@@ -124,7 +124,8 @@ class Tiling:
         if self.backward:
             work = 2 * self.units // 16 * (parts * (80 if gates == 4 else 48) + 2)
         else:
-            work = self.most_rows * (self.own_vectors + self.splits * (gates * self.units // 4 + 1))
+            products = (2 if self.exchange == "Cluster" else 1) * self.splits * (gates * self.units // 4 + 1)
+            work = self.most_rows * (self.own_vectors + products)
         return VECTOR * (weights + inbox + work)
 
     @functools.cached_property

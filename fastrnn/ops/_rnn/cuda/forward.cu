@@ -26,11 +26,14 @@ struct alignas(16) State {
   Scale scale;  // of the h that was sent
 };
 
+using Products = float[SPLITS][ROWS][GATES * UNITS + 4];  // The 4 spreads a warp's stores over the banks.
+
 struct Shared {
   Weights::Shared weights;
   Exchange::Shared exchange;
   uint4 outbox[ROWS * OWN_VECTORS];
-  alignas(16) float products[SPLITS][ROWS][GATES * UNITS + 4];  // The 4 spreads a warp's stores over the banks.
+  // A cluster receives with no block-wide barrier, so quick warps fill one while slow ones still read the other.
+  alignas(16) Products products[CLUSTERED ? 2 : 1];
 };
 struct Tile {
   Exchange::Tile exchange;
@@ -58,7 +61,7 @@ KERNEL(GATHER_WARPS * 32) gather(const GatherArguments a) {
   });
 }
 
-DEVICE void multiply(const Thread& me, const Weights& w, const uint4* h, Shared& shared) {
+DEVICE void multiply(const Thread& me, const Weights& w, const uint4* h, Products& products) {
   constexpr bool TWO_CHAINS = M_TILES < 4;  // It takes four independent sums to hide an mma's latency.
   const int split = me.warp / M_WARPS;
   float first[M_TILES][4] = {}, second[M_TILES][4] = {};
@@ -91,11 +94,11 @@ DEVICE void multiply(const Thread& me, const Weights& w, const uint4* h, Shared&
         return (first[m][j] + rest) * w.unscale;
       };
       const int row = me.lane % 4 * 2 + n, at = (me.warp % M_WARPS * M_TILES + m) * 16 + me.lane / 4 * 2;
-      if (row < me.batch.rows) *(float2*)&shared.products[split][row][at] = {total(n), total(n + 2)};
+      if (row < me.batch.rows) *(float2*)&products[split][row][at] = {total(n), total(n + 2)};
     }
 }
 
-// Sends this block's h for the given turn.
+// Sends this warp's h for the given turn.
 DEVICE void publish(const Thread& me, Exchange& exchange, Shared& shared, Tile& tile, Turn turn, float h) {
   const int vector = me.local_unit / PER_VECTOR, element = me.local_unit % PER_VECTOR;
   if (me.has_row) {
@@ -109,16 +112,16 @@ DEVICE void publish(const Thread& me, Exchange& exchange, Shared& shared, Tile& 
   }
   if (BLOCKS == 1) return;
 
-  __syncthreads();
-  constexpr int PIECES = ROWS * OWN_VECTORS, MESSAGES = PIECES * (CLUSTERED ? BLOCKS : 1);
+  __syncwarp();
+  constexpr int PIECES = 32 / PER_VECTOR, RECEIVERS = CLUSTERED ? BLOCKS : 1;
+  const int piece = me.warp * PIECES + me.lane % PIECES, row = piece / OWN_VECTORS;
+  if (row >= me.batch.rows) return;
+  const uint4 v = shared.outbox[piece];
 #pragma unroll
-  for (int first = 0; first < MESSAGES; first += THREADS) {
-    const int i = first + me.id, piece = i % PIECES, row = piece / OWN_VECTORS;
-    // Each block starts with another receiver.
-    if (i < MESSAGES && row < me.batch.rows)
-      exchange.send(tile.exchange, turn, (me.rank + 1 + i / PIECES) % BLOCKS,
-                    Inbox::place(row, me.rank * OWN_VECTORS + piece % OWN_VECTORS), shared.outbox[piece]);
-  }
+  for (int first = 0; first < RECEIVERS; first += 32 / PIECES)
+    if (const int i = first + me.lane / PIECES; i < RECEIVERS)  // Each block starts with another receiver.
+      exchange.send(tile.exchange, turn, (me.rank + 1 + i) % BLOCKS,
+                    Inbox::place(row, me.rank * OWN_VECTORS + piece % OWN_VECTORS), v);
 }
 
 // The scale for any h that a step can produce from an h0 of at most `largest`.
@@ -188,8 +191,10 @@ TEAM_KERNEL recur(const Arguments a) {
   }
 
   const int steps = me.team_steps();
-  for (Turn turn{0, 0}; turn.step < steps; turn = turn.next(a.batch.tiles)) {
+  int filling = 0;
+  for (Turn turn{0, 0}; turn.step < steps; turn = turn.next(a.batch.tiles), filling ^= CLUSTERED) {
     Tile& tile = tiles[turn.tile];
+    Products& products = shared.products[filling];
     const Input in = coming;
     float z[4] = {bias[0], bias[1], bias[2], bias[3]};
     State old{};
@@ -200,7 +205,7 @@ TEAM_KERNEL recur(const Arguments a) {
       coming = fetch(me, a, turn.next(a.batch.tiles));
     }
 
-    multiply(me, w, exchange.receive(tile.exchange, turn), shared);
+    multiply(me, w, exchange.receive(tile.exchange, turn), products);
     __syncthreads();
 
     const bool running = turn.step < in.length;
@@ -208,9 +213,9 @@ TEAM_KERNEL recur(const Arguments a) {
     if (running) {
 #pragma unroll
       for (int g = 0; g < GATES; ++g) {
-        float from_h = shared.products[0][me.row][me.local_unit * GATES + g];
+        float from_h = products[0][me.row][me.local_unit * GATES + g];
 #pragma unroll
-        for (int s = 1; s < SPLITS; ++s) from_h += shared.products[s][me.row][me.local_unit * GATES + g];
+        for (int s = 1; s < SPLITS; ++s) from_h += products[s][me.row][me.local_unit * GATES + g];
         z[Cell::hidden_sum(g)] += from_h * old.scale.down();
       }
       state.h = old.h;
@@ -218,8 +223,6 @@ TEAM_KERNEL recur(const Arguments a) {
     }
     if (turn.step + 1 < steps)
       publish(me, exchange, shared, tile, {turn.step + 1, turn.tile}, state.h * state.scale.up());
-    else
-      __syncthreads();  // The next tile's products must wait for these to be read.
 
     if (running) {
       tile.states[me.id] = state;
