@@ -467,7 +467,9 @@ def replaced(state, change):
         pytest.param(lambda x, state: (x, replaced(state, lambda h: h[:, :1])), id="state batch"),
         pytest.param(lambda x, state: (x, replaced(state, lambda h: h[..., 1:])), id="state size"),
         pytest.param(lambda x, state: (x, replaced(state, lambda h: h.double())), id="state dtype"),
-        pytest.param(lambda x, state: (x, replaced(state, lambda h: h.to("meta"))), id="state device"),
+        pytest.param(
+            lambda x, state: (x, replaced(state, lambda h: h.to("cpu" if h.is_cuda else "meta"))), id="state device"
+        ),
         pytest.param(lambda x, state: (x, [state[0]] * 3), id="three states"),
     ],
 )

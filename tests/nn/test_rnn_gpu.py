@@ -1,7 +1,5 @@
 """LSTM and GRU with streams, CUDA graphs and sizes that the emulator cannot reach."""
 
-import copy
-
 import pytest
 import torch
 
@@ -108,14 +106,6 @@ def test_compiled_into_cuda_graphs():
     for _ in range(4):
         inputs = [torch.randn_like(x) for x in inputs]
         assert_same(step(function, inputs), step(layer, inputs), FP32)
-
-
-@cells
-def test_very_long_sequence(kind):
-    layer, x = kind(4, 20, device="cuda"), torch.randn(65536, 1, 4, device="cuda")
-    # cuDNN refuses this length, so the reference runs on the CPU.
-    expected = step(copy.deepcopy(original(layer)).to("cpu", torch.float64), [x.cpu().double()])
-    assert_same([result.cpu() for result in step(layer, [x])], expected, 1e-4)
 
 
 @cells

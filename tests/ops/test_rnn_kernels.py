@@ -234,9 +234,10 @@ def test_real_sizes(cell, hidden, batch, precision):
 
 
 @pytest.mark.gpu
-def test_a_very_long_sequence():
+@pytest.mark.parametrize("cell", CELLS)
+def test_a_very_long_sequence(cell):
     """The last steps equal a run of them alone from the state before, and the first get the same gradients."""
-    layer = Layer("cuda", "lstm", "fp32", hidden=200, steps=65536, batch=2)
+    layer = Layer("cuda", cell, "fp32", hidden=200, steps=65536, batch=2)
     whole, x, dy = layer.run(), layer.x, layer.cotangents[0]
     # These weights forget within 200 steps, so a window with that margin stands for the whole.
     for window, kept in (slice(-300, None), slice(200, None)), (slice(300), slice(100)):

@@ -10,6 +10,9 @@ from .chip import LARGEST_CLUSTER, Chip
 from .tiling import Problem, Tiling, divide_up, tilings
 
 _LARGEST_BATCH = 1 << 16
+_SHARING = 1.15
+# Nine in ten estimates are about this close. In doubt, cuDNN runs.
+_MARGIN = 1.17
 
 
 class Plan(NamedTuple):
@@ -17,19 +20,19 @@ class Plan(NamedTuple):
     rows: int  # sequences in a tile
     tiles: int  # in a team
     teams: int  # in each direction
-    cycles: float  # a step, estimated
+    step_ns: float  # estimated
 
 
 @functools.lru_cache(maxsize=4096)
 def best(chip: Chip, problem: Problem, backward: bool, batch: int, directions: int) -> Plan | None:
-    return min(plans(chip, problem, backward, batch, directions), key=lambda plan: plan.cycles, default=None)
+    return min(plans(chip, problem, backward, batch, directions), key=lambda plan: plan.step_ns, default=None)
 
 
 def plans(chip: Chip, problem: Problem, backward: bool, batch: int, directions: int) -> Iterator[Plan]:
     """The quickest deal for each tiling that the chip can run."""
     for tiling in _fitting(chip, problem, backward):
         if deals := list(_deals(chip, tiling, batch, directions)):
-            yield min(deals, key=lambda plan: plan.cycles)
+            yield min(deals, key=lambda plan: plan.step_ns)
 
 
 @functools.cache
@@ -40,8 +43,8 @@ def largest_batch(chip: Chip, problem: Problem, directions: int) -> int:
         forward, backward = (best(chip, problem, way, batch, directions) for way in (False, True))
         if forward is None or backward is None:
             return True
-        peer = costs.cudnn_step(problem, batch, directions, chip.multiprocessors)
-        return forward.cycles > peer or forward.cycles + backward.cycles > 2 * peer
+        peer = costs.cudnn_step(problem, batch, directions, chip.multiprocessors) / _MARGIN
+        return forward.step_ns > peer or forward.step_ns + backward.step_ns > 2 * peer
 
     bound = 1
     while bound <= _LARGEST_BATCH and not loses(bound):
@@ -69,11 +72,22 @@ def _deals(chip: Chip, tiling: Tiling, batch: int, directions: int) -> Iterator[
     """Teams beyond the resident ones wait for a later wave, which a cooperative launch does not allow."""
     resident = _resident_teams(chip, tiling)
     most_tiles = (chip.shared_bytes - tiling.shared_bytes) // tiling.tile_bytes
-    fewest_teams = divide_up(batch, most_tiles * tiling.most_rows)
-    first = divide_up(fewest_teams * directions, resident)
-    for waves in range(first, 2 if tiling.exchange == "Mailbox" else first + 2):
+    fewest, one_tile_each = (
+        divide_up(divide_up(batch, tiles * tiling.most_rows) * directions, resident) for tiles in (most_tiles, 1)
+    )
+    for waves in sorted({fewest, min(fewest + 1, one_tile_each), one_tile_each}):
+        if waves > 1 and tiling.exchange == "Mailbox":
+            return
         each = divide_up(batch, waves * resident // directions)
-        fewest_tiles = divide_up(each, tiling.most_rows)
-        for tiles in range(fewest_tiles, min(max(fewest_tiles, 2), most_tiles, each) + 1):
-            rows = divide_up(each, tiles)
-            yield Plan(tiling, rows, tiles, divide_up(batch, rows * tiles), waves * costs.step(tiling, rows, tiles))
+        tiles = divide_up(each, tiling.most_rows)
+        rows = divide_up(each, tiles)
+        teams = divide_up(batch, rows * tiles)
+        turns = turns_a_step(chip, tiling, tiles, teams * directions)
+        yield Plan(tiling, rows, tiles, teams, turns * costs.turn(tiling, rows))
+
+
+def turns_a_step(chip: Chip, tiling: Tiling, tiles: int, teams: int) -> float:
+    """The turns that follow one another on a multiprocessor. Two small blocks share one, at a small cost to each."""
+    waves = divide_up(teams, _resident_teams(chip, tiling))
+    small = tiling.warps == 4 and 2 * (tiling.shared_bytes + tiles * tiling.tile_bytes) <= chip.shared_bytes
+    return tiles * (_SHARING * divide_up(waves, 2) if small and waves > 1 else waves)

@@ -1,0 +1,93 @@
+"""The choice of path and of tiling, on chips that need not be here."""
+
+import importlib.util
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fastrnn.ops import _nvrtc, _rnn
+from fastrnn.ops._rnn import chip, costs, packing, plan
+from fastrnn.ops._rnn.tiling import SOURCES, Problem
+
+from ..helpers import ROOT
+
+H100 = chip.Chip(90, 132, 227 * 1024, (0, 132, 66, 39, 30, 22, 17, 15, 15, 9, *[7] * 7))
+A100 = chip.Chip(80, 108, 163 * 1024)
+RTX_3060 = chip.Chip(86, 28, 99 * 1024)
+CELLS, PRECISIONS = ["lstm", "gru"], ["fp16", "bf16", "tf32", "fp32"]
+
+
+@settings(max_examples=150)
+@given(
+    st.sampled_from([H100, A100, RTX_3060]),
+    st.builds(Problem, st.sampled_from(CELLS), st.sampled_from(PRECISIONS), st.integers(1, 2200)),
+    st.booleans(),
+    st.integers(1, 300) | st.integers(1, 30000),
+    st.integers(1, 2),
+)
+def test_every_plan_covers_the_batch_and_fits_the_chip(found, problem, backward, batch, directions):
+    plans = list(plan.plans(found, problem, backward, batch, directions))
+    assert plans or batch > plan.largest_batch(found, problem, directions)
+    for tiling, rows, tiles, teams, _ in plans:
+        assert (teams - 1) * tiles * rows < batch <= teams * tiles * rows
+        assert 1 <= rows <= tiling.most_rows
+        assert tiling.shared_bytes + tiles * tiling.tile_bytes <= found.shared_bytes
+        if tiling.exchange == "Mailbox":
+            assert teams * directions * tiling.blocks <= found.multiprocessors
+        if tiling.exchange == "Cluster":
+            assert found.clusters[tiling.blocks] > 0
+
+
+@pytest.mark.parametrize(
+    ("found", "dtype", "hidden", "batch", "label"),
+    [
+        (H100, torch.float16, 256, 16, "cuda (cluster)"),
+        (H100, torch.bfloat16, 1024, 32, "cuda (cooperative)"),
+        (H100, torch.float32, 256, 16, "cuda (cluster; tf32 as scaled fp16)"),
+        (A100, torch.float16, 256, 16, "cuda (cooperative)"),
+        (A100, torch.float16, 64, 16, "cuda (one block)"),
+        (H100, torch.float16, 2048, 32, "pytorch (cuDNN suits batches above 24 at this size)"),
+        (H100, torch.float16, 4096, 1, "pytorch (weights too large for the chip)"),
+        (RTX_3060, torch.float16, 2048, 1, "pytorch (weights too large for the chip)"),
+        (H100, torch.float64, 256, 16, "pytorch (float64)"),
+        ("NVRTC 12.1 is too old", torch.float16, 256, 16, "pytorch (NVRTC 12.1 is too old)"),
+    ],
+)
+def test_the_backend_names_the_path(monkeypatch, found, dtype, hidden, batch, label):
+    monkeypatch.setattr(chip, "describe", lambda device: found)
+    assert _rnn.backend("lstm", torch.device("cuda", 0), dtype, hidden, batch, 1) == (label.startswith("cuda"), label)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("found", [H100, A100], ids=["sm_90", "sm_80"])
+def test_every_kind_of_kernel_compiles(found, cell, precision):
+    """Sizes are compile-time constants, so one kernel stands for those that differ from it in nothing else."""
+    pytest.importorskip("cuda.bindings")
+    kinds = {}
+    for hidden in 1, 64, 200, 650, 1000, 2048:
+        for backward in False, True:
+            for each in plan.plans(found, Problem(cell, precision, hidden), backward, 7, 1):
+                tiling = each.tiling
+                kind = backward, tiling.exchange, tiling.fragments > tiling.in_registers
+                kinds[kind] = min(kinds.get(kind, each), each, key=lambda candidate: candidate.step_ns)
+    assert {kind[1] for kind in kinds} >= {"Local", "Mailbox"}
+    builds = [(each.tiling.source, each.tiling.macros(packed)) for each in kinds.values() for packed in (False, True)]
+    for source, macros in [*builds, (SOURCES / "upload.cu", packing.MACROS)]:
+        assert _nvrtc.cubin(source, macros, found.architecture).startswith(b"\x7fELF")
+
+
+def test_the_fit_recovers_the_prices_behind_its_timings(monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    spec = importlib.util.spec_from_file_location("fit_rnn_costs", ROOT / "scripts" / "fit_rnn_costs.py")
+    script = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(script)
+    cases = [
+        [(each, 3 * each.step_ns) for each in plan.plans(H100, problem, True, batch, 1)]
+        for problem, batch in script.CASES
+    ]
+    expected = {name: 3 * backward for name, (_, backward) in costs.PRICES.items()}
+    assert script.fit(H100, [case for case in cases if case]) == pytest.approx(expected)
