@@ -32,9 +32,16 @@ def choose_backend(device: torch.device, dtype: torch.dtype) -> Backend:
         return fallback(device.type)
     if not _HAS_TRITON:
         return fallback("triton is not installed")
-    if torch.version.hip or torch.cuda.get_device_properties(device).major < 8:
-        return fallback("the kernels need NVIDIA Ampere or newer")
+    if reason := unsupported_gpu(device):
+        return fallback(reason)
     return Backend(True, "triton")
+
+
+def unsupported_gpu(device: torch.device) -> str | None:
+    """Why no kernel of ours runs on this CUDA device."""
+    if torch.version.hip or torch.cuda.get_device_properties(device).major < 8:
+        return "the kernels need NVIDIA Ampere or newer"
+    return None
 
 
 @functools.cache

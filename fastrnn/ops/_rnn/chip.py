@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from .. import _driver, _nvrtc
+from .._backend import multiprocessors, unsupported_gpu
 from . import packing
 
 LARGEST_CLUSTER = 16
@@ -25,13 +26,10 @@ def describe(device: torch.device) -> Chip | str:
     if device.type != "cuda":
         return device.type
     architecture = _driver.architecture(device)
-    if torch.version.hip or architecture < 80:
-        return "the kernels need NVIDIA Ampere or newer"
-    if reason := _nvrtc.obstacle(architecture):
+    if reason := unsupported_gpu(device) or _nvrtc.obstacle(architecture):
         return reason
 
-    multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
-    chip = Chip(architecture, multiprocessors, _driver.shared_bytes(device))
+    chip = Chip(architecture, multiprocessors(device), _driver.shared_bytes(device))
     if architecture < 90:
         return chip
     # A cluster lies within one group of multiprocessors, and those groups differ from card to card.
@@ -39,4 +37,4 @@ def describe(device: torch.device) -> Chip | str:
         probe = packing.upload_kernel(device)
         sizes = range(2, LARGEST_CLUSTER + 1)
         counts = [probe.resident_clusters(size, packing.THREADS, chip.shared_bytes) for size in sizes]
-    return chip._replace(clusters=(0, multiprocessors, *counts))
+    return chip._replace(clusters=(0, chip.multiprocessors, *counts))
