@@ -1,5 +1,7 @@
 import copy
+import importlib.util
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,14 @@ TOLERANCE = {
     torch.bfloat16: 2.4e-2,
 }
 REAL_DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+def load_script(name, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())  # Scripts add the checkout to it.
+    spec = importlib.util.spec_from_file_location(name, ROOT / "scripts" / f"{name}.py")
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def widened(x):

@@ -1,4 +1,3 @@
-import importlib.util
 import math
 import subprocess
 import sys
@@ -7,7 +6,7 @@ import unicodedata
 import pytest
 import torch
 
-from .helpers import ROOT
+from .helpers import ROOT, load_script
 
 SCRIPT = ROOT / "scripts" / "train_charlm.py"
 SMALL = ["--steps", "40", "--seqLength", "12", "--miniBatch", "8", "--hiddenSize", "32", "--lr", "0.02"]
@@ -16,11 +15,8 @@ TEXT = "déjà vu\nall over again\n" * 20
 
 @pytest.fixture
 def script(monkeypatch):
-    monkeypatch.setattr(sys, "path", sys.path.copy())
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", True)  # 16-bit dtypes switch it off
-    spec = importlib.util.spec_from_file_location("train_charlm", SCRIPT)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    module = load_script("train_charlm", monkeypatch)
     with torch.backends.cudnn.flags(enabled=True):  # --dtype fp32 sets a global switch
         yield module
 

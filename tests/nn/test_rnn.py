@@ -11,65 +11,26 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
-from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves
 
 from fastrnn.nn import GRU, LSTM
 
-from ..helpers import TOLERANCE, assert_close, assert_matches
+from .rnn_helpers import (  # noqa: F401
+    FP32,
+    H,
+    I,
+    as_hx,
+    assert_like_torch,
+    assert_same,
+    call,
+    cells,
+    full_precision,
+    original,
+    random_state,
+)
 
-# The emulator compiles once for each hidden size, so nearly all tests share one.
-I, H = 3, 20  # noqa: E741
-# For comparing two fp32 results. One may be cuDNN's, which is about 1e-5 off at small sizes.
-FP32 = 5e-5 if torch.cuda.is_available() else TOLERANCE[torch.float32]
 # LSTM(1, 1) with weights 0.5 and no biases, on three ones.
 KNOWN_Y = [0.1742697187, 0.3090589306, 0.4071906551]
-
-cells = pytest.mark.parametrize("kind", [LSTM, GRU])
-
-
-@pytest.fixture(autouse=True)
-def full_precision(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
-
-
-def original(layer):
-    """torch.nn's layer on the same parameters."""
-    twin = copy.copy(layer)
-    twin.__class__ = nn.LSTM if layer.mode == "LSTM" else nn.GRU
-    return twin
-
-
-def random_state(layer, *batch):
-    rows, like = layer.num_layers * (1 + layer.bidirectional), layer.weight_ih_l0
-    widths = [layer.proj_size or layer.hidden_size, layer.hidden_size][: 2 if layer.mode == "LSTM" else 1]
-    return [torch.randn(rows, *batch, width).to(like) for width in widths]
-
-
-def as_hx(state):
-    return None if not state else state[0] if len(state) == 1 else tuple(state)
-
-
-def call(layer, x, *state, lengths=None, enforce_sorted=False):
-    """[y, *final state], with y padded again if `lengths` packs x."""
-    if lengths is None:
-        return tree_leaves(layer(x, as_hx(state)))
-    y, final = layer(pack_padded_sequence(x, lengths, enforce_sorted=enforce_sorted), as_hx(state))
-    return [pad_packed_sequence(y)[0], *tree_leaves(final)]
-
-
-def assert_like_torch(layer, *inputs, use=call, **options):
-    assert_matches(
-        lambda m, *given: use(m, *given, **options),
-        lambda m, *given: use(original(m), *given, **options),
-        *inputs,
-        module=layer,
-    )
-
-
-def assert_same(actual, expected, tolerance=0):
-    for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
-        assert_close(ours, theirs, tolerance)
 
 
 def known_layer(device, **options):
@@ -385,137 +346,3 @@ def test_changed_weights_are_used(rnn_device, change):
         results.append([y, torch.autograd.grad(y.sum(), [raw, *layer.parameters()], materialize_grads=True)])
     assert_same(*results, FP32)
     assert not torch.allclose(results[0][0], before)
-
-
-@cells
-def test_backend_names_the_kernels_and_they_run(cuda_kernel_device, kind, monkeypatch):
-    layer, x = kind(I, H, device=cuda_kernel_device), torch.randn(3, 2, I, device=cuda_kernel_device)
-    monkeypatch.setattr(kind, "_pytorch_forward", None)
-    for input in x, pack_padded_sequence(x, [1, 3], enforce_sorted=False):
-        assert layer.backend(input).startswith("cuda (")
-        assert_same(layer(input)[1], original(layer)(input)[1], FP32)
-
-
-class Tagged(torch.Tensor):
-    pass
-
-
-@pytest.mark.filterwarnings("ignore:LSTM with projections")
-@pytest.mark.parametrize(
-    ("options", "prepare", "reason"),
-    [
-        ({"proj_size": 4}, lambda x: x, "proj_size"),
-        ({"dtype": torch.float64}, lambda x: x.double(), "float64"),
-        ({}, lambda x: x[:, :0], "empty input"),
-        ({}, lambda x: x.as_subclass(Tagged), "irregular input"),
-    ],
-)
-def test_backend_says_why_pytorch_runs(cuda_kernel_device, options, prepare, reason):
-    layer = LSTM(I, H, device=cuda_kernel_device, **options)
-    x = prepare(torch.randn(3, 2, I, device=cuda_kernel_device))
-    assert layer.backend(x) == f"pytorch ({reason})"
-    assert_same(layer(x), original(layer)(x))
-
-
-def test_backend_on_cpu():
-    assert LSTM(I, H).backend(torch.ones(3, 2, I)) == "pytorch (cpu)"
-
-
-@cells
-def test_second_derivatives_need_cudnn_off(cuda_kernel_device, kind, monkeypatch):
-    layer = kind(I, H, device=cuda_kernel_device)
-    x = torch.randn(3, 2, I, device=cuda_kernel_device, requires_grad=True)
-
-    def penalty_gradient(layer):
-        (first,) = torch.autograd.grad(layer(x)[0].sum(), x, create_graph=True)
-        return torch.autograd.grad(first.square().sum(), layer.weight_ih_l0)
-
-    with pytest.raises(RuntimeError):
-        penalty_gradient(layer)
-    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
-    assert layer.backend(x) == "pytorch (cuDNN is switched off)"
-    assert_same(penalty_gradient(layer), penalty_gradient(original(layer)))
-
-
-def test_function_transforms_run_through_pytorch(cuda_kernel_device, monkeypatch):
-    layer, x = GRU(I, H, device=cuda_kernel_device), torch.randn(3, 2, I, device=cuda_kernel_device)
-    labels = []
-    torch.func.grad(lambda x: labels.append(layer.backend(x)) or x.sum())(x)
-    assert labels == ["pytorch (inside a torch.func transform)"]
-    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # cuDNN does not support them either.
-    assert_same(*[torch.func.grad(lambda x, m=m: m(x)[0].sum())(x) for m in (layer, original(layer))])
-
-
-def replaced(state, change):
-    return [*state[:-1], change(state[-1])]
-
-
-@cells
-@pytest.mark.parametrize(
-    "spoil",
-    [
-        pytest.param(lambda x, state: (x[0, 0], []), id="1-D input"),
-        pytest.param(lambda x, state: (x[None], []), id="4-D input"),
-        pytest.param(lambda x, state: (x[..., 1:], []), id="input size"),
-        pytest.param(lambda x, state: (x[:0], []), id="no steps"),
-        pytest.param(lambda x, state: (x.long(), []), id="integer input"),
-        pytest.param(lambda x, state: (x.half(), []), id="input dtype"),
-        pytest.param(lambda x, state: (x.tolist(), []), id="list input"),
-        pytest.param(lambda x, state: (x[:, 0], state), id="unbatched input"),
-        pytest.param(lambda x, state: (x, replaced(state, lambda h: h[0])), id="unbatched state"),
-        pytest.param(lambda x, state: (x, replaced(state, lambda h: h[:1])), id="state layers"),
-        pytest.param(lambda x, state: (x, replaced(state, lambda h: h[:, :1])), id="state batch"),
-        pytest.param(lambda x, state: (x, replaced(state, lambda h: h[..., 1:])), id="state size"),
-        pytest.param(lambda x, state: (x, replaced(state, lambda h: h.double())), id="state dtype"),
-        pytest.param(
-            lambda x, state: (x, replaced(state, lambda h: h.to("cpu" if h.is_cuda else "meta"))), id="state device"
-        ),
-        pytest.param(lambda x, state: (x, [state[0]] * 3), id="three states"),
-    ],
-)
-def test_bad_arguments_raise_what_torch_raises(rnn_device, kind, spoil):
-    layer = kind(I, H, 2, device=rnn_device)
-    x, state = spoil(torch.randn(3, 2, I, device=rnn_device), random_state(layer, 2))
-    errors = []
-    for module in layer, original(layer):
-        with pytest.raises((RuntimeError, ValueError, AttributeError)) as caught:
-            module(x, as_hx(state))
-        errors.append((caught.type, str(caught.value)))
-    assert errors[0] == errors[1]
-
-
-def test_a_misshapen_weight_never_reaches_the_kernels(cuda_kernel_device):
-    layer, x = LSTM(I, H, device=cuda_kernel_device), torch.randn(3, 2, I, device=cuda_kernel_device)
-    layer.weight_hh_l0 = nn.Parameter(layer.weight_hh_l0[1:])
-    assert layer.backend(x) == "pytorch (irregular weights)"
-
-
-@pytest.mark.parametrize(
-    ("fields", "reason"),
-    [
-        (lambda p: {"batch_sizes": p.batch_sizes.int()}, "batch_sizes"),
-        (lambda p: {"sorted_indices": p.sorted_indices.int()}, "sorted_indices"),
-        (lambda p: {"sorted_indices": None}, "sorted_indices"),
-        (lambda p: {"sorted_indices": p.sorted_indices[:1]}, "packing"),
-    ],
-)
-def test_odd_packing_never_reaches_the_kernels(cuda_kernel_device, fields, reason):
-    packed = pack_padded_sequence(torch.ones(3, 2, I, device=cuda_kernel_device), [1, 3], enforce_sorted=False)
-    layer = GRU(I, H, device=cuda_kernel_device)
-    assert layer.backend(packed._replace(**fields(packed))) == f"pytorch (irregular {reason})"
-
-
-@pytest.mark.parametrize("batch_sizes", [[2, 2, 1], [2, 1], [1, 3], [3, 2, -1]], ids=str)
-def test_batch_sizes_that_do_not_describe_the_data(cuda_kernel_device, batch_sizes):
-    packed = PackedSequence(torch.ones(4, I, device=cuda_kernel_device), torch.tensor(batch_sizes))
-    with pytest.raises((RuntimeError, ValueError), match="batch_sizes"):
-        GRU(I, H, device=cuda_kernel_device)(packed)
-
-
-@pytest.mark.parametrize(
-    ("kind", "options"),
-    [(GRU, {"proj_size": 2}), (LSTM, {"proj_size": H}), (LSTM, {"dropout": 2}), (GRU, {"num_layers": 0})],
-)
-def test_bad_constructor_arguments(kind, options):
-    with pytest.raises(ValueError, match=next(iter(options))):
-        kind(I, H, **options)

@@ -5,7 +5,7 @@ import torch
 
 from fastrnn.nn import GRU, LSTM
 
-from .test_rnn import FP32, assert_same, call, cells, full_precision, original, random_state  # noqa: F401
+from .rnn_helpers import FP32, assert_same, call, cells, full_precision, original, random_state  # noqa: F401
 
 pytestmark = pytest.mark.gpu
 

@@ -1,8 +1,5 @@
 """The choice of path and of tiling, on chips that need not be here."""
 
-import importlib.util
-import sys
-
 import pytest
 import torch
 from hypothesis import given, settings
@@ -12,7 +9,7 @@ from fastrnn.ops import _nvrtc, _rnn
 from fastrnn.ops._rnn import chip, costs, packing, plan
 from fastrnn.ops._rnn.tiling import SOURCES, Problem
 
-from ..helpers import ROOT
+from ..helpers import load_script
 
 H100 = chip.Chip(90, 132, 227 * 1024, (0, 132, 66, 39, 30, 22, 17, 15, 15, 9, *[7] * 7))
 A100 = chip.Chip(80, 108, 163 * 1024)
@@ -81,10 +78,7 @@ def test_every_kind_of_kernel_compiles(found, cell, precision):
 
 
 def test_the_fit_recovers_the_prices_behind_its_timings(monkeypatch):
-    monkeypatch.setattr(sys, "path", sys.path.copy())
-    spec = importlib.util.spec_from_file_location("fit_rnn_costs", ROOT / "scripts" / "fit_rnn_costs.py")
-    script = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(script)
+    script = load_script("fit_rnn_costs", monkeypatch)
     cases = [
         [(each, 3 * each.step_ns) for each in plan.plans(H100, problem, True, batch, 1)]
         for problem, batch in script.CASES
