@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence, pad_sequence
+from torch.nn.utils.rnn import pad_sequence
 
 from ..nn import LSTM
 from . import lstm
@@ -15,6 +15,7 @@ from ._case import Case
 from ._compilers import scripted, with_graph_for
 from ._family import Layout, Tensors
 from ._lstm_loops import State, each_sequence
+from ._packing import pack, pad
 
 
 def varlen_lstm_inputs(
@@ -70,12 +71,13 @@ class _Packing:
     layer: nn.RNNBase
 
     def __call__(self, sequences: list[Tensor], state: State) -> tuple[Tensor, State]:
-        packed, final = self.layer(pack_sequence(sequences, enforce_sorted=False), state)
-        return pad_packed_sequence(packed)[0], final
+        packed, places = pack(sequences)
+        y, final = self.layer(packed, state)
+        return pad(y.data, places, packed.batch_sizes.shape[0], len(sequences)), final
 
     def backend(self, sequences: list[Tensor], state: State) -> str:
         assert isinstance(self.layer, LSTM)
-        return self.layer.backend(pack_sequence(sequences, enforce_sorted=False), state)
+        return self.layer.backend(pack(sequences)[0], state)
 
 
 def _packed_bundle(kind: type[nn.RNNBase], case: Case) -> ModelDef:
