@@ -24,7 +24,9 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 @pytest.fixture(autouse=True, scope="session")
 def kernel_cache(tmp_path_factory):
     """Keeps the tests' hundreds of kernels out of the user's cache."""
-    os.environ.setdefault("FASTRNN_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+    own = tmp_path_factory.getbasetemp()
+    of_run = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    os.environ.setdefault("FASTRNN_CACHE_DIR", str(of_run / "kernels"))
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,8 @@ and raises its own errors.
 """
 
 import warnings
-from typing import Any, ClassVar, NamedTuple, overload
+from collections.abc import Sequence
+from typing import Any, ClassVar, overload
 
 import torch
 from torch import Tensor, nn
@@ -19,17 +20,8 @@ from . import _rnn_opaque
 _PLAIN = Tensor, nn.Parameter
 _AUTOCAST_DTYPES = torch.float32, torch.float16, torch.bfloat16
 _BATCH_UNKNOWN = Backend(False, "chosen at run time (the compiler cannot see the batch size)")
-
-
-class _Call(NamedTuple):
-    """Arguments that agree with one another and with the layer."""
-
-    x: Tensor
-    state: tuple[Tensor, ...] | None
-    weights: list[Tensor]
-    batch_sizes: Tensor | None
-    order: Tensor | None
-    autocast: torch.dtype | None
+# Arguments that agree with one another and with the layer: x, state, weights, batch_sizes, order and autocast's dtype.
+_Call = tuple[Tensor, tuple[Tensor, ...] | None, list[Tensor], Tensor | None, Tensor | None, torch.dtype | None]
 
 
 # torch.compile refuses subclasses of nn.LSTM and nn.GRU, so these borrow methods instead of inheriting them.
@@ -81,7 +73,7 @@ class _Recurrent(nn.RNNBase):
             # The compiler sees shapes, not values. The operation compares them with batch_sizes when it runs.
             batch = order.shape[0] if order is not None else None if state is None else state[0].shape[-2]
         else:
-            batch = int(batch_sizes[0])
+            batch = batch_sizes.tolist()[0]
             if batch < 1 or (order is not None and order.shape[0] != batch):
                 return fallback("irregular packing"), None
 
@@ -102,18 +94,24 @@ class _Recurrent(nn.RNNBase):
         if state is not None:
             rows = self.num_layers * directions
             leading = (rows,) if x.ndim == 2 and batch_sizes is None else (rows, batch)
-            for part, width in zip(state, (self.proj_size or self.hidden_size, self.hidden_size), strict=False):
-                if not _fits(part, (*leading, width), dtypes, device):
-                    return fallback("irregular hx"), None
-        # By name, since `_flat_weights` misses parametrisations and functional_call.
-        weights: list[Any] = [getattr(self, name, None) for name in self._flat_weights_names]
-        shapes = self._weight_shapes()
-        if len(weights) != len(shapes):
+            widths = (*leading, self.proj_size or self.hidden_size), (*leading, self.hidden_size)
+            if not _fit(state, widths[: len(state)], dtypes, device):
+                return fallback("irregular hx"), None
+        weights = self._current_weights(compiling)
+        if not _fit(weights, self._weight_shapes(), dtypes, device):
             return fallback("irregular weights"), None
-        for weight, shape in zip(weights, shapes, strict=True):
-            if not _fits(weight, shape, dtypes, device):
-                return fallback("irregular weights"), None
-        return backend, _Call(x, None if state is None else tuple(state), weights, batch_sizes, order, autocast)
+        return backend, (x, None if state is None else tuple(state), weights, batch_sizes, order, autocast)
+
+    def _current_weights(self, compiling: bool) -> list[Any]:
+        """By name, since `_flat_weights` misses parametrisations and functional_call."""
+        names = self._flat_weights_names
+        if not compiling:
+            # A module is slow to find its parameters.
+            parameters, attributes = self._parameters, vars(self)
+            weights = [parameters[name] for name in names if name in parameters and name not in attributes]
+            if len(weights) == len(names):
+                return weights
+        return [getattr(self, name, None) for name in names]
 
     def _is_state(self, state: object) -> bool:
         if not isinstance(state, (tuple, list)) or len(state) != (2 if self._cell == "lstm" else 1):
@@ -161,9 +159,10 @@ class _Recurrent(nn.RNNBase):
         layer = _rnn.layer if backend.kernels else _rnn_opaque.layer
         layers, directions = self.num_layers, 2 if self.bidirectional else 1
         count = len(weights) // (layers * directions)
-        groups = [weights[start : start + count] for start in range(0, len(weights), count)]
         if layers == 1:
+            groups = [weights[:count], weights[count:]] if directions == 2 else [weights]
             return layer(self._cell, x, state, groups, batch_sizes, order)
+        groups = [weights[start : start + count] for start in range(0, len(weights), count)]
 
         # One split has one node in backward, where each slice would fill a whole gradient with zeros.
         splits = None if state is None else [part.split(directions) for part in state]
@@ -260,5 +259,12 @@ def _is_order(order: Any, inverse: Any, device: torch.device) -> bool:
     return _is_index(order) and order.device == device
 
 
-def _fits(tensor: Any, shape: tuple[int | None, ...], dtypes: tuple[torch.dtype, ...], device: torch.device) -> bool:
-    return type(tensor) in _PLAIN and tensor.shape == shape and tensor.dtype in dtypes and tensor.device == device
+def _fit(tensors: Sequence[Any], shapes: Sequence[Any], dtypes: tuple[torch.dtype, ...], device: torch.device) -> bool:
+    if len(tensors) != len(shapes):
+        return False
+    for index, tensor in enumerate(tensors):
+        if type(tensor) not in _PLAIN or tensor.shape != shapes[index]:
+            return False
+        if tensor.dtype not in dtypes or tensor.device != device:
+            return False
+    return True

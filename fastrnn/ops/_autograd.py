@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-
-from ._backend import on_device_of
+from torch.autograd import forward_ad
 
 Launcher = Callable[..., list[Tensor]]
 Keep = Callable[[Sequence[Any], Sequence[Tensor]], Sequence[Any]]
@@ -29,12 +28,10 @@ def differentiable(
     tensor_count = arguments.count("Tensor")
 
     def run_forward(*args: Any) -> list[Tensor]:
-        with on_device_of(args[0]):
-            return forward(*args)
+        return _on_device(args[0], forward, args)
 
-    def run_backward(grads: list[Tensor | None], results: list[Tensor], *args: Any) -> list[Tensor]:
-        with on_device_of(args[0]):
-            return backward(grads, results, *args)
+    def run_backward(*args: Any) -> list[Tensor]:
+        return _on_device(args[2], backward, args)
 
     def allocate_grads(grads: list[Tensor | None], results: list[Tensor], *args: Any) -> list[Tensor]:
         return [arg.new_empty(arg.shape) for arg in args if _has_gradient(arg)]
@@ -42,21 +39,27 @@ def differentiable(
     def save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
         ctx.save_for_backward(*keep(inputs[:tensor_count], output))
         ctx.constants = inputs[tensor_count:]
-        ctx.mark_non_differentiable(*output[outputs:])
         ctx.set_materialize_grads(False)
 
+    def save_for_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        save(ctx, inputs, output)
+        ctx.mark_non_differentiable(*output[outputs:])
+
     def gradients(launch: Launcher, ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        args = (*saved[:tensor_count], *ctx.constants)
-        if all(grad is None for grad in grads):
-            return (None,) * len(args)
-        found = iter(launch(list(grads[:outputs]), list(saved[tensor_count:]), *args))
-        return tuple(next(found) if _has_gradient(arg) else None for arg in args)
+        saved, constants = ctx.saved_tensors, ctx.constants
+        tensors = saved[:tensor_count]
+        found: list[Tensor | None] = [None] * (tensor_count + len(constants))
+        if any([grad is not None for grad in grads]):  # noqa: C419
+            places = [place for place, tensor in enumerate(tensors) if tensor is not None and _has_gradient(tensor)]
+            computed = launch(list(grads[:outputs]), list(saved[tensor_count:]), *tensors, *constants)
+            for place, gradient in zip(places, computed, strict=True):
+                found[place] = gradient
+        return tuple(found)
 
     def eager_forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
-        results = tuple(run_forward(*args))
+        results = _on_device(args[0], forward, args)
         save(ctx, args, results)
-        return results
+        return tuple(results[:outputs])
 
     def eager_backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         # once_differentiable would let a gradient penalty's own gradient vanish without a word.
@@ -71,13 +74,35 @@ def differentiable(
     backward_op = _custom_op(
         f"{name}_backward", f"Tensor?[] grads, Tensor[] results, {arguments}", run_backward, allocate_grads
     )
-    forward_op.register_autograd(lambda ctx, grads: gradients(backward_op, ctx, grads), setup_context=save)
+    forward_op.register_autograd(lambda ctx, grads: gradients(backward_op, ctx, grads), setup_context=save_for_op)
 
     def call(*args: Any) -> Sequence[Tensor]:
-        results: Sequence[Tensor] = forward_op(*args) if torch.compiler.is_compiling() else function.apply(*args)
+        results: Sequence[Tensor]
+        if torch.compiler.is_compiling():
+            results = forward_op(*args)
+        else:
+            results = function.apply(*args) if _is_watched() else _on_device(args[0], forward, args)
         return results[:outputs]
 
     return call
+
+
+def _is_watched() -> bool:
+    """Whether anything records calls, and so needs the Function to serve it or to refuse it."""
+    return (
+        torch.is_grad_enabled()
+        or forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def _on_device(tensor: Tensor, launch: Launcher, args: Sequence[Any]) -> list[Tensor]:
+    """Kernels launch on the current device, which need not be the tensor's."""
+    if not tensor.is_cuda or tensor.get_device() == torch._C._cuda_getDevice():
+        return launch(*args)
+    with torch.cuda.device(tensor.device):
+        return launch(*args)
 
 
 def _has_gradient(arg: object) -> bool:

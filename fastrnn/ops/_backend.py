@@ -1,13 +1,11 @@
 """Whether the Triton kernels can take a tensor, and the facts about its device that size their grids."""
 
-import contextlib
 import functools
 import importlib.util
 import os
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 
@@ -49,8 +47,3 @@ def multiprocessors(device: torch.device) -> int:
     if device.type != "cuda":
         return 2  # The interpreter runs one program at a time, so small grids suit it.
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
-
-
-def on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
-    """Triton launches on the current device, which need not be the tensor's."""
-    return torch.cuda.device(tensor.device.index) if tensor.is_cuda else contextlib.nullcontext()

@@ -9,6 +9,8 @@ import torch
 
 from . import _nvrtc
 
+_Pointer = ctypes.c_void_p
+
 
 class Kernel:
     """A kernel that takes one structure by value. Its device must be the current one when it is used."""
@@ -16,29 +18,31 @@ class Kernel:
     def __init__(self, source: Path, macros: _nvrtc.Macros, name: str, device: torch.device) -> None:
         from cuda.bindings import driver
 
-        self._driver, self._index, self._name = driver, device.index, f"{source.name}:{name}"
-        self._bind_context()
+        self._driver, self._name, self._library = driver, f"{source.name}:{name}", _library()
+        current_stream(device)
         module = _module(source, macros, device)
         self._function = self._checked(driver.cuModuleGetFunction(module, name.encode()))
+        self._address = _Pointer(int(self._function))
         self._allow("MAX_DYNAMIC_SHARED_SIZE_BYTES", shared_bytes(device))
         if architecture(device) >= 90:
             self._allow("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
 
     def launch(
-        self, arguments: ctypes.Structure, blocks: int, threads: int, shared: int = 0, cooperative: bool = False
+        self, stream: _Pointer, arguments: bytes, blocks: int, threads: int, shared: int = 0, cooperative: bool = False
     ) -> None:
         """A cooperative launch starts only when all of its blocks can run at once."""
-        self._bind_context()
-        stream = torch._C._cuda_getCurrentRawStream(self._index)
-        shape = self._function, blocks, 1, 1, threads, 1, 1, shared, stream, ((arguments,), (None,))
-        if cooperative:
-            self._checked(self._driver.cuLaunchCooperativeKernel(*shape))
-        else:
-            self._checked(self._driver.cuLaunchKernel(*shape, 0))
+        shape = self._address, blocks, 1, 1, threads, 1, 1, shared, stream, ctypes.byref(ctypes.c_char_p(arguments))
+        library = self._library
+        if status := library.cuLaunchCooperativeKernel(*shape) if cooperative else library.cuLaunchKernel(*shape, None):
+            self._checked((self._driver.CUresult(status),))
+
+    def registers(self) -> int:
+        """That each thread starts with."""
+        key = self._driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NUM_REGS
+        return int(self._checked(self._driver.cuFuncGetAttribute(key, self._function)))
 
     def resident_clusters(self, size: int, threads: int, shared: int) -> int:
         """How many clusters of `size` blocks run at once; 0 if the device refuses that size."""
-        self._bind_context()
         attribute = self._driver.CUlaunchAttribute()
         attribute.id = self._driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
         dimensions = attribute.value.clusterDim
@@ -54,12 +58,6 @@ class Kernel:
         key = getattr(self._driver.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{attribute}")
         self._checked(self._driver.cuFuncSetAttribute(self._function, key, value))
 
-    def _bind_context(self) -> None:
-        """A thread that has made no CUDA call yet, such as autograd's, has no context."""
-        if not int(self._checked(self._driver.cuCtxGetCurrent())):
-            context = self._checked(self._driver.cuDevicePrimaryCtxRetain(self._index))
-            self._checked(self._driver.cuCtxSetCurrent(context))
-
     def _checked(self, result: tuple[Any, ...]) -> Any:
         return _checked(result, self._name)
 
@@ -67,6 +65,18 @@ class Kernel:
 @functools.cache
 def kernel(source: Path, macros: _nvrtc.Macros, name: str, device: torch.device) -> Kernel:
     return Kernel(source, macros, name, device)
+
+
+def current_stream(device: torch.device) -> _Pointer:
+    """Also binds the device's context, which a thread that has made no CUDA call yet, such as autograd's, lacks."""
+    context = _Pointer()
+    _library().cuCtxGetCurrent(ctypes.byref(context))
+    if not context:
+        from cuda.bindings import driver
+
+        primary = _checked(driver.cuDevicePrimaryCtxRetain(device.index), str(device))
+        _checked(driver.cuCtxSetCurrent(primary), str(device))
+    return _Pointer(torch._C._cuda_getCurrentRawStream(device.index))
 
 
 def architecture(device: torch.device) -> int:
@@ -78,6 +88,12 @@ def shared_bytes(device: torch.device) -> int:
     """The most that one block may have."""
     properties: Any = torch.cuda.get_device_properties(device)
     return int(properties.shared_memory_per_block_optin)
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    """For the calls that every launch makes, which take more host time through the bindings."""
+    return ctypes.CDLL("libcuda.so.1")
 
 
 @functools.cache

@@ -31,7 +31,8 @@ def obstacle(architecture: int) -> str | None:
 
 def cubin(source: Path, macros: Macros, architecture: int) -> bytes:
     """`source` may include the .cuh files beside it."""
-    options = [f"-arch=sm_{architecture}", "-std=c++17", "-default-device"]
+    # The "a" allows the instructions that Hopper alone has.
+    options = [f"-arch=sm_{architecture}{'a' if architecture == 90 else ''}", "-std=c++17", "-default-device"]
     options += [f"-D{name}={value}" for name, value in macros]
     text, headers = source.read_bytes(), {path.name: path.read_bytes() for path in sorted(source.parent.glob("*.cuh"))}
     key = hashlib.sha256(repr((_version(), options, text, headers)).encode()).hexdigest()

@@ -9,7 +9,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from fastrnn.ops import _driver
+import torch
+
+from fastrnn.ops import _cublas, _driver
 from fastrnn.ops._rnn import chip, costs
 from fastrnn.ops._rnn.tiling import divide_up
 
@@ -23,6 +25,8 @@ FLAGS = ["-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", 
 
 def install(monkeypatch):
     monkeypatch.setattr(_driver, "kernel", Kernel)
+    monkeypatch.setattr(_driver, "current_stream", lambda device: 0)
+    monkeypatch.setattr(_cublas, "Product", lambda *problem: functools.partial(multiply, *problem))
     monkeypatch.setattr(chip, "describe", describe)
     monkeypatch.setattr(costs, "cudnn_step", lambda *_: float("inf"))
 
@@ -31,17 +35,35 @@ def describe(device):
     return CHIP if device.type == "cpu" else device.type
 
 
+def multiply(precision, form, shape, strides, *addresses, add=False):
+    (m, n, k), (left, right, out) = shape, zip(addresses, strides, strict=True)
+    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(precision, torch.float32)
+
+    def view(matrix, rows, columns, stored="N"):
+        if stored == "T":
+            return view(matrix, columns, rows).t()
+        address, stride = matrix
+        memory = (ctypes.c_char * (((rows - 1) * stride + columns) * dtype.itemsize)).from_address(address)
+        return torch.frombuffer(memory, dtype=dtype).as_strided((rows, columns), (stride, 1))
+
+    product = view(left, m, k, form[0]).double() @ view(right, k, n, form[1]).double()
+    view(out, m, n).copy_(view(out, m, n) + product if add else product)
+
+
 class Kernel:
     def __init__(self, source, macros, name, device):
         self.name, self.function = name, getattr(_library(source, macros), f"launch_{name}")
         values = dict(macros)
         self.team = divide_up(values["HIDDEN"], values["UNITS"]) if name == "recur" else 1
         self.polls = name == "recur" and values["EXCHANGE"] == "Mailbox"
+        self.warps = values.get("WARPS", 0) + values.get("CELL_WARPS", 0)
 
-    def launch(self, arguments, blocks, threads, shared=0, cooperative=False):
+    def registers(self):
+        return 2048 // self.warps // 8 * 8
+
+    def launch(self, stream, arguments, blocks, threads, shared=0, cooperative=False):
         assert cooperative == self.polls and blocks % self.team == 0
-        size = ctypes.sizeof(arguments)
-        if fault := FAULTS[self.function(ctypes.byref(arguments), size, blocks, threads, shared, self.team)]:
+        if fault := FAULTS[self.function(arguments, len(arguments), blocks, threads, shared, self.team)]:
             raise RuntimeError(f"{self.name} {fault}")
 
 

@@ -21,7 +21,7 @@ template <class T> T min(T a, T b) { return a < b ? a : b; }
 template <class T> T max(T a, T b) { return a > b ? a : b; }
 inline float __uint_as_float(u32 x) { return __builtin_bit_cast(float, x); }
 inline u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
-inline void __syncthreads() { meet(machine.block->barrier, machine.threads); }
+inline void __syncthreads() { meet(machine.block->barriers[0], machine.threads); }
 inline void* shared_memory() { return machine.block->shared; }
 
 inline u16 to_fp16(float x) {
@@ -45,11 +45,18 @@ inline float fast_exp2(float x) { return exp2f(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
 inline float fast_tanh(float x) { return tanhf(x); }
 inline void prefetch(const void*) {}
+inline void pause(u32) {}
+template <class T> T* opaque(T* address) { return address; }
+inline u32 load_bits(const u16* address) { return *address; }
+inline u32 load_bits(const float* address) { return __float_as_uint(*address); }
+template <int COUNT> void lend_registers() {}
+template <int COUNT> void take_registers() {}
 inline void compute_now(float&) {}
 inline void abort_kernel() {
   machine.outcome = TRAPPED;
   yield();
 }
+inline void fault() { abort_kernel(); }
 
 // Every lane's words, once all have given theirs.
 inline auto share(const u32 (&mine)[6]) {
@@ -60,11 +67,21 @@ inline auto share(const u32 (&mine)[6]) {
   return all;
 }
 inline void __syncwarp() { share({}); }
+template <int ID> void wait_at(int threads) {
+  __syncwarp();
+  meet(machine.block->barriers[ID], threads);
+}
+template <int ID> void pass(int threads) {
+  __syncwarp();
+  arrive(machine.block->barriers[ID], threads);
+}
+inline float from_lane(float x, int lane) { return __uint_as_float(share({__float_as_uint(x)})[lane][0]); }
 inline u32 warp_max(u32 x) {
   const auto all = share({x});
   for (int lane = 0; lane < 32; ++lane) x = max(x, all[lane][0]);
   return x;
 }
+inline bool warp_any(bool x) { return warp_max(x); }
 
 template <float (*widen)(u16)> void emulated_mma(float (&d)[4], uint4 a, uint2 b) {
   const auto all = share({a.x, a.y, a.z, a.w, b.x, b.y});
@@ -82,15 +99,18 @@ template <float (*widen)(u16)> void emulated_mma(float (&d)[4], uint4 a, uint2 b
 constexpr auto mma_fp16 = emulated_mma<from_fp16>, mma_bf16 = emulated_mma<from_bf16>;
 
 inline uint4 load_whole(const uint4* address) {
+  machine.warp_polled = true;
   yield();
   return *address;
 }
-inline void store_whole(uint4* address, uint4 v) {
+inline void store_whole(bool wanted, uint4* address, uint4 v) {
+  if (!wanted) return;
   *address = v;
   ++machine.events;
 }
 
 inline void cluster_sync() { meet(machine.barrier, machine.blocks * machine.threads); }
+inline void cluster_sync_unordered() { cluster_sync(); }
 
 struct ByteBarrier {
   int missing;
@@ -109,7 +129,8 @@ inline void barrier_expect(u64* barrier, int bytes) {
 inline void barrier_wait(u64* barrier, int parity) {
   while (((ByteBarrier*)barrier)->parity == parity) yield();
 }
-inline void store_in_block(int rank, uint4* address, uint4 v, u64* barrier) {
+inline void store_in_block(bool wanted, int rank, uint4* address, uint4 v, u64* barrier) {
+  if (!wanted) return;
   if (rank < 0 || rank >= machine.blocks) abort_kernel();
   const long shift = machine.team[rank].shared - machine.block->shared;
   *(uint4*)((char*)address + shift) = v;

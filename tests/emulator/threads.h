@@ -16,7 +16,7 @@ struct Warp {
   unsigned words[2][32][6];  // what the lanes show each other, in alternate phases
 };
 struct Block {
-  Barrier barrier;
+  Barrier barriers[16];
   Warp warps[32];
   char* shared;
 };
@@ -25,7 +25,7 @@ struct Coroutine {
   bool started, finished;
 };
 
-static struct { int x; } threadIdx, blockIdx;
+static struct { int x; } threadIdx, blockIdx, gridDim;
 static struct {
   int threads, blocks;  // of a team
   Block *team, *block;
@@ -33,7 +33,8 @@ static struct {
   Coroutine* running;
   jmp_buf scheduler;
   void (*body)();
-  unsigned long events;
+  unsigned long events;  // that other warps could be waiting for
+  bool warp_moved, warp_polled;
   Outcome outcome;
 } machine;
 
@@ -41,10 +42,15 @@ static void yield() {
   if (!_setjmp(machine.running->resume)) _longjmp(machine.scheduler, 1);
 }
 
+static void arrive(Barrier& barrier, int count) {
+  machine.warp_moved = true;
+  machine.events += &barrier != &machine.block->warps[threadIdx.x / 32].barrier;
+  if (++barrier.waiting == count) barrier = {0, barrier.phase + 1};
+}
+
 static void meet(Barrier& barrier, int count) {
   const unsigned phase = barrier.phase;
-  ++machine.events;
-  if (++barrier.waiting == count) barrier = {0, phase + 1};
+  arrive(barrier, count);
   while (barrier.phase == phase) yield();
 }
 
@@ -77,15 +83,17 @@ static void run_team(int first_block, char* stacks) {
     const int first = rand() % warps * 32;
     machine.block = machine.team + first / machine.threads;
     blockIdx.x = first_block + first / machine.threads;
-    for (unsigned long before = -1; before != machine.events && machine.outcome == FINISHED;) {
-      before = machine.events;
+    machine.warp_moved = true, machine.warp_polled = false;
+    while (machine.warp_moved && !machine.warp_polled && machine.outcome == FINISHED) {
+      const unsigned long before = machine.events;
+      machine.warp_moved = false;
       for (int i = first; i < first + 32; ++i) {
         if (coroutines[i].finished) continue;
         threadIdx.x = i % machine.threads;
         resume(coroutines[i], stacks + (long)i * STACK_BYTES);
         left -= coroutines[i].finished;
       }
-      if (before != machine.events) idle = 0;
+      if (before != machine.events) idle = 0, machine.warp_moved = true;
     }
     if (idle > 200 * warps) machine.outcome = DEADLOCK;
   }
@@ -100,6 +108,7 @@ int launch(void (*kernel)(Arguments), void* values, int bytes, int blocks, int t
   static Arguments* arguments;
   function = kernel, arguments = (Arguments*)values;
   machine = {threads, together, (Block*)calloc(together, sizeof(Block))};
+  gridDim.x = blocks;
   machine.body = [] { function(*arguments); };
 
   char* stacks = (char*)malloc((long)together * threads * STACK_BYTES);

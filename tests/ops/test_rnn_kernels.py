@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import PackedSequence
 
 from fastrnn.ops import _rnn
-from fastrnn.ops._rnn import chip, plan
+from fastrnn.ops._rnn import chip, launch, plan
 from fastrnn.ops._rnn.tiling import Problem, Tiling, divide_up
 from fastrnn.runners import DisableCuDNN
 
@@ -84,6 +84,11 @@ def cudnn_precision(precision):
         switch.fp32_precision = before
 
 
+def force_plans(monkeypatch, best):
+    monkeypatch.setattr(plan, "best", best)
+    monkeypatch.setattr(launch, "_prepared", launch._prepared.__wrapped__)
+
+
 @pytest.fixture(params=EXCHANGES)
 def exchange(request, monkeypatch, cuda_kernel_device):
     """At hidden size 40, two teams of two tiles for each direction. Units, rows and tiles all have padding."""
@@ -92,11 +97,11 @@ def exchange(request, monkeypatch, cuda_kernel_device):
 
     def forced(found, problem, backward, batch, directions):
         tiling = Tiling(
-            problem, backward, request.param, 64 if request.param == "Local" else 32, 8, 2 if backward else 4
+            problem, backward, request.param, 64 if request.param == "Local" else 32, 8, 2 if backward else 4, 8
         )
         return plan.Plan(tiling, 3, 2, divide_up(batch, 6), 0)
 
-    monkeypatch.setattr(plan, "best", forced)
+    force_plans(monkeypatch, forced)
 
 
 @pytest.fixture
@@ -130,18 +135,18 @@ def test_any_plan_matches(cuda_kernel_device, data):
         data.draw(st.sampled_from(list(plan.plans(found, problem, way, batch, directions)))) for way in (False, True)
     ]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(plan, "best", lambda found, problem, backward, *_: chosen[backward])
+        force_plans(patch, lambda found, problem, backward, *_: chosen[backward])
         layer.check()
 
 
 @pytest.mark.parametrize(("cell", "precision"), [("lstm", "fp16"), ("gru", "fp32")])
 def test_weights_that_overflow_the_registers(cuda_kernel_device, monkeypatch, cell, precision):
     def forced(found, problem, backward, batch, directions):
-        tiling = Tiling(problem, backward, "Mailbox", 64, 8, 1 if backward else 2)
+        tiling = Tiling(problem, backward, "Mailbox", 64, 8, 1 if backward else 2, 4)
         assert tiling.fragments > tiling.in_registers
         return plan.Plan(tiling, batch, 1, 1, 0)
 
-    monkeypatch.setattr(plan, "best", forced)
+    force_plans(monkeypatch, forced)
     Layer(cuda_kernel_device, cell, precision, hidden=330 if cell == "lstm" else 250, steps=3, batch=2).check()
 
 
@@ -200,22 +205,31 @@ def test_a_layout_longer_than_one_upload(cuda_kernel_device):
     layer.check(slack=4)
 
 
-@pytest.mark.parametrize("setting", ["none", "ieee", "tf32"])
-@pytest.mark.parametrize("precision", ["fp32", "tf32"])
-def test_products_follow_cudnns_switch_and_leave_no_trace(cuda_kernel_device, monkeypatch, request, precision, setting):
-    switch, seen, multiply = torch.backends.cuda.matmul, set(), torch.mm
-
-    def spy(*args, **kwargs):
-        seen.add(switch.fp32_precision == "tf32")
-        return multiply(*args, **kwargs)
-
-    request.addfinalizer(functools.partial(setattr, switch, "fp32_precision", switch.fp32_precision))
-    switch.fp32_precision = setting
-    monkeypatch.setattr(torch, "mm", spy)
+@pytest.fixture
+def set_cublas_precision():
+    switch = torch.backends.cuda.matmul
     before = switch.fp32_precision
-    Layer(cuda_kernel_device, "lstm", precision, hidden=20, steps=2, batch=2).run()
-    assert seen == {precision == "tf32"}
-    assert switch.fp32_precision == before
+    yield functools.partial(setattr, switch, "fp32_precision")
+    switch.fp32_precision = before
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32"])
+def test_products_follow_cudnns_switch_and_not_cublass(cuda_kernel_device, set_cublas_precision, precision):
+    layer, results = Layer(cuda_kernel_device, "lstm", precision, hidden=20, steps=8, batch=8), []
+    for setting in "ieee", "tf32":
+        set_cublas_precision(setting)
+        layer.check()
+        results.append(layer.run())
+    assert all(torch.equal(results[0][name], results[1][name]) for name in results[0])
+
+
+@pytest.mark.gpu
+def test_pytorchs_products_keep_their_own_switch(set_cublas_precision):
+    set_cublas_precision("tf32")
+    square = torch.randn(256, 256, device="cuda")
+    before = square @ square
+    Layer("cuda", "lstm", "fp32", hidden=20, steps=2, batch=2).run()
+    assert torch.equal(square @ square, before)
 
 
 @pytest.mark.gpu

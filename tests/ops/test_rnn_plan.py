@@ -77,11 +77,10 @@ def test_every_kind_of_kernel_compiles(found, cell, precision):
         assert _nvrtc.cubin(source, macros, found.architecture).startswith(b"\x7fELF")
 
 
-def test_the_fit_recovers_the_prices_behind_its_timings(monkeypatch):
+@pytest.mark.parametrize("backward", [False, True])
+def test_the_fit_recovers_the_prices_behind_its_timings(monkeypatch, backward):
     script = load_script("fit_rnn_costs", monkeypatch)
-    cases = [
-        [(each, 3 * each.step_ns) for each in plan.plans(H100, problem, True, batch, 1)]
-        for problem, batch in script.CASES
-    ]
-    expected = {name: 3 * backward for name, (_, backward) in costs.PRICES.items()}
-    assert script.fit(H100, [case for case in cases if case]) == pytest.approx(expected)
+    plans = [each for problem in script.PROBLEMS for each in script.candidates(H100, problem, backward).values()]
+    cases = [[(each, 3 * each.step_ns) for each in of_a_batch] for of_a_batch in plans]
+    fitted = script.fit(H100, cases, overlapping=False)
+    assert fitted == pytest.approx({name: 3 * row[2 * backward] for name, row in costs.PRICES.items()}, abs=1e-6)

@@ -48,15 +48,17 @@ def layer(
     States are [directions, B, H], and `order` gives each packed sequence's place in them. Each direction's weights are
     w_ih, w_hh and, optionally, b_ih and b_hh. The caller has checked shapes, dtypes and devices, and asked `backend`.
     """
-    tensors: list[Tensor | None] = [x]
-    for group, size in (state or (), 2), (weights[0], 4), (weights[1] if len(weights) == 2 else (), 4):
-        tensors += [*group, *[None] * (size - len(group))]
-    wants_dw = any([weight.requires_grad for group in weights for weight in group[:2]])  # noqa: C419
-    save = torch.is_grad_enabled() and any([t is not None and t.requires_grad for t in tensors])  # noqa: C419
+    h0, c0 = (None, None) if state is None else (state[0], state[1] if cell == "lstm" else None)
+    own, reverse = (*weights[0], None, None)[:4], (*weights[1], None, None)[:4] if len(weights) == 2 else (None,) * 4
+    tensors = x, h0, c0, *own, *reverse
+    save = wants_dw = False
+    if torch.is_grad_enabled():
+        save = any([t is not None and t.requires_grad for t in tensors])  # noqa: C419
+        wants_dw = any([weight.requires_grad for group in weights for weight in group[:2]])  # noqa: C419
     declared = "" if torch.compiler.is_compiling() else precision.current(x.dtype)
     function = _lstm if cell == "lstm" else _gru
-    y, *final = function(*tensors, batch_sizes, order, cell, declared, save, x.requires_grad, wants_dw)
-    return y, tuple(final)
+    results = function(*tensors, order, batch_sizes, cell, declared, save, x.requires_grad, wants_dw)
+    return results[0], tuple(results[1:])
 
 
 @functools.lru_cache(maxsize=4096)

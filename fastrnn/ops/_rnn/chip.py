@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from .. import _driver, _nvrtc
+from .. import _cublas, _driver, _nvrtc
 from .._backend import multiprocessors, unsupported_gpu
 from . import packing
 
@@ -26,7 +26,7 @@ def describe(device: torch.device) -> Chip | str:
     if device.type != "cuda":
         return device.type
     architecture = _driver.architecture(device)
-    if reason := unsupported_gpu(device) or _nvrtc.obstacle(architecture):
+    if reason := unsupported_gpu(device) or _nvrtc.obstacle(architecture) or _cublas.obstacle():
         return reason
 
     chip = Chip(architecture, multiprocessors(device), _driver.shared_bytes(device))

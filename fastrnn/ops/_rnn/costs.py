@@ -1,35 +1,47 @@
 """Estimates of a step's time, in nanoseconds. They only rank choices; no result depends on them."""
 
-from .tiling import Problem, Tiling, divide_up
+from .tiling import VECTOR, Problem, Tiling, divide_up
 
-# Forward's and backward's cost for one of each thing that `work` counts. scripts/fit_rnn_costs.py gives this table.
-PRICES: dict[str, tuple[float, float]] = {
-    "Cluster": (437, 273),
-    "Cluster vectors": (0.619, 0.0586),
-    "Local": (407, 240),
-    "Mailbox": (529, 418),
-    "Mailbox vectors": (0.314, 0.387),
-    "cells": (54.7, 127),
-    "half-warp scales": (0, 30.6),
-    "operand loads": (0.769, 1.83),
-    "operand loads beside weights": (2.38, 2.68),
-    "polls": (175, 56.9),
-    "products": (2.02, 1.77),
-    "results": (4.1, 108),
-    "terms": (1.92, 2.1),
-    "warps": (0, 6.02),
-    "weight loads": (0.981, 1.38),
+# For one of each thing that `work` counts: its share of a turn's latency and of the interval between turns, forward
+# and then backward. scripts/fit_rnn_costs.py gives this table.
+PRICES: dict[str, tuple[float, float, float, float]] = {
+    "Cluster": (71, 30, 27, 0),
+    "Cluster vectors": (0.885, 0.46, 0.407, 0.323),
+    "Mailbox": (541, 2, 427, 43),
+    "Mailbox vectors": (0.145, 0.11, 0.274, 0),
+    "cell warps": (0, 3.68, 0, 3.49),
+    "cells": (41.4, 54, 80.6, 72.3),
+    "exact": (167, 153, 56.5, 71),
+    "half-warp scales": (0, 0, 61.4, 38.7),
+    "operand loads": (1.04, 1.55, 2.03, 2.07),
+    "polls": (22.8, 11.3, 24, 28.1),
+    "products": (1.8, 1.17, 1.79, 0),
+    "ragged vectors": (0, 0, 0.233, 0.406),
+    "results": (1.97, 0, 40.1, 4.95),
+    "scaled": (10.1, 14.3, 15.6, 0),
+    "terms": (15, 20.8, 1.41, 0),
+    "trips": (0, 223, 175, 270),
+    "turn": (150, 110, 167, 239),
+    "vectors past L2": (0, 0, 0, 0.0473),
+    "warps": (10.1, 0.108, 2.05, 0),
+    "weight loads": (2.11, 2.12, 1.52, 1.29),
 }
 # The prices were measured on an H100, with this many multiprocessors. cuDNN's in fp32 is from that card's peak rate.
 _MEASURED_ON = 132
 _CUDNN_MULTIPLY = {"fp16": 3e-6, "bf16": 3e-6, "tf32": 1.1e-5, "fp32": 3.3e-5}
 
 
-def turn(tiling: Tiling, rows: int) -> float:
-    return sum(count * PRICES[name][tiling.backward] for name, count in work(tiling, rows).items())
+def step(tiling: Tiling, rows: int, tiles: int, teams: int) -> float:
+    """A tile's turns follow one another, while those of different tiles overlap."""
+    column = 2 * tiling.backward
+    counts = work(tiling, rows, tiles * teams).items()
+    latency = sum(count * PRICES[name][column] for name, count in counts)
+    if tiles == 1:
+        return latency
+    return max(latency, tiles * sum(count * PRICES[name][column + 1] for name, count in counts))
 
 
-def work(tiling: Tiling, rows: int) -> dict[str, float]:
+def work(tiling: Tiling, rows: int, all_tiles: int) -> dict[str, float]:
     """What a block does in a turn."""
     problem = tiling.problem
     # Each quarter of a multiprocessor has its own tensor core and scheduler; all four share one shared memory.
@@ -44,20 +56,28 @@ def work(tiling: Tiling, rows: int) -> dict[str, float]:
         terms, copies = tiling.splits, 1
         results = tiling.fragments // tiling.slices
     received = rows * tiling.blocks * tiling.own_vectors * copies
-    overflow = tiling.fragments - tiling.in_registers
+    mailbox_megabytes = all_tiles * tiling.mailbox_vectors * VECTOR * rows / tiling.most_rows / 1e6
     return {
-        tiling.exchange: 1,
+        "turn": 1,
+        "Cluster": tiling.exchange == "Cluster",
+        "Mailbox": tiling.exchange == "Mailbox",
         "Cluster vectors": received if tiling.exchange == "Cluster" else 0,
         "Mailbox vectors": received if tiling.exchange == "Mailbox" else 0,
-        "polls": divide_up(tiling.inbox_vectors, tiling.threads) if tiling.exchange == "Mailbox" else 0,
+        "ragged vectors": received if tiling.exchange == "Cluster" and tiling.units % 32 and tiling.units > 16 else 0,
+        "vectors past L2": received * min(max(mailbox_megabytes - 8, 0), 16),
+        "polls": tiling.polls,
+        "trips": divide_up(tiling.polls, tiling.polls_at_once),
         "products": products * (1.5 if problem.parts == 2 else 1),
-        "operand loads beside weights" if overflow else "operand loads": operand_loads,
-        "weight loads": tiling.warps * overflow,
+        "operand loads": operand_loads,
+        "weight loads": tiling.warps * (tiling.fragments - tiling.in_registers),
         "results": results,
-        "cells": divide_up(rows * tiling.units, 128) * problem.parts,
-        "terms": terms,
+        "cells": divide_up(rows * tiling.units, 128),
+        "exact": problem.parts == 2,
+        "scaled": problem.stored_bytes == 4,
+        "terms": 0 if tiling.backward and tiling.polls else terms,
         "half-warp scales": problem.stored_bytes == 4 and tiling.backward and tiling.units % 32 != 0,
         "warps": tiling.warps,
+        "cell warps": tiling.cell_warps,
     }
 
 

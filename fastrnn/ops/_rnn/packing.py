@@ -1,7 +1,7 @@
 """A PackedSequence's layout, checked and put on the GPU."""
 
-import ctypes
 import itertools
+import struct
 
 import torch
 from torch import Tensor
@@ -13,10 +13,6 @@ THREADS = 256
 # A kernel's arguments may take 4 KB.
 CAPACITY = 1000
 MACROS = (("CAPACITY", CAPACITY),)
-
-
-class _Upload(ctypes.Structure):
-    _fields_ = (("out", ctypes.c_void_p), ("count", ctypes.c_int), ("values", ctypes.c_int * CAPACITY))
 
 
 def upload_kernel(device: torch.device) -> _driver.Kernel:
@@ -32,8 +28,6 @@ def layout(batch_sizes: Tensor, tokens: int, sequences: int, device: torch.devic
         raise RuntimeError("batch_sizes must be positive, and must not rise")
     if sum(sizes) != tokens:
         raise RuntimeError(f"batch_sizes adds up to {sum(sizes)}; the packed data has {tokens} rows")
-    if tokens >= 2**31:
-        raise RuntimeError(f"packed data must have fewer than 2^31 rows, got {tokens}")
 
     values: list[int] = []
     for length in range(len(sizes), 0, -1):
@@ -41,9 +35,10 @@ def layout(batch_sizes: Tensor, tokens: int, sequences: int, device: torch.devic
     values += itertools.accumulate(sizes[:-1], initial=0)
 
     out = torch.empty(len(values), dtype=torch.int32, device=device)
+    stream = _driver.current_stream(device)
     for start in range(0, len(values), CAPACITY):
         piece = values[start : start + CAPACITY]
-        arguments = _Upload(out.data_ptr() + 4 * start, len(piece))
-        arguments.values[: len(piece)] = piece
-        upload_kernel(device).launch(arguments, 1, THREADS)
+        unused = 4 * (CAPACITY - len(piece))
+        arguments = struct.pack(f"Pi{len(piece)}i{unused}x0P", out.data_ptr() + 4 * start, len(piece), *piece)
+        upload_kernel(device).launch(stream, arguments, 1, THREADS)
     return out

@@ -10,7 +10,6 @@ from .chip import LARGEST_CLUSTER, Chip
 from .tiling import Problem, Tiling, divide_up, tilings
 
 _LARGEST_BATCH = 1 << 16
-_SHARING = 1.15
 # Nine in ten estimates are about this close. In doubt, cuDNN runs.
 _MARGIN = 1.17
 
@@ -57,7 +56,7 @@ def largest_batch(chip: Chip, problem: Problem, directions: int) -> int:
 def _fitting(chip: Chip, problem: Problem, backward: bool) -> list[Tiling]:
     return [
         tiling
-        for tiling in tilings(problem, backward)
+        for tiling in tilings(problem, backward, may_lend=chip.architecture == 90)
         if tiling.shared_bytes + tiling.tile_bytes <= chip.shared_bytes and _resident_teams(chip, tiling)
     ]
 
@@ -82,12 +81,9 @@ def _deals(chip: Chip, tiling: Tiling, batch: int, directions: int) -> Iterator[
         tiles = divide_up(each, tiling.most_rows)
         rows = divide_up(each, tiles)
         teams = divide_up(batch, rows * tiles)
-        turns = turns_a_step(chip, tiling, tiles, teams * directions)
-        yield Plan(tiling, rows, tiles, teams, turns * costs.turn(tiling, rows))
+        step_ns = waves_of(chip, tiling, teams * directions) * costs.step(tiling, rows, tiles, teams * directions)
+        yield Plan(tiling, rows, tiles, teams, step_ns)
 
 
-def turns_a_step(chip: Chip, tiling: Tiling, tiles: int, teams: int) -> float:
-    """The turns that follow one another on a multiprocessor. Two small blocks share one, at a small cost to each."""
-    waves = divide_up(teams, _resident_teams(chip, tiling))
-    small = tiling.warps == 4 and 2 * (tiling.shared_bytes + tiles * tiling.tile_bytes) <= chip.shared_bytes
-    return tiles * (_SHARING * divide_up(waves, 2) if small and waves > 1 else waves)
+def waves_of(chip: Chip, tiling: Tiling, teams: int) -> int:
+    return divide_up(teams, _resident_teams(chip, tiling))

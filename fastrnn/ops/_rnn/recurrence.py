@@ -2,67 +2,78 @@
 
 import ctypes
 import functools
+import struct
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from .. import _driver
 from .plan import Plan
-from .tiling import VECTOR, Tiling
+from .tiling import VECTOR, divide_up
 
 _GATHER_THREADS = 256
-_Pointer = ctypes.c_void_p
+# cuBLAS is quickest on addresses that are multiples of this.
+_ALIGNMENT = 256
+_GATHER, _BIASES = struct.Struct("5Pq"), struct.Struct("5P2i")
+_FORWARD, _BACKWARD = struct.Struct("3P6i3P10Pq"), struct.Struct("3P6i3P8P")
 
 
-class Batch(ctypes.Structure):
-    _fields_ = (
-        *[(name, _Pointer) for name in ("lengths", "offsets", "order")],
-        ("tokens", ctypes.c_int64),
-        *[(name, ctypes.c_int) for name in ("steps", "sequences", "directions", "rows", "tiles")],
-    )
+class Recurrence:
+    """A plan's kernels. A call needs `scratch_bytes` of memory, which ends on an aligned address."""
+
+    def __init__(self, plan: Plan, directions: int, packed: bool, device: torch.device) -> None:
+        tiling = plan.tiling
+        load = functools.partial(_driver.kernel, tiling.source, tiling.macros(packed), device=device)
+        self._gather, self._recur = load("gather"), load("recur")
+        self._sum_biases = load("sum_biases") if tiling.backward else None
+        # A warp that asks for registers which its block was never given would wait for ever.
+        if tiling.lends and self._recur.registers() != tiling.launch_registers:
+            raise RuntimeError(f"NVRTC gave {self._recur.registers()} registers a thread to {tiling}")
+
+        teams, self._directions = plan.teams * directions, directions
+        self._warps = directions * tiling.blocks * tiling.warps
+        self._mailbox_vectors = teams * plan.tiles * tiling.mailbox_vectors
+        self._bias_terms = plan.teams * plan.rows
+        self._bias_blocks = directions * 4 * divide_up(tiling.problem.hidden, 32)
+        self._structure = _BACKWARD if tiling.backward else _FORWARD
+        self._deal = directions, plan.rows, plan.tiles
+        shared = tiling.shared_bytes + plan.tiles * tiling.tile_bytes
+        self._shape = teams * tiling.blocks, tiling.threads, shared, tiling.exchange == "Mailbox"
+
+        # Offsets in the scratch memory, which starts with the fragments.
+        self._scales = _aligned(self._warps * tiling.fragments * 32 * VECTOR)
+        self._mailboxes = _aligned(self._scales + 4 * self._warps)
+        self.bias_terms = _aligned(self._mailboxes + self._mailbox_vectors * VECTOR)
+        term_bytes = self._bias_terms * directions * 4 * tiling.problem.hidden * 4 if tiling.backward else 0
+        self.scratch_bytes = _aligned(self.bias_terms + term_bytes)
+
+    def __call__(
+        self,
+        stream: ctypes.c_void_p,
+        scratch: int,
+        batch: tuple[int, int, int],
+        layout: int,
+        order: int,
+        w_hh: int,
+        w_hh_reverse: int,
+        values: Sequence[int],
+    ) -> None:
+        """`batch` is tokens, steps and sequences, and `values` is the rest of the kernel's Arguments."""
+        buffers = scratch, scratch + self._scales, scratch + self._mailboxes
+        arguments = _GATHER.pack(w_hh, w_hh_reverse, *buffers, self._mailbox_vectors)
+        self._gather.launch(stream, arguments, self._warps, _GATHER_THREADS, _GATHER_THREADS // 8)
+        arguments = self._structure.pack(layout, layout + 4 * batch[2], order, *batch, *self._deal, *buffers, *values)
+        self._recur.launch(stream, arguments, *self._shape)
+
+    def sum_biases(self, stream: ctypes.c_void_p, scratch: int, out: Sequence[int]) -> None:
+        """`out` has the addresses of both directions' gradients of b_ih, and then of b_hh."""
+        assert self._sum_biases is not None
+        arguments = _BIASES.pack(scratch + self.bias_terms, *out, self._bias_terms, self._directions)
+        self._sum_biases.launch(stream, arguments, self._bias_blocks, _GATHER_THREADS, 4 * _GATHER_THREADS)
 
 
-class _Gather(ctypes.Structure):
-    _fields_ = (("w_hh", _Pointer * 2), ("fragments", _Pointer), ("scales", _Pointer))
+load = functools.lru_cache(maxsize=4096)(Recurrence)
 
 
-def _arguments(tensors: int) -> type[ctypes.Structure]:
-    buffers = [(name, _Pointer) for name in ("fragments", "scales", "mailboxes")]
-    fields = [("batch", Batch), *buffers, ("tensors", _Pointer * tensors)]
-    return type("Arguments", (ctypes.Structure,), {"_fields_": fields})
-
-
-_Forward, _Backward = _arguments(12), _arguments(10)
-
-
-def run(plan: Plan, batch: Batch, w_hh: Sequence[Tensor], tensors: Sequence[Tensor | None]) -> None:
-    """`tensors` are contiguous, and in the order of the kernel's Arguments."""
-    tiling, device = plan.tiling, w_hh[0].device
-    gather, recur = _kernels(tiling, batch.lengths is not None, device)
-    teams = plan.teams * batch.directions
-
-    warps = batch.directions * tiling.blocks * tiling.warps
-    fragment_bytes = warps * tiling.fragments * 32 * VECTOR
-    weights = torch.empty(fragment_bytes // 4 + warps, dtype=torch.int32, device=device)
-    fragments = weights.data_ptr()
-    buffer = fragments, fragments + fragment_bytes
-    gather.launch(_Gather(_pointers(w_hh), *buffer), warps, _GATHER_THREADS, _GATHER_THREADS // 8)
-
-    mailboxes = None
-    if tiling.mailbox_vectors:
-        mailboxes = torch.zeros(teams * plan.tiles * tiling.mailbox_vectors * 4, dtype=torch.int32, device=device)
-    batch.rows, batch.tiles = plan.rows, plan.tiles
-    structure = _Backward if tiling.backward else _Forward
-    arguments = structure(batch, *buffer, *_pointers([mailboxes]), _pointers(tensors))
-    shared = tiling.shared_bytes + plan.tiles * tiling.tile_bytes
-    recur.launch(arguments, teams * tiling.blocks, tiling.threads, shared, cooperative=mailboxes is not None)
-
-
-@functools.cache
-def _kernels(tiling: Tiling, packed: bool, device: torch.device) -> list[_driver.Kernel]:
-    return [_driver.kernel(tiling.source, tiling.macros(packed), name, device) for name in ("gather", "recur")]
-
-
-def _pointers(tensors: Sequence[Tensor | None]) -> tuple[int | None, ...]:
-    return tuple([None if tensor is None else tensor.data_ptr() for tensor in tensors])
+def _aligned(size: int) -> int:
+    return divide_up(size, _ALIGNMENT) * _ALIGNMENT

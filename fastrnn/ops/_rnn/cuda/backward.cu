@@ -17,7 +17,6 @@ static_assert(FRAGMENTS == JOBS_EACH * GROUPS * GATES * PARTS * M_TILES, "tiling
 struct Inbox {
   static constexpr int VECTORS = SHARES * ROWS * OWN_VECTORS, PER_ROW = SHARES * OWN_VECTORS;
   static constexpr bool COMMON = false;
-  DEVICE static bool holds(int i, int rows) { return i / OWN_VECTORS % ROWS < rows; }
 };
 using Exchange = EXCHANGE<Inbox>;
 
@@ -37,11 +36,11 @@ struct alignas(16) Operand {
 struct Shared {
   Weights::Shared weights;
   Exchange::Shared exchange;
-  Operand operands[2];  // One is filled while slower warps still read the other.
+  Operand operands[2];  // The cell threads fill one while the multipliers read the other.
 };
 struct alignas(16) Tile {
   Exchange::Tile exchange;
-  State states[THREADS];
+  State states[CELL_THREADS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Tile) <= TILE_BYTES, "tiling.py disagrees");
 
@@ -49,14 +48,14 @@ struct Arguments {
   Batch batch;
   WeightBuffer weights;
   uint4* mailboxes;
-  const Stored *gates, *extra, *old_h;
+  const Stored* saved;             // [directions, tokens, SAVED_PARTS, HIDDEN]
   const Stored *dy, *dh_n, *dc_n;  // each may be null
   Stored* dz;                      // [directions, tokens, 4, HIDDEN]
   Stored *dh0, *dc0;               // each may be null
-  float* d_biases;                 // [teams, rows, 2, GATES, HIDDEN]: terms of b_ih's and b_hh's gradients, or null
+  float* bias_terms;               // [teams of a direction, rows, directions, 4, HIDDEN]: sums of dz, or null
 };
 
-KERNEL(GATHER_WARPS * 32) gather(const GatherArguments a) {
+KERNEL(GATHER_THREADS) gather(const GatherArguments a) {
   gather_weights(a, [](int rank, int warp, int fragment, int lane, int lower, int k) {
     const int tile = fragment % M_TILES, part = fragment / M_TILES % PARTS, slice = fragment / M_TILES / PARTS;
     const int job = slice / GATES / GROUPS * WARPS + warp, group = job / CHUNKS * GROUPS + slice / GATES % GROUPS;
@@ -67,15 +66,12 @@ KERNEL(GATHER_WARPS * 32) gather(const GatherArguments a) {
 }
 
 // Gradients span far more than fp16 does, so each turn, sequence and group has a scale of its own.
-DEVICE void fill(const Thread& me, Operand& operand, const float (&dz)[4]) {
+DEVICE void fill(const CellThread& me, u16* place, float* unscale, const float (&dz)[4]) {
   u32 largest = 0;
 #pragma unroll
   for (int g = 0; g < GATES; ++g) largest = max(largest, magnitude(dz[Cell::hidden_sum(g)]));
   const Scale scale = Scale::to_fit(SCALED ? group_max(largest) : 0);
-  if (!me.has_row) return;
-
-  const int group = me.local_unit / 16, column = Operand::column(me.row);
-  if (SCALED && me.id % 16 == 0) ((float*)operand.unscale[group])[column] = scale.down();
+  if (SCALED) *unscale = scale.down();
 #pragma unroll
   for (int part = 0; part < PARTS; ++part) {
     u16 v[4];
@@ -84,9 +80,9 @@ DEVICE void fill(const Thread& me, Operand& operand, const float (&dz)[4]) {
       const float x = dz[Cell::hidden_sum(g)] * scale.up();
       v[g] = narrow(part ? second_part(x) : x);
     }
-    u16* place = &operand.dz[group][part][column][me.id % 16 * GATES];
-    if (GATES == 4) *(uint2*)place = {pair(v[0], v[1]), pair(v[2], v[3])};
-    else for (int g = 0; g < GATES; ++g) place[g] = v[g];
+    u16* of_part = place + part * 8 * Operand::WIDTH;
+    if (GATES == 4) *(uint2*)of_part = {pair(v[0], v[1]), pair(v[2], v[3])};
+    else for (int g = 0; g < GATES; ++g) of_part[g] = v[g];
   }
 }
 
@@ -94,13 +90,13 @@ DEVICE uint4 as_vector(const float (&x)[4]) {
   return {__float_as_uint(x[0]), __float_as_uint(x[1]), __float_as_uint(x[2]), __float_as_uint(x[3])};
 }
 DEVICE uint4 as_vector(const float (&x)[8]) {
-  const float before_last = Exchange::TAKES_A_BIT ? one_bit_shorter(x[6]) : x[6];
+  const float before_last = Exchange::POLLS ? one_bit_shorter(x[6]) : x[6];
   const auto two = [](float low, float high) { return pair(narrow(low), narrow(high)); };
   return {two(x[0], x[1]), two(x[2], x[3]), two(x[4], x[5]), two(before_last, x[7])};
 }
 
-DEVICE void multiply_and_send(const Thread& me, const Weights& w, const Operand& operand, Exchange& exchange,
-                              Tile& tile, Turn turn) {
+DEVICE void multiply_and_send(const Thread& me, const Weights& w, const u16* own_dz, const float2* own_unscale,
+                              Exchange& exchange, Tile& tile, Turn turn) {
 #pragma unroll
   for (int i = 0; i < JOBS_EACH; ++i) {
     const int job = i * WARPS + me.warp, split = SPLITS == 1 ? 0 : job / CHUNKS;
@@ -114,7 +110,7 @@ DEVICE void multiply_and_send(const Thread& me, const Weights& w, const Operand&
 #pragma unroll
       for (int s = 0; s < GATES; ++s) {
         const auto dz = [&](int part) {
-          return *(const uint2*)&operand.dz[group][part][me.lane / 4][s * 16 + me.lane % 4 * 4];
+          return *(const uint2*)(own_dz + (group * PARTS + part) * 8 * Operand::WIDTH + s * 16);
         };
         const uint2 front = dz(0), back = dz(PARTS - 1);
 #pragma unroll
@@ -129,7 +125,7 @@ DEVICE void multiply_and_send(const Thread& me, const Weights& w, const Operand&
         }
       }
       if (SCALED) {
-        const float2 unscale = operand.unscale[group][me.lane % 4];
+        const float2 unscale = own_unscale[group * 4];
 #pragma unroll
         for (int e = 0; e < M_TILES * 4; ++e) {
           const float sum = first[e / 4][e % 4] + (EXACT ? second[e / 4][e % 4] / SECOND_PART_SCALE : -0.f);
@@ -145,56 +141,92 @@ DEVICE void multiply_and_send(const Thread& me, const Weights& w, const Operand&
 #pragma unroll
       for (int e = 0; e < PER_VECTOR; ++e) dh[e] = total[e / 2][e % 2 * 2 + n];
       const int row = me.lane % 4 + 4 * n, share = me.rank * SPLITS + split;
-      if (row < me.batch.rows && to < BLOCKS)
-        exchange.send(tile.exchange, turn, to, (share * ROWS + row) * OWN_VECTORS + vector % OWN_VECTORS,
-                      as_vector(dh));
+      exchange.send(row < me.batch.rows && to < BLOCKS, tile.exchange, turn, to,
+                    (share * ROWS + row) * OWN_VECTORS + vector % OWN_VECTORS, as_vector(dh));
     }
+  }
+  exchange.sent();
+}
+
+// A sequence's last products give dh0, which arrives one step past its end, so both roles take that step too.
+DEVICE void multipliers(const Thread& me, const Arguments& a, Shared& shared, Tile* tiles) {
+  const Weights w(a.weights, shared.weights, me);
+  Exchange exchange(shared.exchange, a.mailboxes, me);
+  const int steps = me.team_steps();
+  Alternating<const u16> dz{&shared.operands[0].dz[0][0][me.lane / 4][me.lane % 4 * 4], sizeof(Operand)};
+  Alternating<const float2> unscale{&shared.operands[0].unscale[0][me.lane % 4], sizeof(Operand)};
+  for (Turn turn{0, 0}; turn.step <= steps; turn = turn.next(a.batch.tiles), dz.swap(), unscale.swap()) {
+    me.meet_other_role();
+    if (turn.step < steps) multiply_and_send(me, w, dz.now, unscale.now, exchange, tiles[turn.tile], turn);
   }
 }
 
-DEVICE float sum_of_shares(const Thread& me, const uint4* inbox) {
+template <class InShared> DEVICE float sum_of_shares(const CellThread& me, InShared& exchange, Tile& tile, Turn turn) {
+  const Stored* terms = (const Stored*)exchange.receive(tile.exchange, turn) + (me.has_row ? me.id : 0);
   float sums[4] = {-0.f, -0.f, -0.f, -0.f};  // Unlike +0, adding these costs nothing.
 #pragma unroll
-  for (int s = 0; s < SHARES; ++s) sums[s % 4] += widen(((const Stored*)inbox)[s * ROWS * UNITS + me.id]);
+  for (int s = 0; s < SHARES; ++s) sums[s % 4] += widen(terms[s * ROWS * UNITS]);
   return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+}
+
+// A warp polls for its own units alone, which are PIECES vectors of each share. Lanes with the same piece add up
+// different shares, and then halve their vectors between them until each has one value.
+DEVICE float sum_of_shares(const CellThread& me, Mailbox<Inbox>& mailbox, Tile&, Turn turn) {
+  constexpr int PIECES = 32 / PER_VECTOR;
+  const int piece = min(me.warp * PIECES + me.lane % PIECES, me.batch.rows * OWN_VECTORS - 1);
+  const int first_share = me.lane / PIECES;
+  float sums[PER_VECTOR] = {};
+  mailbox.poll<divide_up(SHARES, PER_VECTOR), PER_VECTOR * ROWS * OWN_VECTORS>(
+      turn, first_share * ROWS * OWN_VECTORS + piece,
+      [&](int j) { return (j + 1) * PER_VECTOR <= SHARES || j * PER_VECTOR + first_share < SHARES; },
+      [&](int, uint4 v) {
+        const u32 words[4] = {v.x, v.y, v.z, v.w};
+#pragma unroll
+        for (int e = 0; e < PER_VECTOR; ++e) sums[e] += from_bits(SCALED ? words[e] : words[e / 2] >> e % 2 * 16);
+      });
+#pragma unroll
+  for (int half = PER_VECTOR / 2; half > 0; half /= 2)
+#pragma unroll
+    for (int e = 0; e < half; ++e) {
+      const bool upper = me.lane & half * PIECES;
+      const float kept = upper ? sums[e + half] : sums[e], given = upper ? sums[e] : sums[e + half];
+      sums[e] = kept + from_lane(given, me.lane ^ half * PIECES);
+    }
+  return from_lane(sums[0], me.lane % PER_VECTOR * PIECES + me.lane / PER_VECTOR);
 }
 
 // What a turn reads from global memory, fetched during the turn before.
 struct Input {
-  int length;
-  i64 token;
-  Stored z[GATES], extra, old_h, dy;
+  static constexpr int PARTS_READ = Cell::KEEPS_H ? SAVED_PARTS : OLD_H_PART;
+  int length, token;
+  u32 parts[SAVED_PARTS], dy;
+
+  DEVICE void fetch(const CellThread& me, Column<const Stored> saved, Column<const Stored> dys, bool has_dy,
+                    Turn turn) {
+    length = me.length(turn.tile);
+    if (turn.step < length) {
+      token = me.token(turn.tile, turn.step, length, !me.direction);
+#pragma unroll
+      for (int p = 0; p < PARTS_READ; ++p) parts[p] = load_bits(saved[token] + p * HIDDEN);
+      if (has_dy) dy = load_bits(dys[token]);
+    }
+    if (turn.step < length - AHEAD) {
+      const int later = me.token(turn.tile, turn.step + AHEAD, length, !me.direction);
+      prefetch(saved[later] + me.lane % PARTS_READ * HIDDEN);
+      if (has_dy) prefetch(dys[later]);
+    }
+  }
 };
 
-DEVICE Input fetch(const Thread& me, const Arguments& a, Turn turn) {
-  Input in{me.length(turn.tile)};
-  if (turn.step < in.length) {
-    in.token = me.token(turn.tile, turn.step, in.length, !me.direction);
-    const Stored* gates = a.gates + me.in_saved(in.token, GATES);
-#pragma unroll
-    for (int g = 0; g < GATES; ++g) in.z[g] = gates[g * HIDDEN];
-    in.extra = a.extra[me.in_saved(in.token)];
-    if (Cell::KEEPS_H) in.old_h = a.old_h[me.in_saved(in.token)];
-    if (a.dy) in.dy = a.dy[me.in_output(in.token)];
-  }
-  if (turn.step < in.length - AHEAD) {
-    const i64 later = me.token(turn.tile, turn.step + AHEAD, in.length, !me.direction);
-    prefetch(a.gates + me.in_saved(later, GATES) + me.lane % GATES * HIDDEN);
-    prefetch(a.extra + me.in_saved(later));
-    if (Cell::KEEPS_H) prefetch(a.old_h + me.in_saved(later));
-    if (a.dy) prefetch(a.dy + me.in_output(later));
-  }
-  return in;
-}
-
-TEAM_KERNEL recur(const Arguments a) {
-  const Thread me(a.batch);
-  Shared& shared = *(Shared*)shared_memory();
-  Tile* const tiles = (Tile*)(&shared + 1);
-  const Weights w(a.weights, shared.weights, me);
+DEVICE void cell_threads(const CellThread& me, const Arguments& a, Shared& shared, Tile* tiles) {
   Exchange exchange(shared.exchange, a.mailboxes, me);
+  const auto saved = Column<const Stored>::by_direction(me, a.saved, SAVED_PARTS * HIDDEN);
+  const auto dy = Column<const Stored>::by_token(me, a.dy ? a.dy : a.saved);
+  const auto dz_out = Column<Stored>::by_direction(me, a.dz, 4 * HIDDEN);
+  Input coming{};
+  coming.fetch(me, saved, dy, a.dy, {0, 0});
+#pragma unroll 1
   for (int t = 0; t < a.batch.tiles; ++t) {
-    exchange.prepare(tiles[t].exchange);
     State state{};
     if (me.length(t)) {
       const i64 at = me.state_row(t) + me.unit;
@@ -202,62 +234,79 @@ TEAM_KERNEL recur(const Arguments a) {
     }
     tiles[t].states[me.id] = state;
   }
-  Input coming = fetch(me, a, {0, 0});
-  exchange.synchronize();
 
   float d_bias[4] = {};
-  int filling = 0;
-  // A sequence's last products give dh0, which arrives one step past its end.
   const int steps = me.team_steps();
-  for (Turn turn{0, 0}; turn.step <= steps; turn = turn.next(a.batch.tiles), filling ^= 1) {
+  const int group = me.local_unit / 16, column = Operand::column(me.row);
+  Alternating<u16> operand{&shared.operands[0].dz[group][0][column][me.id % 16 * GATES], sizeof(Operand)};
+  Alternating<float> unscale{(float*)shared.operands[0].unscale[group] + column, sizeof(Operand)};
+  for (Turn turn{0, 0}; turn.step <= steps; turn = turn.next(a.batch.tiles), operand.swap(), unscale.swap()) {
     Tile& tile = tiles[turn.tile];
-    const Input in = coming;
-    float slopes[Cell::SLOPES] = {}, dz[4] = {};
-    State state{};
-    if (me.warp_has_rows) {
-      float z[GATES];
+    const int length = coming.length, token = coming.token;
+    const bool running = turn.step < length;
+    float z[GATES], slopes[Cell::SLOPES], dz[4] = {};
 #pragma unroll
-      for (int g = 0; g < GATES; ++g) z[g] = widen(in.z[g]);
-      Cell::slopes(z, widen(in.extra), widen(in.old_h), slopes);
+    for (int g = 0; g < GATES; ++g) z[g] = from_bits(coming.parts[g]);
+    Cell::slopes(z, from_bits(coming.parts[EXTRA_PART]), from_bits(coming.parts[OLD_H_PART]), slopes);
 #pragma unroll
-      for (float& slope : slopes) compute_now(slope);
-      state = tile.states[me.id];
-      compute_now(state.dh += widen(in.dy));
-      coming = fetch(me, a, turn.next(a.batch.tiles));
-    }
+    for (float& slope : slopes) compute_now(slope);
+    State state = tile.states[me.id];
+    compute_now(state.dh += running ? from_bits(coming.dy) : 0.f);
+    coming.fetch(me, saved, dy, a.dy, turn.next(a.batch.tiles));
 
-    if (turn.step > 0) {
-      const uint4* inbox = exchange.receive(tile.exchange, {turn.step - 1, turn.tile});
-      if (me.has_row) state.dh += sum_of_shares(me, inbox);
-    }
-    const bool running = turn.step < in.length;
+    if (turn.step > 0) state.dh += sum_of_shares(me, exchange, tile, {turn.step - 1, turn.tile});
     if (running) Cell::step_back(slopes, state.dh, state.dc, dz);
-    if (me.warp_has_rows) fill(me, shared.operands[filling], dz);
-    __syncthreads();
-    if (turn.step < steps) multiply_and_send(me, w, shared.operands[filling], exchange, tile, turn);
+    fill(me, operand.now, unscale.now, dz);
+    me.meet_other_role();
 
     if (running) {
       tile.states[me.id] = state;
-      Stored* out = a.dz + me.in_saved(in.token, 4);
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        store(out[j * HIDDEN], dz[j]);
+        store(dz_out[token][j * HIDDEN], dz[j]);
         d_bias[j] += dz[j];
       }
-    } else if (turn.step == in.length && in.length && a.dh0) {
+    } else if (turn.step == length && length && a.dh0) {
       const i64 at = me.state_row(turn.tile) + me.unit;
       store(a.dh0[at], state.dh);
       if (a.dc0) store(a.dc0[at], state.dc);
     }
   }
 
-  if (me.has_unit && a.d_biases) {
-    float* out = a.d_biases + ((i64)me.team * a.batch.rows + me.row) * 2 * GATES * HIDDEN + me.unit;
+  if (me.has_unit && a.bias_terms) {
+    const int term = me.team / a.batch.directions * a.batch.rows + me.row;
+    float* out = a.bias_terms + ((i64)term * a.batch.directions + me.direction) * 4 * HIDDEN + me.unit;
 #pragma unroll
-    for (int g = 0; g < GATES; ++g) {
-      out[g * HIDDEN] = d_bias[g];
-      out[(GATES + g) * HIDDEN] = d_bias[Cell::hidden_sum(g)];
-    }
+    for (int j = 0; j < 4; ++j) out[j * HIDDEN] = d_bias[j];
   }
-  exchange.synchronize();  // A block's shared memory must outlive the messages to and from it.
+}
+
+TEAM_KERNEL recur(const Arguments a) { run_team<Exchange, Shared, Tile>(a, cell_threads, multipliers); }
+
+struct BiasArguments {
+  const float* terms;  // [count, directions, 4, HIDDEN]
+  Stored *db_ih[2], *db_hh[2];
+  int count, directions;
+};
+
+// A block has 32 units of one of the four sums, and its warps share the terms.
+KERNEL(GATHER_THREADS) sum_biases(const BiasArguments a) {
+  constexpr int PIECES = divide_up(HIDDEN, 32);
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int unit = blockIdx.x % PIECES * 32 + lane, sum = blockIdx.x / PIECES % 4, direction = blockIdx.x / PIECES / 4;
+  float total = 0;
+  if (unit < HIDDEN)
+#pragma unroll 8
+    for (int term = warp; term < a.count; term += GATHER_WARPS)
+      total += a.terms[(((i64)term * a.directions + direction) * 4 + sum) * HIDDEN + unit];
+  float* totals = (float*)shared_memory();
+  totals[threadIdx.x] = total;
+  __syncthreads();
+  if (warp > 0 || unit >= HIDDEN) return;
+
+  for (int other = 1; other < GATHER_WARPS; ++other) total += totals[other * 32 + lane];
+  for (int g = 0; g < GATES; ++g) {
+    if (sum == g) store((direction ? a.db_ih[1] : a.db_ih[0])[g * HIDDEN + unit], total);
+    if (sum == Cell::hidden_sum(g)) store((direction ? a.db_hh[1] : a.db_hh[0])[g * HIDDEN + unit], total);
+  }
 }

@@ -69,3 +69,5 @@ struct gru {
 
 using Cell = CELL;
 constexpr int GATES = Cell::GATES;
+// What is saved for each token, in parts of HIDDEN values: the sums, the extra value, and h before the step.
+constexpr int EXTRA_PART = GATES, OLD_H_PART = GATES + 1, SAVED_PARTS = GATES + 2;

@@ -17,7 +17,9 @@ struct Inbox {
   static constexpr int VECTORS = SPLITS * SLICES * 32, PER_ROW = BLOCKS * OWN_VECTORS;
   static constexpr bool COMMON = true;
   DEVICE static int place(int row, int vector) { return vector / 4 * 32 + row * 4 + vector % 4; }
-  DEVICE static bool holds(int i, int rows) { return i / 4 % 8 < rows && i / 32 * 4 + i % 4 < PER_ROW; }
+  DEVICE static constexpr bool has_units(int i) { return i / 32 * 4 + i % 4 < PER_ROW; }
+  // The products of rows past the last are dropped, so those may hold any other row.
+  DEVICE static int in_a_real_row(int i, int rows) { return i / 4 % 8 < rows ? i : i & ~28; }
 };
 using Exchange = EXCHANGE<Inbox>;
 
@@ -26,18 +28,19 @@ struct alignas(16) State {
   Scale scale;  // of the h that was sent
 };
 
-using Products = float[SPLITS][ROWS][GATES * UNITS + 4];  // The 4 spreads a warp's stores over the banks.
+// Lanes store two rows each, and those past ROWS share two spare ones. The 4 spreads a warp's stores over the banks.
+constexpr int PRODUCT_ROWS = ROWS > 4 ? 8 : divide_up(ROWS, 2) * 2 + 2, PRODUCT_WIDTH = GATES * UNITS + 4;
+using Products = float[SPLITS][PRODUCT_ROWS][PRODUCT_WIDTH];
 
 struct Shared {
   Weights::Shared weights;
   Exchange::Shared exchange;
-  uint4 outbox[ROWS * OWN_VECTORS];
-  // A cluster receives with no block-wide barrier, so quick warps fill one while slow ones still read the other.
-  alignas(16) Products products[CLUSTERED ? 2 : 1];
+  uint4 outbox[CELL_THREADS / PER_VECTOR];
+  alignas(16) Products products[2];  // The multipliers fill one while the cell threads read the other.
 };
 struct Tile {
   Exchange::Tile exchange;
-  State states[THREADS];
+  State states[CELL_THREADS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && sizeof(Tile) <= TILE_BYTES, "tiling.py disagrees");
 
@@ -46,12 +49,14 @@ struct Arguments {
   WeightBuffer weights;
   uint4* mailboxes;
   const Stored *b_ih[2], *b_hh[2], *h0, *c0;  // each may be null
-  Stored* gates;                              // comes as the input product, and leaves as the sums z if saving
   Stored *y, *h_n, *c_n;
-  Stored *extra, *old_h;  // null unless saving for backward
+  // [directions, tokens, parts, HIDDEN]. The first GATES parts hold the input product. If there are SAVED_PARTS, they
+  // leave as backward needs them.
+  Stored* gates;
+  i64 parts;
 };
 
-KERNEL(GATHER_WARPS * 32) gather(const GatherArguments a) {
+KERNEL(GATHER_THREADS) gather(const GatherArguments a) {
   gather_weights(a, [](int rank, int warp, int fragment, int lane, int lower, int k) {
     const int tile = fragment % M_TILES, half = fragment / M_TILES % 2, slice = fragment / M_TILES / 2;
     const int row = (warp % M_WARPS * M_TILES + tile) * 16 + lane / 4 * 2 + lower;
@@ -61,7 +66,7 @@ KERNEL(GATHER_WARPS * 32) gather(const GatherArguments a) {
   });
 }
 
-DEVICE void multiply(const Thread& me, const Weights& w, const uint4* h, Products& products) {
+DEVICE void multiply(const Thread& me, const Weights& w, const uint4* h, float* products) {
   constexpr bool TWO_CHAINS = M_TILES < 4;  // It takes four independent sums to hide an mma's latency.
   const int split = me.warp / M_WARPS;
   float first[M_TILES][4] = {}, second[M_TILES][4] = {};
@@ -88,41 +93,69 @@ DEVICE void multiply(const Thread& me, const Weights& w, const uint4* h, Product
 #pragma unroll
   for (int m = 0; m < M_TILES; ++m)
 #pragma unroll
-    for (int n = 0; n < 2; ++n) {
+    for (int n = 0; n < (ROWS > 1 ? 2 : 1); ++n) {
       const auto total = [&](int j) {
         const float rest = EXACT ? second[m][j] / SECOND_PART_SCALE : TWO_CHAINS ? second[m][j] : -0.f;
         return (first[m][j] + rest) * w.unscale;
       };
-      const int row = me.lane % 4 * 2 + n, at = (me.warp % M_WARPS * M_TILES + m) * 16 + me.lane / 4 * 2;
-      if (row < me.batch.rows) *(float2*)&products[split][row][at] = {total(n), total(n + 2)};
+      *(float2*)(products + n * PRODUCT_WIDTH + m * 16) = {total(n), total(n + 2)};
     }
 }
 
-// Sends this warp's h for the given turn.
-DEVICE void publish(const Thread& me, Exchange& exchange, Shared& shared, Tile& tile, Turn turn, float h) {
-  const int vector = me.local_unit / PER_VECTOR, element = me.local_unit % PER_VECTOR;
-  if (me.has_row) {
-    uint4* place = &shared.outbox[me.row * OWN_VECTORS + vector];
-    if (BLOCKS == 1) place = (uint4*)&tile.exchange + Inbox::place(me.row, vector);
-    const auto put = [&](int at, float x) {
-      ((u16*)place)[at] = narrow(Exchange::TAKES_A_BIT && at == 6 ? one_bit_shorter(x) : x);
-    };
-    put(element, h);
-    if (EXACT) put(element + 4, second_part(h));
+DEVICE void multipliers(const Thread& me, const Arguments& a, Shared& shared, Tile* tiles) {
+  const Weights w(a.weights, shared.weights, me);
+  Exchange exchange(shared.exchange, a.mailboxes, me);
+  const int steps = me.team_steps();
+  const int row = min(me.lane % 4 * 2, PRODUCT_ROWS - 2), column = me.warp % M_WARPS * M_TILES * 16 + me.lane / 4 * 2;
+  Alternating<float> products{&shared.products[0][me.warp / M_WARPS][row][column], sizeof(Products)};
+  me.meet_other_role();
+  for (Turn turn{0, 0}; turn.step < steps; turn = turn.next(a.batch.tiles), products.swap()) {
+    multiply(me, w, exchange.receive(tiles[turn.tile].exchange, turn), products.now);
+    me.meet_other_role();
   }
-  if (BLOCKS == 1) return;
-
-  __syncwarp();
-  constexpr int PIECES = 32 / PER_VECTOR, RECEIVERS = CLUSTERED ? BLOCKS : 1;
-  const int piece = me.warp * PIECES + me.lane % PIECES, row = piece / OWN_VECTORS;
-  if (row >= me.batch.rows) return;
-  const uint4 v = shared.outbox[piece];
-#pragma unroll
-  for (int first = 0; first < RECEIVERS; first += 32 / PIECES)
-    if (const int i = first + me.lane / PIECES; i < RECEIVERS)  // Each block starts with another receiver.
-      exchange.send(tile.exchange, turn, (me.rank + 1 + i) % BLOCKS,
-                    Inbox::place(row, me.rank * OWN_VECTORS + piece % OWN_VECTORS), v);
 }
+
+// A warp turns its h into PIECES vectors in the outbox, and each lane sends one of them to some of the blocks.
+class Publisher {
+  static constexpr int PIECES = 32 / PER_VECTOR, RECEIVERS = CLUSTERED ? BLOCKS : 1;
+  static constexpr int SENDS = divide_up(RECEIVERS, PER_VECTOR);
+  const CellThread& me;
+  Exchange exchange;
+  uint4* outbox;
+  int piece, place, receivers[SENDS];  // negative for none
+
+ public:
+  DEVICE Publisher(const CellThread& me, const Arguments& a, Shared& shared)
+      : me(me), exchange(shared.exchange, a.mailboxes, me), outbox(shared.outbox) {
+    piece = pinned(me.warp * PIECES + me.lane % PIECES);
+    const int row = piece / OWN_VECTORS;
+    place = pinned(Inbox::place(row, me.rank * OWN_VECTORS + piece % OWN_VECTORS));
+#pragma unroll
+    for (int j = 0; j < SENDS; ++j) {
+      const int i = j * PER_VECTOR + me.lane / PIECES;  // Each block starts with another receiver.
+      receivers[j] = pinned(row < me.batch.rows && i < RECEIVERS ? (me.rank + 1 + i) % BLOCKS : -1);
+    }
+  }
+
+  // h is for the given turn, and is sent only if that turn comes.
+  DEVICE void operator()(Tile& tile, Turn turn, bool comes, float h) {
+    uint4* own = &outbox[me.id / PER_VECTOR];
+    if (BLOCKS == 1) own = (uint4*)&tile.exchange + Inbox::place(me.row, me.local_unit / PER_VECTOR);
+    const auto put = [&](int at, float x) {
+      ((u16*)own)[at] = narrow(Exchange::POLLS ? one_bit_shorter(x, at == 6) : x);
+    };
+    put(me.id % PER_VECTOR, h);
+    if (EXACT) put(me.id % PER_VECTOR + 4, second_part(h));
+
+    if (BLOCKS > 1) {
+      __syncwarp();
+      const uint4 v = outbox[piece];
+#pragma unroll
+      for (const int to : receivers) exchange.send(comes && to >= 0, tile.exchange, turn, to, place, v);
+    }
+    if (comes) exchange.sent();
+  }
+};
 
 // The scale for any h that a step can produce from an h0 of at most `largest`.
 DEVICE Scale scale_after_a_step(Scale of_h0) {
@@ -130,14 +163,14 @@ DEVICE Scale scale_after_a_step(Scale of_h0) {
   return Cell::KEEPS_H && of_h0.exponent > of_one.exponent ? of_h0 : of_one;
 }
 
-DEVICE State initial_state(const Thread& me, const Arguments& a, int tile) {
+DEVICE State initial_state(const CellThread& me, const Arguments& a, int tile) {
   State state{};
   u32 largest = 0;
   if (me.has_sequence(tile)) {
     const i64 row = me.state_row(tile);
     if (me.has_unit) state = {load_or_zero(a.h0, row + me.unit), load_or_zero(a.c0, row + me.unit)};
     if (SCALED && a.h0)
-#pragma unroll 16
+#pragma unroll 8
       for (int j = me.id % 16; j < HIDDEN; j += 16) largest = max(largest, magnitude(widen(a.h0[row + j])));
   }
   state.scale = Scale::to_fit(SCALED ? group_max(largest) : 0);
@@ -146,33 +179,26 @@ DEVICE State initial_state(const Thread& me, const Arguments& a, int tile) {
 
 // What a turn reads from global memory, fetched during the turn before.
 struct Input {
-  int length;
-  i64 token;
-  Stored from_x[GATES];
+  int length, token;
+  u32 from_x[GATES];
+
+  DEVICE void fetch(const CellThread& me, Column<Stored> gates, Turn turn) {
+    length = me.length(turn.tile);
+    if (turn.step < length) {
+      token = me.token(turn.tile, turn.step, length, me.direction);
+#pragma unroll
+      for (int g = 0; g < GATES; ++g) from_x[g] = load_bits(gates[token] + g * HIDDEN);
+    }
+    if (turn.step < length - AHEAD)
+      prefetch(gates[me.token(turn.tile, turn.step + AHEAD, length, me.direction)] + me.lane % GATES * HIDDEN);
+  }
 };
 
-DEVICE Input fetch(const Thread& me, const Arguments& a, Turn turn) {
-  Input in{me.length(turn.tile)};
-  if (turn.step < in.length) {
-    in.token = me.token(turn.tile, turn.step, in.length, me.direction);
-    const Stored* gates = a.gates + me.in_saved(in.token, GATES);
-#pragma unroll
-    for (int g = 0; g < GATES; ++g) in.from_x[g] = gates[g * HIDDEN];
-  }
-  if (turn.step < in.length - AHEAD) {
-    const i64 later = me.token(turn.tile, turn.step + AHEAD, in.length, me.direction);
-    prefetch(a.gates + me.in_saved(later, GATES) + me.lane % GATES * HIDDEN);
-  }
-  return in;
-}
-
-TEAM_KERNEL recur(const Arguments a) {
-  const Thread me(a.batch);
-  Shared& shared = *(Shared*)shared_memory();
-  Tile* const tiles = (Tile*)(&shared + 1);
-  const Weights w(a.weights, shared.weights, me);
-  Exchange exchange(shared.exchange, a.mailboxes, me);
-  for (int t = 0; t < a.batch.tiles; ++t) exchange.prepare(tiles[t].exchange);
+DEVICE void cell_threads(const CellThread& me, const Arguments& a, Shared& shared, Tile* tiles) {
+  Publisher publish(me, a, shared);
+  const auto gates = Column<Stored>::by_direction(me, a.gates, a.parts * HIDDEN), y = Column<Stored>::by_token(me, a.y);
+  Input coming{};
+  coming.fetch(me, gates, {0, 0});
 
   float bias[4] = {};
   if (me.has_unit)
@@ -181,65 +207,56 @@ TEAM_KERNEL recur(const Arguments a) {
       bias[g] += load_or_zero(me.direction ? a.b_ih[1] : a.b_ih[0], g * HIDDEN + me.unit);
       bias[Cell::hidden_sum(g)] += load_or_zero(me.direction ? a.b_hh[1] : a.b_hh[0], g * HIDDEN + me.unit);
     }
-  Input coming = fetch(me, a, {0, 0});
-  exchange.synchronize();
-
+#pragma unroll 1
   for (int t = 0; t < a.batch.tiles; ++t) {
     const State state = tiles[t].states[me.id] = initial_state(me, a, t);
-    publish(me, exchange, shared, tiles[t], {0, t}, state.h * state.scale.up());
-    __syncthreads();
+    publish(tiles[t], {0, t}, true, state.h * state.scale.up());
+    __syncwarp();
   }
+  me.meet_other_role();
 
   const int steps = me.team_steps();
-  int filling = 0;
-  for (Turn turn{0, 0}; turn.step < steps; turn = turn.next(a.batch.tiles), filling ^= CLUSTERED) {
+  Alternating<const float> products{&shared.products[0][0][me.row][me.local_unit * GATES], sizeof(Products)};
+  for (Turn turn{0, 0}; turn.step < steps; turn = turn.next(a.batch.tiles), products.swap()) {
     Tile& tile = tiles[turn.tile];
-    Products& products = shared.products[filling];
-    const Input in = coming;
+    const int length = coming.length, token = coming.token;
     float z[4] = {bias[0], bias[1], bias[2], bias[3]};
-    State old{};
-    if (me.warp_has_rows) {
 #pragma unroll
-      for (int g = 0; g < GATES; ++g) compute_now(z[g] += widen(in.from_x[g]));
-      old = tile.states[me.id];
-      coming = fetch(me, a, turn.next(a.batch.tiles));
-    }
+    for (int g = 0; g < GATES; ++g) compute_now(z[g] += from_bits(coming.from_x[g]));
+    const State old = tile.states[me.id];
+    coming.fetch(me, gates, turn.next(a.batch.tiles));
+    me.meet_other_role();
 
-    multiply(me, w, exchange.receive(tile.exchange, turn), products);
-    __syncthreads();
-
-    const bool running = turn.step < in.length;
-    State state{0, old.c, scale_after_a_step(old.scale)};
-    if (running) {
+    const float* from_products = (const float*)__builtin_assume_aligned(products.now, GATES == 4 ? 16 : 4);
 #pragma unroll
-      for (int g = 0; g < GATES; ++g) {
-        float from_h = products[0][me.row][me.local_unit * GATES + g];
+    for (int g = 0; g < GATES; ++g) {
+      float from_h = from_products[g];
 #pragma unroll
-        for (int s = 1; s < SPLITS; ++s) from_h += products[s][me.row][me.local_unit * GATES + g];
-        z[Cell::hidden_sum(g)] += from_h * old.scale.down();
-      }
-      state.h = old.h;
-      Cell::step(z, state.h, state.c);
+      for (int s = 1; s < SPLITS; ++s) from_h += from_products[s * PRODUCT_ROWS * PRODUCT_WIDTH + g];
+      z[Cell::hidden_sum(g)] += from_h * old.scale.down();
     }
-    if (turn.step + 1 < steps)
-      publish(me, exchange, shared, tile, {turn.step + 1, turn.tile}, state.h * state.scale.up());
+    State state{old.h, old.c, scale_after_a_step(old.scale)};
+    Cell::step(z, state.h, state.c);
+    const bool running = turn.step < length;
+    publish(tile, {turn.step + 1, turn.tile}, turn.step + 1 < steps, running ? state.h * state.scale.up() : 0.f);
 
     if (running) {
       tile.states[me.id] = state;
-      store(a.y[me.in_output(in.token)], state.h);
-      if (a.extra) {
-        Stored* gates = a.gates + me.in_saved(in.token, GATES);
+      store(*y[token], state.h);
+      if (a.parts == SAVED_PARTS) {
+        Stored* saved = gates[token];
 #pragma unroll
-        for (int g = 0; g < GATES; ++g) store(gates[g * HIDDEN], z[g]);
-        store(a.extra[me.in_saved(in.token)], Cell::extra(z, old.c));
-        store(a.old_h[me.in_saved(in.token)], old.h);
+        for (int g = 0; g < GATES; ++g) store(saved[g * HIDDEN], z[g]);
+        store(saved[EXTRA_PART * HIDDEN], Cell::extra(z, old.c));
+        store(saved[OLD_H_PART * HIDDEN], old.h);
       }
-      if (turn.step + 1 == in.length) {
+      if (turn.step + 1 == length) {
         const i64 at = me.state_row(turn.tile) + me.unit;
         store(a.h_n[at], state.h);
         if (a.c_n) store(a.c_n[at], state.c);
       }
     }
   }
-  exchange.synchronize();  // A block's shared memory must outlive the messages to and from it.
 }
+
+TEAM_KERNEL recur(const Arguments a) { run_team<Exchange, Shared, Tile>(a, cell_threads, multipliers); }

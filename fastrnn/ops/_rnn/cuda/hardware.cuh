@@ -23,10 +23,44 @@ DEVICE float fast_reciprocal(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(
 DEVICE float fast_tanh(float x) { asm("tanh.approx.f32 %0, %0;" : "+f"(x)); return x; }
 
 DEVICE u32 warp_max(u32 x) { return __reduce_max_sync(~0u, x); }
+DEVICE bool warp_any(bool x) { return __any_sync(~0u, x); }
+DEVICE float from_lane(float x, int lane) { return __shfl_sync(~0u, x, lane); }
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+DEVICE void pause(u32 cycles) { for (const u32 start = clock(); (u32)clock() - start < cycles;); }
 DEVICE void abort_kernel() { asm volatile("trap;"); }
+// Ends the kernel with an error a little later. A multiplier that could trap would not get to use lent registers.
+DEVICE void fault() { asm volatile("st.relaxed.gpu.global.u32 [%0], 0;" ::"l"(0ull) : "memory"); }
 // Keeps the compiler from putting off x's computation until its use.
 DEVICE void compute_now(float& x) { asm volatile("" : "+f"(x)); }
+
+// Keeps the compiler from computing an address again at each use.
+template <class T> DEVICE T* opaque(T* address) {
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
+// One of the block's 16 barriers, for `threads` threads in whole warps. Those that only pass it do not wait.
+template <int ID> DEVICE void wait_at(int threads) {
+  __syncwarp();
+  asm volatile("bar.sync %0, %1;" ::"n"(ID), "r"(threads) : "memory");
+}
+template <int ID> DEVICE void pass(int threads) {
+  __syncwarp();
+  asm volatile("bar.arrive %0, %1;" ::"n"(ID), "r"(threads) : "memory");
+}
+
+// Fills a whole register. Two 16-bit values would be packed into one, which waits for both loads to end.
+DEVICE u32 load_bits(const u16* address) {
+  u32 r;
+  asm volatile("ld.global.u16 %0, [%1];" : "=r"(r) : "l"(address));
+  return r;
+}
+DEVICE u32 load_bits(const float* address) {
+  u32 r;
+  asm volatile("ld.global.u32 %0, [%1];" : "=r"(r) : "l"(address));
+  return r;
+}
 
 // d += a·b, for a 16×16 tile a and a 16×8 tile b, in mma.sync's layouts.
 #define MMA(type)                                                                                              \
@@ -44,9 +78,11 @@ DEVICE uint4 load_whole(const uint4* address) {
                : "=l"(low), "=l"(high) : "l"(address) : "memory");
   return {(u32)low, (u32)(low >> 32), (u32)high, (u32)(high >> 32)};
 }
-DEVICE void store_whole(uint4* address, uint4 v) {
-  asm volatile("{ .reg .b128 v; mov.b128 v, {%0, %1}; st.relaxed.gpu.global.b128 [%2], v; }"
-               ::"l"((u64)v.y << 32 | v.x), "l"((u64)v.w << 32 | v.z), "l"(address) : "memory");
+// The stores take their condition along. Behind a branch, their addresses could not be computed early.
+DEVICE void store_whole(bool wanted, uint4* address, uint4 v) {
+  asm volatile("{ .reg .pred p; .reg .b128 v; setp.ne.u32 p, %3, 0; mov.b128 v, {%0, %1};"
+               "@p st.relaxed.gpu.global.b128 [%2], v; }"
+               ::"l"((u64)v.y << 32 | v.x), "l"((u64)v.w << 32 | v.z), "l"(address), "r"((u32)wanted) : "memory");
 }
 
 // The rest needs sm_90.
@@ -59,6 +95,9 @@ DEVICE u32 address_in_block(const void* pointer, int rank) {
   return r;
 }
 DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+DEVICE void cluster_sync_unordered() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
 
 // A barrier's phase ends when the bytes that one thread has announced have all come.
 DEVICE void barrier_init(u64* barrier) {
@@ -74,8 +113,13 @@ DEVICE void barrier_wait(u64* barrier, int parity) {
                ::"r"(shared_address(barrier)), "r"(parity) : "memory");
 }
 // Both pointers are into this block's shared memory, and stand for the same places in block `rank`.
-DEVICE void store_in_block(int rank, uint4* address, uint4 v, u64* barrier) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, [%5];"
+DEVICE void store_in_block(bool wanted, int rank, uint4* address, uint4 v, u64* barrier) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %6, 0;"
+               "@p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1,%2,%3,%4}, [%5]; }"
                ::"r"(address_in_block(address, rank)), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w),
-               "r"(address_in_block(barrier, rank)) : "memory");
+               "r"(address_in_block(barrier, rank)), "r"((u32)wanted) : "memory");
 }
+
+// These need sm_90a. Four warps together lower or raise each thread's number of registers.
+template <int COUNT> DEVICE void lend_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }

@@ -26,12 +26,13 @@ using Stored = Storage<SCALED>::Type;
 
 DEVICE void store(u16& place, float x) { place = narrow(x); }
 DEVICE void store(float& place, float x) { place = x; }
+DEVICE float from_bits(u32 bits) { return SCALED ? __uint_as_float(bits) : widen((u16)bits); }
 DEVICE float load_or_zero(const Stored* array, i64 at) { return array ? widen(array[at]) : 0.f; }
 
-// Rounds so that narrow() will leave the last bit clear.
-DEVICE float one_bit_shorter(float x) {
-  constexpr u32 STEP = BF16 ? 1 << 17 : 1 << 14;
-  return x != x ? x : __uint_as_float((__float_as_uint(x) + STEP / 2) & ~(STEP - 1));
+// Where wanted, rounds so that narrow() will leave the last bit clear.
+DEVICE float one_bit_shorter(float x, bool wanted = true) {
+  const u32 step = !wanted ? 1 : BF16 ? 1 << 17 : 1 << 14;
+  return x != x ? x : __uint_as_float((__float_as_uint(x) + step / 2) & ~(step - 1));
 }
 
 // Orders like |x|, with NaN on top.

@@ -1,5 +1,6 @@
 // W_hh as mma operands. A fragment is one 16×16 tile, spread over a warp as 16 bytes a lane. A short kernel gathers
-// each warp's FRAGMENTS, so that the long one loads them with no masks and at any alignment.
+// each warp's FRAGMENTS, so that the long one loads them with no masks and at any alignment. It also empties the
+// mailboxes.
 #pragma once
 #include "numbers.cuh"
 #include "team.cuh"
@@ -17,17 +18,21 @@ struct WeightBuffer {
 struct GatherArguments {
   const Stored* w_hh[2];
   WeightBuffer out;
+  uint4* mailboxes;
+  i64 mailbox_vectors;
 };
 
-constexpr int GATHER_WARPS = 8;
+constexpr int GATHER_WARPS = 8, GATHER_THREADS = 32 * GATHER_WARPS;
 
-// One block serves one warp of the long kernel. locate(rank, warp, fragment, lane, lower, k) takes a lane's values as
+// One block serves one warp of multipliers. locate(rank, warp, fragment, lane, lower, k) takes a lane's values as
 // k = 0..3 in the upper and the lower half of the tile.
 template <class Locate> DEVICE void gather_weights(const GatherArguments& a, Locate locate) {
   constexpr int EACH = divide_up(FRAGMENTS, GATHER_WARPS);
   const int lane = threadIdx.x % 32, first = threadIdx.x / 32;
   const int warp = blockIdx.x % WARPS, rank = blockIdx.x / WARPS % BLOCKS;
   const Stored* w_hh = blockIdx.x < WARPS * BLOCKS ? a.w_hh[0] : a.w_hh[1];
+  for (i64 i = blockIdx.x * GATHER_THREADS + threadIdx.x; i < a.mailbox_vectors; i += gridDim.x * GATHER_THREADS)
+    a.mailboxes[i] = {};
 
   float values[EACH][8];
   u32 largest = 0;
@@ -78,7 +83,7 @@ class Weights {
 
  public:
   struct Shared {
-    uint4 fragments[IN_SHARED ? IN_SHARED * THREADS : 1];
+    uint4 fragments[IN_SHARED ? IN_SHARED * MULTIPLIERS : 1];
   };
   float unscale;
 
@@ -87,13 +92,13 @@ class Weights {
     unscale = buffer.scales[owner].down();
 #pragma unroll
     for (int f = 0; f < FRAGMENTS; ++f)
-      (is_held(f) ? held[held_before(f)] : overflow[(f - held_before(f)) * THREADS]) =
+      (is_held(f) ? held[held_before(f)] : overflow[(f - held_before(f)) * MULTIPLIERS]) =
           buffer.fragments[(owner * FRAGMENTS + f) * 32 + me.lane];
   }
 
   // f must be known at compile time, or the registers would move to local memory.
   DEVICE uint4 operator[](int f) const {
     if (is_held(f)) return held[held_before(f)];
-    return overflow[(f - held_before(f)) * THREADS];
+    return overflow[(f - held_before(f)) * MULTIPLIERS];
   }
 };
