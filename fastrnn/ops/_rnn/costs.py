@@ -5,26 +5,30 @@ from .tiling import VECTOR, Problem, Tiling, divide_up
 # For one of each thing that `work` counts: its share of a turn's latency and of the interval between turns, forward
 # and then backward. scripts/fit_rnn_costs.py gives this table.
 PRICES: dict[str, tuple[float, float, float, float]] = {
-    "Cluster": (71, 30, 27, 0),
-    "Cluster vectors": (0.885, 0.46, 0.407, 0.323),
-    "Mailbox": (541, 2, 427, 43),
-    "Mailbox vectors": (0.145, 0.11, 0.274, 0),
-    "cell warps": (0, 3.68, 0, 3.49),
-    "cells": (41.4, 54, 80.6, 72.3),
-    "exact": (167, 153, 56.5, 71),
-    "half-warp scales": (0, 0, 61.4, 38.7),
-    "operand loads": (1.04, 1.55, 2.03, 2.07),
-    "polls": (22.8, 11.3, 24, 28.1),
-    "products": (1.8, 1.17, 1.79, 0),
-    "ragged vectors": (0, 0, 0.233, 0.406),
-    "results": (1.97, 0, 40.1, 4.95),
-    "scaled": (10.1, 14.3, 15.6, 0),
-    "terms": (15, 20.8, 1.41, 0),
-    "trips": (0, 223, 175, 270),
-    "turn": (150, 110, 167, 239),
-    "vectors past L2": (0, 0, 0, 0.0473),
-    "warps": (10.1, 0.108, 2.05, 0),
-    "weight loads": (2.11, 2.12, 1.52, 1.29),
+    "Cluster": (58.3, 20.3, 28.4, 21.3),
+    "Cluster messages": (2.07, 0.983, 0, 0.00336),
+    "Cluster ragged": (0.311, 0.412, 0, 0.118),
+    "Cluster vectors": (0, 0, 0.415, 0.274),
+    "Mailbox": (391, 0, 256, 121),
+    "Mailbox blocks": (2.38, 1.96, 6.5, 0),
+    "Mailbox ragged": (0, 0, 0.0719, 0.172),
+    "Mailbox vectors": (0.079, 0.0341, 0.284, 0.00972),
+    "cell threads": (0, 0.656, 0, 0.611),
+    "cell warps": (0.0283, 1.41, 0, 4.23),
+    "cells": (48.3, 22.8, 86.3, 24),
+    "exact": (111, 91.3, 79.1, 98),
+    "half-warp scales": (0, 0, 38.6, 46.7),
+    "operand loads": (1.06, 1.55, 1.62, 2.51),
+    "polls": (14, 17.1, 3.44, 5.24),
+    "products": (3.43, 1.49, 1.37, 0),
+    "results": (3.91, 3.99, 33.5, 0),
+    "scaled": (9.88, 44.2, 5.87, 20),
+    "term loads": (2.11, 1.94, 0, 0),
+    "trips": (3.89, 96.1, 194, 273),
+    "turn": (133, 49.4, 145, 165),
+    "vectors past L2": (0, 0, 0.00137, 0.0383),
+    "warps": (2.48, 5.44, 5.68, 1.62),
+    "weight loads": (1.56, 1.72, 1.89, 1.21),
 }
 # The prices were measured on an H100, with this many multiprocessors. cuDNN's in fp32 is from that card's peak rate.
 _MEASURED_ON = 132
@@ -56,6 +60,8 @@ def work(tiling: Tiling, rows: int, all_tiles: int) -> dict[str, float]:
         terms, copies = tiling.splits, 1
         results = tiling.fragments // tiling.slices
     received = rows * tiling.blocks * tiling.own_vectors * copies
+    # Vectors in runs that do not fill whole 64-byte packets.
+    ragged = received if tiling.own_vectors % 4 else 0
     mailbox_megabytes = all_tiles * tiling.mailbox_vectors * VECTOR * rows / tiling.most_rows / 1e6
     return {
         "turn": 1,
@@ -63,7 +69,10 @@ def work(tiling: Tiling, rows: int, all_tiles: int) -> dict[str, float]:
         "Mailbox": tiling.exchange == "Mailbox",
         "Cluster vectors": received if tiling.exchange == "Cluster" else 0,
         "Mailbox vectors": received if tiling.exchange == "Mailbox" else 0,
-        "ragged vectors": received if tiling.exchange == "Cluster" and tiling.units % 32 and tiling.units > 16 else 0,
+        "Cluster messages": rows * tiling.blocks * copies if tiling.exchange == "Cluster" else 0,
+        "Mailbox blocks": tiling.blocks if tiling.exchange == "Mailbox" else 0,
+        "Cluster ragged": ragged if tiling.exchange == "Cluster" and tiling.units > 16 else 0,
+        "Mailbox ragged": ragged if tiling.exchange == "Mailbox" else 0,
         "vectors past L2": received * min(max(mailbox_megabytes - 8, 0), 16),
         "polls": tiling.polls,
         "trips": divide_up(tiling.polls, tiling.polls_at_once),
@@ -74,7 +83,8 @@ def work(tiling: Tiling, rows: int, all_tiles: int) -> dict[str, float]:
         "cells": divide_up(rows * tiling.units, 128),
         "exact": problem.parts == 2,
         "scaled": problem.stored_bytes == 4,
-        "terms": 0 if tiling.backward and tiling.polls else terms,
+        "cell threads": rows * tiling.units,
+        "term loads": 0 if tiling.backward and tiling.polls else terms * rows * tiling.units / 32,
         "half-warp scales": problem.stored_bytes == 4 and tiling.backward and tiling.units % 32 != 0,
         "warps": tiling.warps,
         "cell warps": tiling.cell_warps,

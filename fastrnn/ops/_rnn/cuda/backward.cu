@@ -95,54 +95,67 @@ DEVICE uint4 as_vector(const float (&x)[8]) {
   return {two(x[0], x[1]), two(x[2], x[3]), two(x[4], x[5]), two(before_last, x[7])};
 }
 
+// Groups that group_max() gives one scale share their sums, except where long chains of them would be biased.
+constexpr int SPAN = !SCALED ? GROUPS : !EXACT && UNITS % 32 == 0 && GROUPS % 2 == 0 ? 2 : 1;
+// Jobs done together. It takes four independent sums to hide an mma's latency.
+constexpr int TOGETHER = M_TILES < 4 && !EXACT && SPAN == GROUPS && JOBS_EACH % 2 == 0 ? 2 : 1;
+constexpr int SUMS = TOGETHER * M_TILES;
+
+DEVICE int split_of(int job) { return SPLITS == 1 ? 0 : min(job / CHUNKS, SPLITS - 1); }
+
+// This warp's jobs from the i-th on. own_dz and own_unscale are the lane's places in an Operand.
+DEVICE void multiply(const Thread& me, const Weights& w, const u16* own_dz, const float2* own_unscale, int i,
+                     float (&total)[SUMS][4]) {
+  const auto group = [&](int sum, int j) { return split_of((i + sum / M_TILES) * WARPS + me.warp) * GROUPS + j; };
+#pragma unroll
+  for (int start = 0; start < GROUPS; start += SPAN) {
+    float first[SUMS][4] = {}, second[SUMS][4] = {};
+#pragma unroll
+    for (int slice = start * GATES; slice < (start + SPAN) * GATES; ++slice)
+#pragma unroll
+      for (int m = 0; m < SUMS; ++m) {
+        const u16* dz = own_dz + group(m, slice / GATES) * PARTS * 8 * Operand::WIDTH + slice % GATES * 16;
+        const int fragment = ((i + m / M_TILES) * GROUPS * GATES + slice) * PARTS * M_TILES + m % M_TILES;
+        const uint4 a = w[fragment];
+        mma(first[m], a, *(const uint2*)dz);
+        if (EXACT) {
+          mma(second[m], a, *(const uint2*)(dz + 8 * Operand::WIDTH));
+          mma(second[m], w[fragment + M_TILES], *(const uint2*)dz);
+        }
+      }
+#pragma unroll
+    for (int e = 0; e < SUMS * 4; ++e) {
+      float sum = first[e / 4][e % 4] + (EXACT ? second[e / 4][e % 4] / SECOND_PART_SCALE : -0.f);
+      if (SCALED) {
+        const float2 unscale = own_unscale[group(e / 4, start) * 4];
+        sum = sum * w.unscale * (e % 2 ? unscale.y : unscale.x);
+      }
+      total[e / 4][e % 4] = start ? total[e / 4][e % 4] + sum : sum;
+    }
+  }
+}
+
 DEVICE void multiply_and_send(const Thread& me, const Weights& w, const u16* own_dz, const float2* own_unscale,
                               Exchange& exchange, Tile& tile, Turn turn) {
 #pragma unroll
-  for (int i = 0; i < JOBS_EACH; ++i) {
-    const int job = i * WARPS + me.warp, split = SPLITS == 1 ? 0 : job / CHUNKS;
-    if ((i + 1) * WARPS > JOBS && job >= JOBS) break;
-
-    float total[M_TILES][4] = {};
+  for (int i = 0; i < JOBS_EACH; i += TOGETHER) {
+    if ((i + 1) * WARPS > JOBS && i * WARPS + me.warp >= JOBS) break;
+    float total[SUMS][4];
+    multiply(me, w, own_dz, own_unscale, i, total);
 #pragma unroll
-    for (int j = 0; j < GROUPS; ++j) {
-      const int group = split * GROUPS + j;
-      float first[M_TILES][4] = {}, second[M_TILES][4] = {};
+    for (int k = 0; k < TOGETHER; ++k) {
+      const int job = (i + k) * WARPS + me.warp, share = me.rank * SPLITS + split_of(job);
+      const int vector = job % CHUNKS * 8 + me.lane / 4, to = vector / OWN_VECTORS;
+      const bool real = ((i + k + 1) * WARPS <= JOBS || job < JOBS) && to < BLOCKS;
 #pragma unroll
-      for (int s = 0; s < GATES; ++s) {
-        const auto dz = [&](int part) {
-          return *(const uint2*)(own_dz + (group * PARTS + part) * 8 * Operand::WIDTH + s * 16);
-        };
-        const uint2 front = dz(0), back = dz(PARTS - 1);
+      for (int n = 0; n < (ROWS > 4 ? 2 : 1); ++n) {
+        float dh[PER_VECTOR];
 #pragma unroll
-        for (int m = 0; m < M_TILES; ++m) {
-          const int fragment = ((i * GROUPS + j) * GATES + s) * PARTS * M_TILES + m;
-          const uint4 a = w[fragment];
-          mma(SCALED ? first[m] : total[m], a, front);
-          if (EXACT) {
-            mma(second[m], a, back);
-            mma(second[m], w[fragment + M_TILES], front);
-          }
-        }
+        for (int e = 0; e < PER_VECTOR; ++e) dh[e] = total[k * M_TILES + e / 2][e % 2 * 2 + n];
+        const int row = me.lane % 4 + 4 * n;
+        exchange.send(real && row < me.batch.rows, tile.exchange, turn, to,
+                      (share * ROWS + row) * OWN_VECTORS + vector % OWN_VECTORS, as_vector(dh));
       }
-      if (SCALED) {
-        const float2 unscale = own_unscale[group * 4];
-#pragma unroll
-        for (int e = 0; e < M_TILES * 4; ++e) {
-          const float sum = first[e / 4][e % 4] + (EXACT ? second[e / 4][e % 4] / SECOND_PART_SCALE : -0.f);
-          total[e / 4][e % 4] += sum * w.unscale * (e % 2 ? unscale.y : unscale.x);
-        }
-      }
-    }
-
-    const int vector = job % CHUNKS * 8 + me.lane / 4, to = vector / OWN_VECTORS;
-#pragma unroll
-    for (int n = 0; n < (ROWS > 4 ? 2 : 1); ++n) {
-      float dh[PER_VECTOR];
-#pragma unroll
-      for (int e = 0; e < PER_VECTOR; ++e) dh[e] = total[e / 2][e % 2 * 2 + n];
-      const int row = me.lane % 4 + 4 * n, share = me.rank * SPLITS + split;
-      exchange.send(row < me.batch.rows && to < BLOCKS, tile.exchange, turn, to,
-                    (share * ROWS + row) * OWN_VECTORS + vector % OWN_VECTORS, as_vector(dh));
     }
   }
   exchange.sent();
