@@ -6,7 +6,7 @@ from ._gla import attend as _attend
 from ._gla.arguments import check_arguments as _check_arguments
 from ._gla.reference import gla_reference as _gla_reference
 
-__all__ = ["fused_recurrent_gla", "naive_recurrent_gla"]
+__all__ = ["fused_chunk_gla", "fused_recurrent_gla", "naive_recurrent_gla"]
 
 
 def fused_recurrent_gla(
@@ -24,12 +24,22 @@ def fused_recurrent_gla(
 
     `scale=-1` also means the default. `initial_state` starts the forward direction only.
     """
-    _check_arguments(q, k, v, gk, gv, initial_state, head_first=True)
-    scale = None if scale == -1 else scale
-    o, state = _attend(q, k, v, gk, gv, initial_state, None, scale, reverse=False, state_v_first=False, head_first=True)
-    if causal:
-        return o, state if output_final_state else None
-    return o, _attend(q, k, v, gk, gv, None, None, scale, reverse=True, state_v_first=False, head_first=True)[0]
+    return _fused("recurrent", q, k, v, gk, gv, scale, initial_state, output_final_state, causal)
+
+
+def fused_chunk_gla(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gk: Tensor | None = None,
+    gv: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    causal: bool = True,
+) -> tuple[Tensor, Tensor | None]:
+    """As `fused_recurrent_gla`, in chunks on tensor cores. With `gv`, or K or V above 256, it runs that function."""
+    return _fused("chunk", q, k, v, gk, gv, scale, initial_state, output_final_state, causal)
 
 
 def naive_recurrent_gla(
@@ -48,3 +58,28 @@ def naive_recurrent_gla(
     o, state = _gla_reference(q, k, v, gate, initial_state=initial_state)
     second = state if causal else _gla_reference(q, k, v, gate, reverse=True)[0].transpose(1, 2)
     return o.transpose(1, 2), second
+
+
+def _fused(
+    mode: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gk: Tensor | None,
+    gv: Tensor | None,
+    scale: float | None,
+    initial_state: Tensor | None,
+    output_final_state: bool,
+    causal: bool,
+) -> tuple[Tensor, Tensor | None]:
+    _check_arguments(q, k, v, gk, gv, initial_state, head_first=True)
+    scale = None if scale == -1 else scale
+    o, state = _attend(
+        q, k, v, gk, gv, initial_state, None, scale, reverse=False, state_v_first=False, head_first=True, mode=mode
+    )
+    if causal:
+        return o, state if output_final_state else None
+    o_reverse, _ = _attend(
+        q, k, v, gk, gv, None, None, scale, reverse=True, state_v_first=False, head_first=True, mode=mode
+    )
+    return o, o_reverse

@@ -210,7 +210,7 @@ def test_absolute_limits_in_fp32(hardware):
         ({"cu_seqlens": torch.tensor([0.0, 9.0])}, TypeError, "cu_seqlens has dtype"),
         ({"cu_seqlens": torch.tensor([9])}, ValueError, "cu_seqlens has shape"),
         ({"scale": torch.ones((), requires_grad=True)}, TypeError, "scale must be a number"),
-        ({"mode": "fast"}, ValueError, "mode is 'fast'; expected one of auto, recurrent"),
+        ({"mode": "fast"}, ValueError, "mode is 'fast'; expected one of auto, chunk, recurrent"),
     ],
 )
 def test_bad_arguments(change, error, message):

@@ -5,23 +5,22 @@ o_t = scale·q_tᵀ S_t
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._autograd import differentiable
 from .._backend import Backend, choose_backend, fallback
-from .._checks import state_dtype
-from . import vectorised
+from . import chunk_tiling, vectorised
 from .arguments import check_arguments, check_offset_values
+from .operands import Operands
 
-if TYPE_CHECKING:
-    from .recurrent import Operands
-
-_MODES = ("auto", "recurrent")
-# A program holds whole rows of the state in registers.
+_MODES = ("auto", "chunk", "recurrent")
+# A recurrent program holds whole rows of the state in registers.
 _MAX_FEATURES = 2048
+# Below this mean length most of a chunk is padding, and the recurrent kernel is faster.
+_SHORTEST_CHUNKED = 16
 
 
 def gla(
@@ -44,11 +43,14 @@ def gla(
     q, k and gk are [B, T, H, K]; v and gv are [B, T, H, V]. Gates are natural logarithms of the decay, and a missing
     one is 0. `scale` defaults to K^(-1/2). States are [N, H, K, V], or [N, H, V, K] with `state_v_first`; the final
     one has at least 32 bits. `cu_seqlens` [N + 1] packs N sequences into B = 1.
+
+    `mode="chunk"` runs on tensor cores, and "recurrent" token by token in fp32. "auto" takes the former, except for a
+    few tokens and for fp32 while PyTorch's TF32 switch is off. `gv`, or K or V above 256, is always recurrent.
     """
     if mode not in _MODES:
         raise ValueError(f"mode is {mode!r}; expected one of {', '.join(_MODES)}")
     check_arguments(q, k, v, gk, gv, initial_state, cu_seqlens, state_v_first=state_v_first)
-    o, state = attend(q, k, v, gk, gv, initial_state, cu_seqlens, scale, reverse, state_v_first, False)
+    o, state = attend(q, k, v, gk, gv, initial_state, cu_seqlens, scale, reverse, state_v_first, False, mode)
     return o, state if output_final_state else None
 
 
@@ -64,23 +66,77 @@ def attend(
     reverse: bool,
     state_v_first: bool,
     head_first: bool,
+    mode: str,
 ) -> Sequence[Tensor]:
     """o and the final state, for checked arguments in either layout."""
     if isinstance(scale, Tensor) and scale.requires_grad:
         raise TypeError("scale must be a number, and gets no gradient; multiply q by a learned scale instead")
     scale = float(q.shape[-1] ** -0.5 if scale is None else scale)
     args = (q, k, v, gk, gv, initial, cu_seqlens, scale, bool(reverse), bool(state_v_first), head_first)
+    compiling = torch.compiler.is_compiling()
+    if compiling:
+        from .traced import constant_settings
+
+        kernels, tf32 = constant_settings(q.device, q.dtype)
+    else:
+        kernels, tf32 = settings(q.device, q.dtype)
+    training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in args[:6])
+    if kernels and q.numel() > 0 and not _why_recurrent(Operands(*args), mode, tf32):
+        return _chunked(*args, _precision(q, k, v, tf32), training)
     # Traced, the PyTorch path would unroll over T and could not read cu_seqlens; the op hides it from the compiler.
-    return _gla(*args) if torch.compiler.is_compiling() or _uses_kernels(q, v) else _vectorised(*args)
+    return _recurrent(*args) if compiling or _uses_kernels(q, v) else _vectorised(*args)
 
 
-def backend(device: torch.device, dtype: torch.dtype, K: int, V: int) -> Backend:
-    chosen = choose_backend(device, dtype)
-    return fallback(f"K or V above {_MAX_FEATURES}") if chosen.kernels and max(K, V) > _MAX_FEATURES else chosen
+def settings(device: torch.device, dtype: torch.dtype) -> tuple[bool, bool]:
+    """Whether there are kernels for such tensors, and whether PyTorch lets matrix products use TF32."""
+    matmul: Any = torch.backends.cuda.matmul
+    return choose_backend(device, dtype).kernels, matmul.fp32_precision == "tf32"
+
+
+def backend(q: Tensor, k: Tensor, v: Tensor, gv: Tensor | None = None, mode: str = "auto") -> Backend:
+    """What `gla` runs for these unpacked tensors, and why if it is not what `mode` names."""
+    chosen = _kernel_backend(q, v)
+    if not chosen.kernels:
+        return chosen
+    _, tf32 = settings(q.device, q.dtype)
+    reason = _why_recurrent(Operands(q, k, v, None, gv, None, None, 1.0, False, False, False), mode, tf32)
+    path = "recurrent" if mode == "recurrent" else f"recurrent: {reason}"
+    return Backend(True, f"{chosen.label} ({path if reason else 'chunk, ' + _precision(q, k, v, tf32)})")
+
+
+def _why_recurrent(op: Operands, mode: str, tf32: bool) -> str | None:
+    sequences, T, H = op.sizes
+    features = max(op.k.shape[3], op.v.shape[3])
+    if mode == "recurrent":
+        return "asked for"
+    if op.gv is not None:
+        return "gv"
+    if features > chunk_tiling.MAX_FEATURES:
+        return "K or V above 256"
+    if H * features >= 2**25:
+        return "too many heads"  # Offsets within a chunk have 32 bits.
+    if mode == "auto" and _precision(op.q, op.k, op.v, tf32) == "tf32x3":
+        return "exact fp32"
+    if mode == "auto" and op.q.shape[0] * T < _SHORTEST_CHUNKED * sequences:
+        return "few tokens"
+    return None
+
+
+def _precision(q: Tensor, k: Tensor, v: Tensor, tf32: bool) -> str:
+    """The operands of the chunked products. fp16 lacks the range for decays and states; tf32 has its digits."""
+    if q.dtype == k.dtype == v.dtype == torch.bfloat16:
+        return "bf16"
+    return "tf32" if tf32 or q.dtype != torch.float32 else "tf32x3"
+
+
+def _kernel_backend(q: Tensor, v: Tensor) -> Backend:
+    chosen = choose_backend(q.device, q.dtype)
+    too_wide = chosen.kernels and max(q.shape[3], v.shape[3]) > _MAX_FEATURES
+    return fallback(f"K or V above {_MAX_FEATURES}") if too_wide else chosen
 
 
 def _uses_kernels(q: Tensor, v: Tensor) -> bool:
-    return q.numel() > 0 and backend(q.device, q.dtype, q.shape[-1], v.shape[-1]).kernels
+    return q.numel() > 0 and _kernel_backend(q, v).kernels
 
 
 def _vectorised(*args: Any) -> list[Tensor]:
@@ -92,9 +148,7 @@ def _vectorised(*args: Any) -> list[Tensor]:
     return [o.transpose(1, 2).contiguous() if head_first else o, final]
 
 
-def _operands(args: tuple[Any, ...]) -> "Operands":
-    from .recurrent import Operands
-
+def _operands(args: Sequence[Any]) -> Operands:
     op = Operands._make(arg.contiguous() if isinstance(arg, Tensor) else arg for arg in args)
     if op.cu_seqlens is not None and op.cu_seqlens.is_cpu:
         check_offset_values(op.cu_seqlens, op.sizes[1])
@@ -102,32 +156,29 @@ def _operands(args: tuple[Any, ...]) -> "Operands":
     return op
 
 
-def _allocate(q: Tensor, k: Tensor, v: Tensor, *args: Any) -> list[Tensor]:
-    *_, cu_seqlens, _, _, state_v_first, head_first = args
-    sequences = q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    cells = (v.shape[3], k.shape[3]) if state_v_first else (k.shape[3], v.shape[3])
-    final = q.new_empty(sequences, q.shape[1 if head_first else 2], *cells, dtype=state_dtype(q.dtype))
-    return [q.new_empty(v.shape), final]
-
-
 def _forward(*args: Any) -> list[Tensor]:
     if not _uses_kernels(args[0], args[2]):
         return _vectorised(*args)
     from . import recurrent
 
-    o, final = _allocate(*args)
-    recurrent.forward(_operands(args), o, final)
-    return [o, final]
+    op = _operands(args)
+    results = op.new_results()
+    recurrent.forward(op, *results)
+    return results
 
 
 def _backward(grads: list[Tensor | None], results: list[Tensor], *args: Any) -> list[Tensor]:
-    do, d_final = grads
-    do = args[0].new_zeros(args[2].shape) if do is None else do.contiguous()
+    do, d_final = _incoming(grads, args)
     if not _uses_kernels(args[0], args[2]):
         return _vectorised_backward(do, d_final, args)
     from . import recurrent
 
-    return recurrent.backward(_operands(args), do, None if d_final is None else d_final.contiguous())
+    return recurrent.backward(_operands(args), do, d_final)
+
+
+def _incoming(grads: list[Tensor | None], args: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
+    do, d_final = (None if grad is None else grad.contiguous() for grad in grads)
+    return args[0].new_zeros(args[2].shape) if do is None else do, d_final
 
 
 def _vectorised_backward(do: Tensor, d_final: Tensor | None, args: tuple[Any, ...]) -> list[Tensor]:
@@ -139,13 +190,63 @@ def _vectorised_backward(do: Tensor, d_final: Tensor | None, args: tuple[Any, ..
     return [grad.clone(memory_format=torch.contiguous_format) for grad in grads.values()]
 
 
-_gla = differentiable(
-    "gla_recurrent",
+def _allocate_chunked(*args: Any) -> list[Tensor]:
+    """o, the final state, the masks, and for each chunk and head its operands, its decay and the state before it."""
+    *operands, precision, training = args
+    op = Operands._make(operands)
+    sequences, T, H = op.sizes
+    C, K, V = chunk_tiling.pad(int(op.k.shape[3]), int(op.v.shape[3]), precision)
+    slots = H * (sequences * ((T + C - 1) // C) if op.cu_seqlens is None else T // C + sequences)
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    # Gates are summed by products with the masks: as they are if they have 16 bits, and else in two parts.
+    gate_dtype = torch.bfloat16 if precision == "bf16" else torch.float16
+    if op.gk is not None and op.gk.dtype.itemsize == 2:
+        gate_dtype = op.gk.dtype
+    return [
+        *op.new_results(),
+        op.q.new_empty(2 * C.bit_length() + 1, C, C, dtype=gate_dtype),
+        op.q.new_empty(slots, C * (2 * K + C), dtype=dtype),
+        op.q.new_empty(slots, K, dtype=torch.float32),
+        op.q.new_empty(slots if training else 0, K, V, dtype=dtype),
+    ]
+
+
+def _chunked_forward(*args: Any) -> list[Tensor]:
+    from . import chunk
+
+    results = _allocate_chunked(*args)
+    chunk.forward(_operands(args[:-2]), args[-2], results)
+    return results
+
+
+def _chunked_backward(grads: list[Tensor | None], saved: list[Tensor], *args: Any) -> list[Tensor]:
+    from . import chunk
+
+    *operands, precision, training = args
+    if not training:  # A graph that was traced without gradients has kept no states.
+        saved = _chunked_forward(*operands, precision, True)[2:]
+    return chunk.backward(_operands(operands), precision, saved, *_incoming(grads, args))
+
+
+_ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? gk, Tensor? gv, Tensor? initial, Tensor? cu_seqlens, "
-    "float scale, bool reverse, bool state_v_first, bool head_first",
+    "float scale, bool reverse, bool state_v_first, bool head_first"
+)
+_recurrent = differentiable(
+    "gla_recurrent",
+    _ARGUMENTS,
     outputs=2,
     forward=_forward,
     backward=_backward,
-    allocate=_allocate,
+    allocate=lambda *args: Operands(*args).new_results(),
     keep=lambda tensors, results: tensors,
+)
+_chunked = differentiable(
+    "gla_chunk",
+    f"{_ARGUMENTS}, str precision, bool training",
+    outputs=2,
+    forward=_chunked_forward,
+    backward=_chunked_backward,
+    allocate=_allocate_chunked,
+    keep=lambda tensors, results: [*tensors, *results[2:]],
 )

@@ -2,40 +2,18 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
 from .._backend import multiprocessors
+from .operands import Operands
 from .recurrent_kernels import sweep, sweep_back
 
 # Checkpoints lie a multiple of this many steps apart, which every Tiling.steps divides.
 _GRAIN = 16
-
-
-class Operands(NamedTuple):
-    """The arguments of the op, contiguous."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    gk: Tensor | None
-    gv: Tensor | None
-    initial: Tensor | None
-    cu_seqlens: Tensor | None
-    scale: float
-    reverse: bool
-    state_v_first: bool
-    head_first: bool
-
-    @property
-    def sizes(self) -> tuple[int, int, int]:
-        """Sequences, T and heads."""
-        B, T, H, _ = self.q.shape
-        sequences = B if self.cu_seqlens is None else len(self.cu_seqlens) - 1
-        return (sequences, H, T) if self.head_first else (sequences, T, H)
 
 
 @dataclass(frozen=True)
@@ -50,6 +28,11 @@ def choose_tiling(cols: int, cells: int, processors: int, recomputes: bool) -> T
     crowded = cells >= 8192 * processors
     rows = max(2, 256 // cols) * (4 if crowded and not recomputes else 1)
     return Tiling(rows, min(16, max(1, cols // 128)), 4 if crowded or cols > 1024 else 8)
+
+
+def choose_decoding_tiling(cols: int) -> Tiling:
+    """One step is bound by reading and writing the state, so a program takes enough rows for whole cache lines."""
+    return Tiling(max(2, min(32, 4096 // cols)), 4, 1)
 
 
 def forward(op: Operands, o: Tensor, final: Tensor) -> None:
@@ -89,8 +72,10 @@ def backward(op: Operands, do: Tensor, d_final: Tensor | None) -> list[Tensor]:
 
 
 def _tiling(op: Operands, key_rows: bool, recomputes: bool) -> Tiling:
-    sequences, _, H = op.sizes
+    sequences, T, H = op.sizes
     cols, cells = (op.v if key_rows else op.k).shape[-1], sequences * H * op.k.shape[-1] * op.v.shape[-1]
+    if len(op.q) * T <= sequences:
+        return choose_decoding_tiling(triton.next_power_of_2(cols))
     return choose_tiling(triton.next_power_of_2(cols), cells, multiprocessors(op.q.device), recomputes)
 
 

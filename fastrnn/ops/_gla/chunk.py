@@ -1,0 +1,83 @@
+"""Launches of the chunked GLA kernels. Tensors are all [B, T, H, ·] or all [B, H, T, ·]."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backend import multiprocessors
+from .chunk_kernels import carry, chunk_gradients, prepare
+from .chunk_tiles import fill_masks
+from .chunk_tiling import choose_tiling, count_segments, pad
+from .operands import Operands
+
+
+def forward(op: Operands, precision: str, results: list[Tensor]) -> None:
+    o, final, masks, prepared, decays, states = results
+    call = _Call(op, precision)
+    if op.cu_seqlens is not None:
+        o.zero_()  # Unchecked offsets may leave tokens out.
+    call.prepare(masks, prepared, decays)
+    call.carry(prepared, decays, op.v, o, states if states.numel() else None, op.initial, final, backward=False)
+
+
+def backward(op: Operands, precision: str, saved: list[Tensor], do: Tensor, d_final: Tensor | None) -> list[Tensor]:
+    """The gradient of each floating tensor in `op`, in order."""
+    masks, prepared, decays, states = saved
+    call = _Call(op, precision)
+    allocate = torch.empty_like if op.cu_seqlens is None else torch.zeros_like
+    dq, dk, dv, dg, _, d_initial = grads = [None if x is None else allocate(x) for x in op[:6]]
+    d_states = torch.empty_like(states)
+    call.carry(prepared, decays, do, dv, d_states, d_final, d_initial, backward=True)
+    call.gradients(do, masks, decays, states, d_states, dq, dk, dg)
+    return [grad for grad in grads if grad is not None]
+
+
+@functools.cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
+class _Call:
+    """What the launches of one pass have in common."""
+
+    def __init__(self, op: Operands, precision: str) -> None:
+        self.op, self.precision = op, precision
+        self.K, self.V = op.k.shape[3], op.v.shape[3]
+        self.padded = pad(self.K, self.V, precision)
+        self.tiling = choose_tiling(self.padded, precision, is_hopper(op.q.device))
+        self.N, T, self.H = op.sizes
+        self.tokens = op.q.shape[0] * T
+        # Nobody has checked offsets on the GPU. Made to rise within [0, T], they give each chunk a slot of its own.
+        offsets = None if op.cu_seqlens is None else op.cu_seqlens.clamp(0, T).cummax(0).values
+        self.layout = offsets, self.N, T, self.H, int(op.head_first), int(op.reverse)
+
+    def prepare(self, masks: Tensor, prepared: Tensor, decays: Tensor) -> None:
+        op, (C, KP, _), (BK, warps, stages) = self.op, self.padded, self.tiling.prepare
+        fill_masks[(masks.shape[0],)](masks, C)
+        prepare[(decays.shape[0],)](
+            op.q, op.k, op.gk, masks, prepared, decays, op.scale, *self.layout, self.K, KP, BK, C, self.precision,
+            num_warps=warps, num_stages=stages,
+        )  # fmt: skip
+
+    def carry(self, prepared: Tensor, decays: Tensor, *tensors: Tensor | None, backward: bool) -> None:
+        (C, KP, VP), (BV, warps, stages) = self.padded, self.tiling.carry
+        programs = self.N * self.H * (VP // BV)
+        segments = count_segments(programs, self.tokens // (self.N * C), multiprocessors(decays.device))
+        # With one segment nothing is summarised, and any fp32 tensor stands in.
+        summaries = decays if segments == 1 else decays.new_empty(self.N * self.H * segments, VP + 1, KP)
+        for summarise in (0,) if segments == 1 else (1, 0):
+            carry[(programs * segments,)](
+                prepared, decays, *tensors, summaries, segments, summarise, *self.layout,
+                self.K, self.V, KP, VP, BV, C, self.precision, self.op.state_v_first, backward, stages,
+                num_warps=warps, num_stages=stages,
+            )  # fmt: skip
+
+    def gradients(self, do: Tensor, masks: Tensor, decays: Tensor, *tensors: Any) -> None:
+        op, (C, KP, VP), (BK, warps, stages) = self.op, self.padded, self.tiling.gradients
+        chunk_gradients[(decays.shape[0] * -(-self.K // BK),)](
+            op.q, op.k, op.v, op.gk, do, masks, decays, *tensors, op.scale, *self.layout,
+            self.K, self.V, KP, VP, BK, self.tiling.gradient_columns, C, self.precision,
+            num_warps=warps, num_stages=stages,
+        )  # fmt: skip

@@ -1,0 +1,247 @@
+"""GLA in chunks of C tokens, on tensor cores.
+
+With b_i the sum of a chunk's gates through token i, b their total, and S the state before the chunk:
+
+    queries_i = scale·q_i·exp(b_i)      keys_j = k_j·exp(b - b_j)      decay = exp(b)
+    scores_ij = scale·Σ q_i·k_j·exp(b_i - b_j) for j <= i
+    o = queries·S + scores·v            S' = decay·S + keysᵀ·v
+
+`prepare` makes the first two lines for all chunks at once, `carry` takes the third through time, in either pass, and
+`chunk_gradients` is the backward of `prepare`.
+
+The scores are a matrix product once exp(b_i - b_j) is split at some point between the two factors. Under mild gates
+one point, b/2, serves all pairs. Under strong ones a factor would overflow, so the chunk is halved again and again,
+and each pair is split at the border that parts it. Then no exponent is positive, and none is a difference of sums.
+"""
+
+import triton
+import triton.language as tl
+
+from .._triton_math import exp
+from .chunk_tiles import (
+    AFTER,
+    CENTRED,
+    HALVINGS,
+    MILD,
+    THROUGH,
+    across_border,
+    find_chunk,
+    find_sequence,
+    find_tokens,
+    gate_sums,
+    load,
+    load_gates,
+    mask,
+    product,
+    rounded,
+    store,
+    tile,
+)
+
+_RUN_TIME = ["N", "T", "H", "head_first", "reverse"]
+
+
+@triton.constexpr_function
+def _levels(C):
+    return C.bit_length() - 1
+
+
+@triton.jit
+def _is_mild(centred, limit, PRECISION: tl.constexpr):
+    """Large exponents that cancel cost a few bits, which full precision cannot spare."""
+    return False if PRECISION == "tf32x3" else tl.max(tl.abs(centred)) < limit
+
+
+@triton.jit(do_not_specialize=_RUN_TIME)
+def prepare(
+    q, k, g, masks, prepared, decays, scale, offsets, N, T, H, head_first, reverse,
+    K: tl.constexpr, KP: tl.constexpr, BK: tl.constexpr, C: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """Each slot of `prepared` gets queries [C, KP], keys [C, KP] and scores [C, C], in step order, padded with 0."""
+    row, stride, left = find_chunk(tl.program_id(0), offsets, N, T, H, head_first, reverse, C)
+    if left <= 0:
+        return
+    slot = tl.program_id(0).to(tl.int64)
+    prepared += slot * (C * (2 * KP + C))
+    i, j = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
+    scores, centring = tl.zeros((C, C), tl.float32), mask(masks, CENTRED, C)
+    for first in range(0, KP, BK):
+        place, channel = tile(row, stride, left, first, K, BK, C), first + tl.arange(0, BK)
+        gates, query, key = load_gates(g, place), load(q, place), load(k, place)
+        total = tl.sum(gates.to(tl.float32), 0)
+        tl.store(decays + slot * KP + channel, exp(total))
+        at = prepared + (i * KP + channel[None, :])
+        centred = gate_sums(centring, gates, False)
+        if _is_mild(centred, MILD, PRECISION):
+            root = tl.exp(total * 0.5)[None, :]
+            reader = query * tl.exp2(centred)
+            tl.store(at, rounded(reader * (root * scale), PRECISION))
+            writer = key * tl.exp2(-centred)
+            tl.store(at + C * KP, rounded(writer * root, PRECISION))
+            scores = product(rounded(reader, PRECISION), rounded(writer, PRECISION).T, scores, PRECISION)
+        else:
+            through = tl.exp2(gate_sums(mask(masks, THROUGH, C), gates, False))
+            tl.store(at, rounded(query * through * scale, PRECISION))
+            tl.store(at + C * KP, rounded(key * tl.exp2(gate_sums(mask(masks, AFTER, C), gates, False)), PRECISION))
+            scores += tl.where(i == j, tl.sum(query.to(tl.float32) * key.to(tl.float32), 1)[:, None], 0.0)
+            for level in tl.range(_levels(C), num_stages=1):
+                half = 1 << level
+                # Tokens after a border read and those before it write, so one operand holds both.
+                decay = tl.exp2(gate_sums(mask(masks, HALVINGS + 2 * level, C), gates, False))
+                both = rounded(tl.where((i & half) != 0, query * decay, key * decay), PRECISION)
+                scores += tl.where(across_border(i, j, half), product(both, both.T, None, PRECISION), 0.0)
+    tl.store(prepared + 2 * C * KP + (i * C + j), rounded(tl.where(j <= i, scores * scale, 0.0), PRECISION))
+
+
+@triton.jit(do_not_specialize=[*_RUN_TIME, "segments", "summarise"])
+def carry(
+    prepared, decays, values, out, states, initial, final, summaries, segments, summarise,
+    offsets, N, T, H, head_first, reverse,
+    K: tl.constexpr, V: tl.constexpr, KP: tl.constexpr, VP: tl.constexpr, BV: tl.constexpr, C: tl.constexpr,
+    PRECISION: tl.constexpr, V_FIRST: tl.constexpr, BACKWARD: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """Takes BV columns of the state through one segment of a sequence. `states` gets it as each chunk meets it.
+
+    BACKWARD swaps queries with keys and runs from the end: given do and the final state's gradient, that yields dv
+    and the gradients of the states. With `summarise`, a segment starts from 0 and leaves only its state and its total
+    decay in `summaries`, from which the next launch starts the later segments.
+
+    The state is held as [BV, KP]. So it is the left operand, the only one that Hopper takes from registers.
+    """
+    BLOCKS: tl.constexpr = VP // BV
+    first = tl.program_id(0) % BLOCKS * BV
+    head, piece = tl.program_id(0) // BLOCKS % H, tl.program_id(0) // BLOCKS // H
+    n, segment = piece // segments, piece % segments
+    start, length, first_chunk = find_sequence(offsets, n, T, C)
+    row, stride = find_tokens(start, length, head, T, H, head_first, reverse)
+    chunks = tl.cdiv(length, C)
+    begin = segment * tl.cdiv(chunks, segments)
+    end = tl.minimum(begin + tl.cdiv(chunks, segments), chunks)
+
+    i, j = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
+    column, channel = first + tl.arange(0, BV)[:, None], tl.arange(0, KP)[None, :]
+    READERS: tl.constexpr = C * KP if BACKWARD else 0
+    WRITERS: tl.constexpr = 0 if BACKWARD else C * KP
+    SUMMARY: tl.constexpr = (VP + 1) * KP
+    owner = n.to(tl.int64) * H + head
+    summaries += owner * segments * SUMMARY
+    S = tl.zeros((BV, KP), tl.float32)
+
+    if summarise:
+        if segment < segments - 1:
+            total = tl.full((1, KP), 1, tl.float32)
+            for step in tl.range(begin, end, num_stages=STAGES):
+                chunk = chunks - 1 - step if BACKWARD else step
+                slot = (first_chunk + chunk).to(tl.int64) * H + head
+                place = tile(row + chunk.to(tl.int64) * C * stride, stride, length - chunk * C, first, V, BV, C)
+                decay = tl.load(decays + slot * KP + channel)
+                writers = tl.load(prepared + slot * (C * (2 * KP + C)) + (WRITERS + i * KP + channel))
+                S = product(rounded(load(values, place), PRECISION).T, writers, S * decay, PRECISION)
+                total *= decay
+            tl.store(summaries + segment * SUMMARY + (column * KP + channel), S)
+            tl.store(summaries + segment * SUMMARY + (VP * KP + channel), total, first == 0)
+    else:
+        cell, live = column * K + channel if V_FIRST else channel * V + column, (column < V) & (channel < K)
+        if initial is not None:
+            S = tl.load(initial + owner * (K * V) + cell, live, other=0.0).to(tl.float32)
+        for earlier in range(segment):
+            summary = summaries + earlier * SUMMARY
+            S = S * tl.load(summary + (VP * KP + channel)) + tl.load(summary + (column * KP + channel))
+        for step in tl.range(begin, end, num_stages=STAGES):
+            chunk = chunks - 1 - step if BACKWARD else step
+            slot = (first_chunk + chunk).to(tl.int64) * H + head
+            place = tile(row + chunk.to(tl.int64) * C * stride, stride, length - chunk * C, first, V, BV, C)
+            here = prepared + slot * (C * (2 * KP + C))
+            decay = tl.load(decays + slot * KP + channel)
+            value = rounded(load(values, place), PRECISION).T
+            state = rounded(S, PRECISION)
+            if states is not None:
+                tl.store(states + slot * (KP * VP) + (channel * VP + column), state)
+            result = product(state, tl.load(here + (READERS + i * KP + channel)).T, None, PRECISION)
+            scores = tl.load(here + (2 * C * KP + i * C + j))
+            result = product(value, scores if BACKWARD else scores.T, result, PRECISION)
+            S = product(value, tl.load(here + (WRITERS + i * KP + channel)), S * decay, PRECISION)
+            store(out, place, result.to(out.dtype.element_ty).T)
+        if final is not None:
+            tl.store(final + owner * (K * V) + cell, S, live & (segment == segments - 1))
+
+
+@triton.jit(do_not_specialize=_RUN_TIME)
+def chunk_gradients(
+    q, k, v, g, do, masks, decays, states, d_states, dq, dk, dg, scale, offsets, N, T, H, head_first, reverse,
+    K: tl.constexpr, V: tl.constexpr, KP: tl.constexpr, VP: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
+    C: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """dq, dk and dg for BK channels of one chunk. Tiles are [BK, C], to be left operands.
+
+    A gate's gradient sums over the pairs of a write before it and a read from it on. Those that pass over the whole
+    chunk come from the two states, so no sum is longer than a chunk and nothing drifts with T.
+    """
+    BLOCKS: tl.constexpr = (K + BK - 1) // BK
+    first = tl.program_id(0) % BLOCKS * BK
+    row, stride, left = find_chunk(tl.program_id(0) // BLOCKS, offsets, N, T, H, head_first, reverse, C)
+    if left <= 0:
+        return
+    slot = (tl.program_id(0) // BLOCKS).to(tl.int64)
+    i, j, channel = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :], first + tl.arange(0, BK)
+    place = tile(row, stride, left, first, K, BK, C)
+    gates, query, key = load_gates(g, place).T, load(q, place).T, load(k, place).T
+    whole = tl.load(decays + slot * KP + channel)[:, None]
+    centring = mask(masks, CENTRED, C)
+
+    d_query, d_key = tl.zeros((BK, C), tl.float32), tl.zeros((BK, C), tl.float32)
+    d_scores, passing = tl.zeros((C, C), tl.float32), tl.zeros((BK,), tl.float32)
+    for column in range(0, V, BV):
+        values = tile(row, stride, left, column, V, BV, C)
+        value, grad = rounded(load(v, values), PRECISION), rounded(load(do, values), PRECISION)
+        cell = channel[:, None] * VP + column + tl.arange(0, BV)[None, :]
+        state, d_state = tl.load(states + slot * (KP * VP) + cell), tl.load(d_states + slot * (KP * VP) + cell)
+        d_scores = product(grad, value.T, d_scores, PRECISION)
+        d_query = product(state, grad.T, d_query, PRECISION)
+        d_key = product(d_state, value.T, d_key, PRECISION)
+        passing += tl.sum(state.to(tl.float32) * d_state.to(tl.float32), 1)
+    d_scores = rounded(tl.where(j <= i, d_scores * scale, 0.0), PRECISION)
+    passed = passing[:, None] * whole
+
+    centred = gate_sums(centring, gates, True)
+    # The same decay over fewer tokens makes dg smaller, beside the terms that cancel in it.
+    if _is_mild(centred, (tl.minimum(left, C) - 1) * (MILD / (C - 1)), PRECISION):
+        up, down = tl.exp2(centred), tl.exp2(-centred)
+        reader, writer = rounded(query.to(tl.float32) * up, PRECISION), rounded(key.to(tl.float32) * down, PRECISION)
+        d_key *= tl.sqrt(whole)
+        passed += tl.sum(d_key * writer, 1)[:, None]
+        d_key = product(reader, d_scores, d_key, PRECISION)
+        d_query = product(writer, d_scores.T, d_query * (tl.sqrt(whole) * scale), PRECISION)
+        store(dk, place, (d_key * down).to(dk.dtype.element_ty).T)
+        store(dq, place, (d_query * up).to(dq.dtype.element_ty).T)
+        if dg is not None:
+            # Pairs wholly after a gate cancel in this sum. They do so to fp32's precision, because both sides use the
+            # same rounded operands, and the terms are summed in two parts.
+            change = d_query * reader - d_key * writer
+            high, later = rounded(change, PRECISION), rounded(mask(masks, THROUGH, C), PRECISION)
+            d_gate = product(rounded(change - high, PRECISION), later, None, PRECISION)
+            store(dg, place, (product(high, later, d_gate, PRECISION) + passed).to(dg.dtype.element_ty).T)
+    else:
+        # Each term goes to just the gates in its exponent. Nothing cancels, so tiny gradients keep their digits.
+        through, after = mask(masks, THROUGH, C), mask(masks, AFTER, C)
+        d_query *= tl.exp2(gate_sums(through, gates, True)) * scale
+        d_gate = product(rounded(d_query * query, PRECISION), rounded(through, PRECISION), None, PRECISION)
+        d_key *= tl.exp2(gate_sums(after, gates, True))
+        d_gate = product(rounded(d_key * key, PRECISION), rounded(after, PRECISION), d_gate, PRECISION) + passed
+        own = tl.sum(tl.where(i == j, d_scores, 0.0).to(tl.float32), 1)[None, :]
+        d_query += own * key
+        d_key += own * query
+        mirrored = tl.where(i >= j, d_scores, d_scores.T)
+        for level in tl.range(_levels(C), num_stages=1):
+            reads, spans = (j >> level & 1) != 0, mask(masks, HALVINGS + 2 * level, C)
+            decay = tl.exp2(gate_sums(spans, gates, True))
+            both = rounded(tl.where(reads, query * decay, key * decay), PRECISION)
+            pairs = mirrored * rounded(mask(masks, HALVINGS + 2 * level + 1, C), PRECISION)
+            d_both = product(both, pairs, None, PRECISION)
+            d_query += tl.where(reads, d_both * decay, 0.0)
+            d_key += tl.where(reads, 0.0, d_both * decay)
+            d_gate = product(rounded(d_both * both, PRECISION), rounded(spans, PRECISION), d_gate, PRECISION)
+        store(dq, place, d_query.to(dq.dtype.element_ty).T)
+        store(dk, place, d_key.to(dk.dtype.element_ty).T)
+        if dg is not None:
+            store(dg, place, d_gate.to(dg.dtype.element_ty).T)

@@ -1,0 +1,57 @@
+"""How the chunked kernels cut up their work. Nothing that is compiled depends on T."""
+
+import functools
+from typing import NamedTuple
+
+MAX_FEATURES = 256
+# Each segment begins by reading the summaries of all those before it.
+_MAX_SEGMENTS = 32
+
+
+class Padded(NamedTuple):
+    """The sizes of the buffers that pass between kernels."""
+
+    C: int
+    K: int
+    V: int
+
+
+class Launch(NamedTuple):
+    block: int
+    warps: int
+    stages: int
+
+
+class Tiling(NamedTuple):
+    prepare: Launch  # the block is of K
+    carry: Launch  # of V
+    gradients: Launch  # of K
+    gradient_columns: int
+
+
+@functools.cache
+def pad(K: int, V: int, precision: str) -> Padded:
+    KP, VP = max(32, 1 << (K - 1).bit_length()), 32 if V <= 32 else -(-V // 64) * 64
+    # Full precision holds every operand twice, in 32 bits.
+    return Padded(32 if precision == "tf32x3" else 64, KP, VP)
+
+
+@functools.cache
+def choose_tiling(padded: Padded, precision: str, hopper: bool) -> Tiling:
+    _, K, V = padded
+    if precision == "tf32x3":
+        return Tiling(Launch(32, 4, 1), Launch(32 if K <= 128 else 16, 4, 1), Launch(32, 4, 1), 32)
+    if precision == "tf32":
+        carry = Launch(min(V, 64), 4, 1) if hopper and K <= 128 else Launch(32, 4 if K <= 64 else 8, 1)
+        return Tiling(Launch(32, 4, 1), carry, Launch(min(K, 64 if hopper else 32), 4, 1), 32)
+    if hopper:
+        carry = Launch(128, 8, 3 if K <= 128 else 2) if V % 128 == 0 else Launch(min(V, 64), 4, 3 if K <= 128 else 2)
+    else:
+        carry = Launch(min(V, 64), 4 if K <= 64 else 8, 2 if K <= 128 else 1)
+    return Tiling(Launch(min(K, 64), 4, 1), carry, Launch(min(K, 64), 4, 3 if hopper else 1), min(V, 64))
+
+
+def count_segments(programs: int, chunks: int, processors: int) -> int:
+    """Splitting time adds a pass over keys and values, which pays when most of the GPU would idle for long."""
+    segments = min(2 * processors // programs, chunks // 8, _MAX_SEGMENTS)
+    return segments if segments >= 3 else 1
