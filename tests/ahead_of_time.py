@@ -33,7 +33,8 @@ def compiling_for(capability, processors=132):
         for name in "ops._scan", "ops._gla", "nn._hgru":
             module = importlib.import_module(f"fastrnn.{name}")
             stack.enter_context(mock.patch.object(module, "choose_backend", lambda *_: Backend(True, "triton")))
-        for name in "ops._scan.launch", "ops._hgru.launch", "ops._gla.recurrent":
+        for name in "ops._scan.launch", "ops._hgru.launch", "ops._gla.recurrent", "ops._gla.chunk":
             module = importlib.import_module(f"fastrnn.{name}")
             stack.enter_context(mock.patch.object(module, "multiprocessors", lambda _: processors))
+        stack.enter_context(mock.patch("fastrnn.ops._gla.chunk.is_hopper", lambda _: capability == 90))
         yield compiled

@@ -5,7 +5,7 @@ import importlib.util
 import os
 from unittest import mock
 
-LAUNCHERS = ["_scan.launch", "_hgru.launch", "_gla.recurrent"]
+LAUNCHERS = ["_scan.launch", "_hgru.launch", "_gla.recurrent", "_gla.chunk"]
 
 
 def load_kernels():
