@@ -46,7 +46,7 @@ def activations():
 def attention():
     for K, V, dtype in (128, 128, torch.float32), (60, 256, torch.bfloat16), (3, 2048, torch.float16):
         q, v = empty(1, 4, 2, K, dtype=dtype), empty(1, 4, 2, V, dtype=dtype)
-        yield gla(q, q, v, q)[0]
+        yield gla(q, q, v, q, mode="recurrent")[0]
     yield gla(q, q, v, q, v, initial_state=empty(2, 2, K, V), cu_seqlens=torch.tensor([0, 1, 4]))[0]
 
 

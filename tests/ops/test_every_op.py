@@ -34,7 +34,13 @@ def make_gla(device, T, B):
     return (lambda *inputs: gla(*inputs)[0]), [q, k, v, logsigmoid(g)]
 
 
-@pytest.fixture(params=[make_scan, make_complex_scan, make_hgru, make_gla], ids=lambda make: make.__name__[5:])
+def make_chunked_gla(device, T, B):
+    return (lambda *inputs: gla(*inputs, mode="chunk")[0]), make_gla(device, T, B)[1]
+
+
+@pytest.fixture(
+    params=[make_scan, make_complex_scan, make_hgru, make_gla, make_chunked_gla], ids=lambda make: make.__name__[5:]
+)
 def make(request):
     return request.param
 

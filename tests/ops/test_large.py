@@ -38,19 +38,25 @@ def test_more_than_2_to_the_31_elements():
     """The last sequence equals a run of it alone. One test for all ops, so that they do not need the memory at once."""
     if torch.cuda.get_device_properties(0).total_memory < 64 << 30:
         pytest.skip("needs 64 GiB of GPU memory")
+
+    def chunked_gla(q):
+        return gla(q, q, q[..., :64], -q, mode="chunk")[0]
+
     layer = Hgru1d(512).to("cuda", torch.bfloat16)
     for op, count, shape, axis in [
         (linear_scan, 2, (1025, 2048, 1024), 1),
         (layer, 1, (2050, 410, 512), 1),
-        (lambda q, k: gla(q, k, k, -q)[0], 2, (2049, 2048, 32, 16), 0),
+        (lambda q, k: gla(q, k, k, -q, mode="recurrent")[0], 2, (2049, 2048, 32, 16), 0),
+        (chunked_gla, 1, (2049, 512, 8, 256), 0),
     ]:
         inputs = [torch.rand(shape, device="cuda", dtype=torch.bfloat16, requires_grad=True) for _ in range(count)]
         alone = [x.detach().narrow(axis, -1, 1).clone().requires_grad_() for x in inputs]
         results = []
         for leaves in inputs, alone:
             y = op(*leaves)
-            results.append([x.narrow(axis, -1, 1).clone() for x in (y, *torch.autograd.grad(y, leaves, leaves[0]))])
+            cotangent = leaves[0][..., : y.shape[-1]]
+            results.append([x.narrow(axis, -1, 1).clone() for x in (y, *torch.autograd.grad(y, leaves, cotangent))])
         for ours, theirs in zip(*results, strict=True):
             assert_close(ours, theirs, TOLERANCE[torch.bfloat16])
-        del inputs, results
+        del inputs, results, leaves, y, cotangent
         torch.cuda.empty_cache()
