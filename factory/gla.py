@@ -15,6 +15,7 @@ from ._bundle import ModelDef, simple_backward, simple_backward_setup
 from ._case import Case
 from ._compilers import Function
 from ._family import Family, Option, Tensors, parse_count, parse_positive
+from ._peers import flash_linear_attention
 
 
 def gla_naive_creator(**keywords: Any) -> ModelDef:
@@ -25,8 +26,22 @@ def gla_recurrent_creator(**keywords: Any) -> ModelDef:
     return _bundle(Case.of(**keywords), partial(gla, mode="recurrent"))
 
 
+def gla_chunk_creator(**keywords: Any) -> ModelDef:
+    return _bundle(Case.of(**keywords), partial(gla, mode="chunk"))
+
+
 def gla_creator(**keywords: Any) -> ModelDef:
     return _bundle(Case.of(**keywords), gla)
+
+
+def gla_fla_creator(**keywords: Any) -> ModelDef:
+    case = Case.of(**keywords)
+    return _bundle(case, flash_linear_attention("chunk_gla", case.device))
+
+
+def gla_fla_recurrent_creator(**keywords: Any) -> ModelDef:
+    case = Case.of(**keywords)
+    return _bundle(case, flash_linear_attention("fused_recurrent_gla", case.device))
 
 
 def _bundle(case: Case, attention: Function) -> ModelDef:
