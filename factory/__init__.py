@@ -5,7 +5,14 @@ and their family's options. They ignore any others.
 """
 
 from ._bundle import ModelDef, flatten_list, lstm_backward_setup, simple_backward, simple_backward_setup
-from .gla import gla_creator, gla_naive_creator, gla_recurrent_creator
+from .gla import (
+    gla_chunk_creator,
+    gla_creator,
+    gla_fla_creator,
+    gla_fla_recurrent_creator,
+    gla_naive_creator,
+    gla_recurrent_creator,
+)
 from .gru import fused_gru_creator, gru_creator, pytorch_gru_creator
 from .hgru import hgru_accelerated_creator, hgru_compile_creator, hgru_creator, hgru_jit_creator, hgru_naive_creator
 from .lstm import (
@@ -36,7 +43,10 @@ __all__ = [
     "flatten_list",
     "fused_gru_creator",
     "fused_lstm_creator",
+    "gla_chunk_creator",
     "gla_creator",
+    "gla_fla_creator",
+    "gla_fla_recurrent_creator",
     "gla_naive_creator",
     "gla_recurrent_creator",
     "gru_creator",

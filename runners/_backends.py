@@ -72,6 +72,10 @@ def layer(bundle: ModelDef, case: Case) -> str:
     return str(forward.backend(*bundle.inputs))
 
 
-def gla(bundle: ModelDef, case: Case) -> str:
-    q, _, v, _ = bundle.inputs
-    return _gla.backend(q.device, q.dtype, q.shape[-1], v.shape[-1]).label
+def gla(bundle: ModelDef, case: Case, mode: str = "auto") -> str:
+    q, k, v, _ = bundle.inputs
+    return _gla.backend(q, k, v, mode=mode).label
+
+
+def flash_linear_attention(bundle: ModelDef, case: Case) -> str:
+    return "flash-linear-attention"

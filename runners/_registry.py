@@ -74,8 +74,11 @@ _RUNNERS = [
     _scan("scan", scan.scan_creator, backend=ran.scan),
     _scan("scan_accelerated", scan.scan_accelerated_creator, layout=scan.TIME_LAST, backend=ran.accelerated_scan),
     _gla("gla_naive", gla.gla_naive_creator, backend=ran.eager),
-    _gla("gla_recurrent", gla.gla_recurrent_creator, backend=ran.gla),
-    _gla("gla", gla.gla_creator, backend=ran.gla),
+    _gla("gla_recurrent", gla.gla_recurrent_creator, backend=partial(ran.gla, mode="recurrent")),
+    _gla("gla_chunk", gla.gla_chunk_creator, backend=partial(ran.gla, mode="chunk"), uses_tf32=True),
+    _gla("gla", gla.gla_creator, backend=ran.gla, uses_tf32=True),
+    _gla("gla_fla", gla.gla_fla_creator, backend=ran.flash_linear_attention, uses_tf32=True),
+    _gla("gla_fla_recurrent", gla.gla_fla_recurrent_creator, backend=ran.flash_linear_attention),
 ]
 
 nn_runners: dict[str, RNNRunner] = {runner.name: runner for runner in _RUNNERS}

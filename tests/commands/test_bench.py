@@ -156,7 +156,8 @@ def test_both_clocks_on_a_gpu(run, device):
     result = run(bench, "--rnns", *names, "--device", device, "--nloops", "6")
     wall, replayed = rows(result), rows(result, clock="device")
     assert (result.status, set(result.frame["status"]), set(result.frame["dtype"])) == (0, {"ok"}, {"tf32"}), result.out
-    assert list(wall.loc[["cudnn", "aten", "hgru", "gla", "scan"], "backend"]) == ["cuDNN", "ATen", *["triton"] * 3]
+    assert list(wall.loc[["cudnn", "aten", "hgru", "scan"], "backend"]) == ["cuDNN", "ATen", "triton", "triton"]
+    assert wall.loc["gla", "backend"] == "triton (chunk, tf32)"
     assert not wall.loc[["fused", "gru_fused", "vl_fused"], "backend"].str.startswith("pytorch").any()
     assert (wall[["median_ms", "peak_mib"]] > 0).all(axis=None)
     assert list(replayed.index[replayed["median_ms"].isna()]) == ["vl_cudnn", "vl_fused"], result.out

@@ -15,7 +15,8 @@ from ..runners.faulty import WRONG
 
 COMPILED = ["compile", "hgru_compile"]
 PEERS = ["hgru_accelerated", "scan_accelerated"]
-PLAIN = [name for name in nn_runners if name not in (*COMPILED, *PEERS, "cudnn_layernorm")]
+FLA = ["gla_fla", "gla_fla_recurrent"]
+PLAIN = [name for name in nn_runners if name not in (*COMPILED, *PEERS, *FLA, "cudnn_layernorm")]
 BOTH_WAYS = ["--option", "bidirectional=true"]
 
 
@@ -154,9 +155,11 @@ def test_inconclusive_fails_only_when_strict(run):
 
 def test_a_missing_peer_is_skipped_with_its_install_command(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "accelerated_scan.complex", None)
-    result = run(test, "--rnns", *PEERS)
+    monkeypatch.setitem(sys.modules, "fla.ops.gla", None)
+    result = run(test, "--rnns", *PEERS, *FLA)
     assert result.status == 0
     assert result.out.count("pip install accelerated-scan") == 2
+    assert result.out.count("pip install fla-core") == 2
 
 
 @pytest.mark.gpu
