@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._backend import multiprocessors
-from .chunk_kernels import carry, chunk_gradients, prepare
+from .chunk_kernels import carry, chunk_gradients, clear_ends, prepare
 from .chunk_tiles import fill_masks
 from .chunk_tiling import choose_tiling, count_segments, pad
 from .operands import Operands
@@ -16,8 +16,7 @@ from .operands import Operands
 def forward(op: Operands, precision: str, results: list[Tensor]) -> None:
     o, final, masks, prepared, decays, states = results
     call = _Call(op, precision)
-    if op.cu_seqlens is not None:
-        o.zero_()  # Unchecked offsets may leave tokens out.
+    call.clear_ends(o)
     call.prepare(masks, prepared, decays)
     call.carry(prepared, decays, op.v, o, states if states.numel() else None, op.initial, final, backward=False)
 
@@ -26,9 +25,9 @@ def backward(op: Operands, precision: str, saved: list[Tensor], do: Tensor, d_fi
     """The gradient of each floating tensor in `op`, in order."""
     masks, prepared, decays, states = saved
     call = _Call(op, precision)
-    allocate = torch.empty_like if op.cu_seqlens is None else torch.zeros_like
-    dq, dk, dv, dg, _, d_initial = grads = [None if x is None else allocate(x) for x in op[:6]]
+    dq, dk, dv, dg, _, d_initial = grads = [None if x is None else torch.empty_like(x) for x in op[:6]]
     d_states = torch.empty_like(states)
+    call.clear_ends(dq, dk, dv, dg)
     call.carry(prepared, decays, do, dv, d_states, d_final, d_initial, backward=True)
     call.gradients(do, masks, decays, states, d_states, dq, dk, dg)
     return [grad for grad in grads if grad is not None]
@@ -52,6 +51,12 @@ class _Call:
         # Nobody has checked offsets on the GPU. Made to rise within [0, T], they give each chunk a slot of its own.
         offsets = None if op.cu_seqlens is None else op.cu_seqlens.clamp(0, T).cummax(0).values
         self.layout = offsets, self.N, T, self.H, int(op.head_first), int(op.reverse)
+
+    def clear_ends(self, *results: Tensor | None) -> None:
+        if self.op.cu_seqlens is not None:
+            tensors = tuple(x for x in results if x is not None)
+            widths = tuple(x.shape[3] for x in tensors)
+            clear_ends[(4 * multiprocessors(self.op.q.device),)](tensors, *self.layout[:4], widths, 1024)
 
     def prepare(self, masks: Tensor, prepared: Tensor, decays: Tensor) -> None:
         op, (C, KP, _), (BK, warps, stages) = self.op, self.padded, self.tiling.prepare

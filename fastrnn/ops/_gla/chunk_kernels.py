@@ -245,3 +245,15 @@ def chunk_gradients(
         store(dk, place, d_key.to(dk.dtype.element_ty).T)
         if dg is not None:
             store(dg, place, d_gate.to(dg.dtype.element_ty).T)
+
+
+@triton.jit(do_not_specialize=["N", "T", "H"])
+def clear_ends(tensors, offsets, N, T, H, WIDTHS: tl.constexpr, BLOCK: tl.constexpr):
+    """Zeroes what lies before the first packed sequence and after the last, which unchecked offsets may leave out."""
+    start, end = tl.load(offsets).to(tl.int64), tl.load(offsets + N).to(tl.int64)
+    for index in tl.static_range(len(tensors)):
+        before, covered = start * H * WIDTHS[index], (end - start) * H * WIDTHS[index]
+        count = T.to(tl.int64) * H * WIDTHS[index] - covered
+        for first in range(tl.program_id(0).to(tl.int64) * BLOCK, count, tl.num_programs(0) * BLOCK):
+            at = first + tl.arange(0, BLOCK)
+            tl.store(tensors[index] + tl.where(at < before, at, at + covered), 0.0, at < count)

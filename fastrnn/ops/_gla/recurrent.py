@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from .._backend import multiprocessors
@@ -38,7 +37,9 @@ def choose_decoding_tiling(cols: int) -> Tiling:
 def forward(op: Operands, o: Tensor, final: Tensor) -> None:
     if op.cu_seqlens is not None:
         o.zero_()  # Unchecked offsets may leave tokens out.
-    _launch(sweep, op, (op.q, o, op.initial, final, None), key_rows=False)
+    sequences, T, _ = op.sizes
+    tiling = choose_decoding_tiling(_padded(op.k.shape[3])) if op.q.shape[0] * T <= sequences else None
+    _launch(sweep, op, (op.q, o, op.initial, final, None), key_rows=False, tiling=tiling)
 
 
 def backward(op: Operands, do: Tensor, d_final: Tensor | None) -> list[Tensor]:
@@ -55,12 +56,11 @@ def backward(op: Operands, do: Tensor, d_final: Tensor | None) -> list[Tensor]:
 
     def sweep_side(key_rows: bool, queries: tuple[Tensor, Tensor], *grads: Tensor | None) -> None:
         d_value, d_gate, d_initial = grads
-        scratch = None
+        scratch, tiling = None, _tiling(op, key_rows, recomputes=d_gate is not None)
         if d_gate is not None:
-            steps = _tiling(op, key_rows, recomputes=True).steps
-            scratch = do.new_empty(sequences * H, span // steps, cells, dtype=torch.float32)
+            scratch = do.new_empty(sequences * H, span // tiling.steps, cells, dtype=torch.float32)
         tensors = (*queries, d_value, d_gate, d_final, d_initial, None if d_gate is None else checkpoints, scratch)
-        _launch(sweep_back, op, tensors, key_rows, span, recomputes=d_gate is not None)
+        _launch(sweep_back, op, tensors, key_rows, span, tiling)
 
     _launch(sweep, op, (do, dq, op.initial, None, None if dgk is None else checkpoints), True, span)
     sweep_side(True, (op.q, do), dk, dgk, d_initial)
@@ -71,12 +71,14 @@ def backward(op: Operands, do: Tensor, d_final: Tensor | None) -> list[Tensor]:
     return [grad for grad in grads if grad is not None]
 
 
+def _padded(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
 def _tiling(op: Operands, key_rows: bool, recomputes: bool) -> Tiling:
-    sequences, T, H = op.sizes
+    sequences, _, H = op.sizes
     cols, cells = (op.v if key_rows else op.k).shape[-1], sequences * H * op.k.shape[-1] * op.v.shape[-1]
-    if len(op.q) * T <= sequences:
-        return choose_decoding_tiling(triton.next_power_of_2(cols))
-    return choose_tiling(triton.next_power_of_2(cols), cells, multiprocessors(op.q.device), recomputes)
+    return choose_tiling(_padded(cols), cells, multiprocessors(op.q.device), recomputes)
 
 
 def _launch(
@@ -85,14 +87,14 @@ def _launch(
     tensors: tuple[Tensor | None, ...],
     key_rows: bool,
     span: int = _GRAIN,
-    recomputes: bool = False,
+    tiling: Tiling | None = None,
 ) -> None:
     sequences, T, H = op.sizes
     recurrence = (op.k, op.v, op.gk, op.gv) if key_rows else (op.v, op.k, op.gv, op.gk)
     R, C = recurrence[0].shape[-1], recurrence[1].shape[-1]
-    tiling = _tiling(op, key_rows, recomputes)
+    tiling = tiling or _tiling(op, key_rows, recomputes=False)
     kernel[(sequences * H * -(-R // tiling.rows),)](
         *recurrence, *tensors, op.cu_seqlens, op.scale, T, H, span, int(op.head_first), int(op.reverse),
-        R=R, C=C, ROW_MAJOR=key_rows != op.state_v_first, ROWS=tiling.rows, COLS=triton.next_power_of_2(C),
+        R=R, C=C, ROW_MAJOR=key_rows != op.state_v_first, ROWS=tiling.rows, COLS=_padded(C),
         STEPS=tiling.steps, num_warps=tiling.warps,
     )  # fmt: skip
