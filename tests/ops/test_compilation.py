@@ -88,8 +88,8 @@ def test_every_activation_compiles():
 
 
 def test_new_lengths_do_not_keep_compiling():
-    # One for each tiling and role: 6 for the scan, 11 for HGRU and 4 for GLA.
-    assert len(compile_in_a_fresh_process(fifty_lengths, 90)) <= 21
+    # One for each tiling and role: 6 for the scan, 11 for HGRU and 5 for GLA.
+    assert len(compile_in_a_fresh_process(fifty_lengths, 90)) <= 22
 
 
 if __name__ == "__main__":
