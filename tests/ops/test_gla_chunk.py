@@ -146,11 +146,17 @@ def test_odd_widths_and_fp32_gates_at_the_front_of_nans(kernel_device, dtype):
     assert_matches(padded, exact, q, k, v, mix_gates(gk), state)
 
 
-def test_no_gates_and_no_states(kernel_device):
+@pytest.mark.parametrize("dtype", [torch.float16, BF16], ids=str)
+def test_no_gates_and_no_states(kernel_device, dtype):
     def plain(q, k, v):
         return gla(q, k, v, mode="chunk")[0]
 
-    assert_matches(plain, plain, *draw(kernel_device, H=2)[:3])
+    assert_matches(plain, plain, *draw(kernel_device, dtype, H=2)[:3])
+
+
+def test_inputs_of_different_dtypes(kernel_device):
+    q, k, v, gk, state = draw(kernel_device, torch.float32, T=130)
+    assert_chunks_match(q.half(), k, v.double(), mix_gates(gk).double(), state.half())
 
 
 def test_fp16_states_may_pass_its_range(kernel_device):

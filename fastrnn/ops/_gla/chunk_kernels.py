@@ -32,6 +32,7 @@ from .chunk_tiles import (
     load,
     load_gates,
     mask,
+    prefetch,
     product,
     rounded,
     store,
@@ -47,9 +48,9 @@ def _levels(C):
 
 
 @triton.jit
-def _is_mild(centred, limit, PRECISION: tl.constexpr):
+def _is_mild(total, limit, PRECISION: tl.constexpr):
     """Large exponents that cancel cost a few bits, which full precision cannot spare."""
-    return False if PRECISION == "tf32x3" else tl.max(tl.abs(centred)) < limit
+    return False if PRECISION == "tf32x3" else tl.max(tl.abs(total)) < limit
 
 
 @triton.jit(do_not_specialize=_RUN_TIME)
@@ -64,15 +65,15 @@ def prepare(
     slot = tl.program_id(0).to(tl.int64)
     prepared += slot * (C * (2 * KP + C))
     i, j = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
-    scores, centring = tl.zeros((C, C), tl.float32), mask(masks, CENTRED, C)
+    scores = tl.zeros((C, C), tl.float32)
     for first in range(0, KP, BK):
         place, channel = tile(row, stride, left, first, K, BK, C), first + tl.arange(0, BK)
         gates, query, key = load_gates(g, place), load(q, place), load(k, place)
         total = tl.sum(gates.to(tl.float32), 0)
         tl.store(decays + slot * KP + channel, exp(total))
         at = prepared + (i * KP + channel[None, :])
-        centred = gate_sums(centring, gates, False)
-        if _is_mild(centred, MILD, PRECISION):
+        if _is_mild(total, MILD, PRECISION):
+            centred = gate_sums(mask(masks, CENTRED, C), gates, False)
             root = tl.exp(total * 0.5)[None, :]
             reader = query * tl.exp2(centred)
             tl.store(at, rounded(reader * (root * scale), PRECISION))
@@ -84,7 +85,7 @@ def prepare(
             tl.store(at, rounded(query * through * scale, PRECISION))
             tl.store(at + C * KP, rounded(key * tl.exp2(gate_sums(mask(masks, AFTER, C), gates, False)), PRECISION))
             scores += tl.where(i == j, tl.sum(query.to(tl.float32) * key.to(tl.float32), 1)[:, None], 0.0)
-            for level in tl.range(_levels(C), num_stages=1):
+            for level in tl.range(_levels(C), num_stages=3):
                 half = 1 << level
                 # Tokens after a border read and those before it write, so one operand holds both.
                 decay = tl.exp2(gate_sums(mask(masks, HALVINGS + 2 * level, C), gates, False))
@@ -184,10 +185,11 @@ def chunk_gradients(
         return
     slot = (tl.program_id(0) // BLOCKS).to(tl.int64)
     i, j, channel = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :], first + tl.arange(0, BK)
-    place = tile(row, stride, left, first, K, BK, C)
-    gates, query, key = load_gates(g, place).T, load(q, place).T, load(k, place).T
-    whole = tl.load(decays + slot * KP + channel)[:, None]
-    centring = mask(masks, CENTRED, C)
+    prefetch(q + row * K + first, stride * K, left, K - first, C, BK)
+    prefetch(k + row * K + first, stride * K, left, K - first, C, BK)
+    if g is not None:
+        prefetch(g + row * K + first, stride * K, left, K - first, C, BK)
+    whole = tl.load(decays + slot * KP + channel)
 
     d_query, d_key = tl.zeros((BK, C), tl.float32), tl.zeros((BK, C), tl.float32)
     d_scores, passing = tl.zeros((C, C), tl.float32), tl.zeros((BK,), tl.float32)
@@ -201,50 +203,82 @@ def chunk_gradients(
         d_key = product(d_state, value.T, d_key, PRECISION)
         passing += tl.sum(state.to(tl.float32) * d_state.to(tl.float32), 1)
     d_scores = rounded(tl.where(j <= i, d_scores * scale, 0.0), PRECISION)
-    passed = passing[:, None] * whole
-
-    centred = gate_sums(centring, gates, True)
+    incoming = d_query, d_key, d_scores, (passing * whole)[:, None]
+    place = tile(row, stride, left, first, K, BK, C)
     # The same decay over fewer tokens makes dg smaller, beside the terms that cancel in it.
-    if _is_mild(centred, (tl.minimum(left, C) - 1) * (MILD / (C - 1)), PRECISION):
-        up, down = tl.exp2(centred), tl.exp2(-centred)
-        reader, writer = rounded(query.to(tl.float32) * up, PRECISION), rounded(key.to(tl.float32) * down, PRECISION)
-        d_key *= tl.sqrt(whole)
-        passed += tl.sum(d_key * writer, 1)[:, None]
-        d_key = product(reader, d_scores, d_key, PRECISION)
-        d_query = product(writer, d_scores.T, d_query * (tl.sqrt(whole) * scale), PRECISION)
-        store(dk, place, (d_key * down).to(dk.dtype.element_ty).T)
-        store(dq, place, (d_query * up).to(dq.dtype.element_ty).T)
-        if dg is not None:
-            # Pairs wholly after a gate cancel in this sum. They do so to fp32's precision, because both sides use the
-            # same rounded operands, and the terms are summed in two parts.
-            change = d_query * reader - d_key * writer
-            high, later = rounded(change, PRECISION), rounded(mask(masks, THROUGH, C), PRECISION)
-            d_gate = product(rounded(change - high, PRECISION), later, None, PRECISION)
-            store(dg, place, (product(high, later, d_gate, PRECISION) + passed).to(dg.dtype.element_ty).T)
+    if _is_mild(tl.log(whole + 1e-37), (tl.minimum(left, C) - 1) * (MILD / (C - 1)), PRECISION):
+        _mild_gradients(q, k, g, dq, dk, dg, place, masks, incoming, scale, tl.sqrt(whole)[:, None], C, PRECISION)
     else:
-        # Each term goes to just the gates in its exponent. Nothing cancels, so tiny gradients keep their digits.
-        through, after = mask(masks, THROUGH, C), mask(masks, AFTER, C)
-        d_query *= tl.exp2(gate_sums(through, gates, True)) * scale
-        d_gate = product(rounded(d_query * query, PRECISION), rounded(through, PRECISION), None, PRECISION)
-        d_key *= tl.exp2(gate_sums(after, gates, True))
-        d_gate = product(rounded(d_key * key, PRECISION), rounded(after, PRECISION), d_gate, PRECISION) + passed
-        own = tl.sum(tl.where(i == j, d_scores, 0.0).to(tl.float32), 1)[None, :]
-        d_query += own * key
-        d_key += own * query
-        mirrored = tl.where(i >= j, d_scores, d_scores.T)
-        for level in tl.range(_levels(C), num_stages=1):
-            reads, spans = (j >> level & 1) != 0, mask(masks, HALVINGS + 2 * level, C)
-            decay = tl.exp2(gate_sums(spans, gates, True))
-            both = rounded(tl.where(reads, query * decay, key * decay), PRECISION)
-            pairs = mirrored * rounded(mask(masks, HALVINGS + 2 * level + 1, C), PRECISION)
-            d_both = product(both, pairs, None, PRECISION)
-            d_query += tl.where(reads, d_both * decay, 0.0)
-            d_key += tl.where(reads, 0.0, d_both * decay)
-            d_gate = product(rounded(d_both * both, PRECISION), rounded(spans, PRECISION), d_gate, PRECISION)
-        store(dq, place, d_query.to(dq.dtype.element_ty).T)
-        store(dk, place, d_key.to(dk.dtype.element_ty).T)
-        if dg is not None:
-            store(dg, place, d_gate.to(dg.dtype.element_ty).T)
+        _strong_gradients(q, k, g, dq, dk, dg, place, masks, incoming, scale, C, PRECISION)
+
+
+@triton.jit
+def _mild_gradients(q, k, g, dq, dk, dg, place, masks, incoming, scale, root, C: tl.constexpr, PRECISION: tl.constexpr):
+    d_query, d_key, d_scores, passed = incoming
+    gates, query, key = load_gates(g, place).T, load(q, place).T, load(k, place).T
+    centred = gate_sums(mask(masks, CENTRED, C), gates, True)
+    up, down = tl.exp2(centred), tl.exp2(-centred)
+    reader, writer = rounded(query * up, PRECISION), rounded(key * down, PRECISION)
+    d_key *= root
+    passed += tl.sum(d_key * writer, 1)[:, None]
+    d_key = product(reader, d_scores, d_key, PRECISION)
+    d_query = product(writer, d_scores.T, d_query * (root * scale), PRECISION)
+    _store_transposed(dk, place, d_key * down)
+    _store_transposed(dq, place, d_query * up)
+    if dg is not None:
+        # Pairs wholly after a gate cancel in this sum. They do so to fp32's precision, because both sides use the same
+        # rounded operands, and the terms are summed in two parts.
+        change = d_query * reader - d_key * writer
+        high, through = rounded(change, PRECISION), rounded(mask(masks, THROUGH, C), PRECISION)
+        d_gate = product(rounded(change - high, PRECISION), through, None, PRECISION)
+        _store_transposed(dg, place, product(high, through, d_gate, PRECISION) + passed)
+
+
+@triton.jit
+def _strong_gradients(q, k, g, dq, dk, dg, place, masks, incoming, scale, C: tl.constexpr, PRECISION: tl.constexpr):
+    """Each term goes to just the gates in its exponent. Nothing cancels, so tiny gradients keep their digits."""
+    d_query, d_key, d_scores, passed = incoming
+    i, j = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
+    own = tl.sum(tl.where(i == j, d_scores, 0.0).to(tl.float32), 1)[None, :]
+    mirrored = tl.where(i >= j, d_scores, d_scores.T)
+    gates, query, key = load_gates(g, place).T, load(q, place).T, load(k, place).T
+    through, after = mask(masks, THROUGH, C), mask(masks, AFTER, C)
+    d_query *= tl.exp2(gate_sums(through, gates, True)) * scale
+    read = rounded(d_query * query, PRECISION)
+    d_key *= tl.exp2(gate_sums(after, gates, True))
+    written = rounded(d_key * key, PRECISION)
+    d_query += own * key
+    d_key += own * query
+    d_gate = product(read, rounded(through, PRECISION), None, PRECISION)
+    d_gate = product(written, rounded(after, PRECISION), d_gate, PRECISION) + passed
+    for level in tl.range(_levels(C), num_stages=2):
+        reads, spans = (j >> level & 1) != 0, mask(masks, HALVINGS + 2 * level, C)
+        decay = tl.exp2(gate_sums(spans, gates, True))
+        both = rounded(_either(q, k, place, (i >> level & 1) != 0).T * decay, PRECISION)
+        pairs = tl.where(across_border(i, j, 1 << level), mirrored, 0.0)
+        d_both = product(both, pairs, None, PRECISION)
+        d_query = tl.where(reads, d_query + d_both * decay, d_query)
+        d_key = tl.where(reads, d_key, d_key + d_both * decay)
+        d_gate = product(rounded(d_both * both, PRECISION), rounded(spans, PRECISION), d_gate, PRECISION)
+    _store_transposed(dq, place, d_query)
+    _store_transposed(dk, place, d_key)
+    if dg is not None:
+        _store_transposed(dg, place, d_gate)
+
+
+@triton.jit
+def _either(q, k, place, reads):
+    """Queries in some rows and keys in the others. Loading them anew costs less than the registers to keep them."""
+    if q.dtype == k.dtype:
+        x = load(tl.where(reads, q, k), place)
+    else:
+        x = tl.where(reads, load(q, place).to(tl.float32), load(k, place).to(tl.float32))
+    return x
+
+
+@triton.jit
+def _store_transposed(tensor, place, x):
+    store(tensor, place, x.to(tensor.dtype.element_ty).T)
 
 
 @triton.jit(do_not_specialize=["N", "T", "H"])

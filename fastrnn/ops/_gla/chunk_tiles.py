@@ -9,8 +9,9 @@ from .._triton_math import INTERPRETED, LOG2E
 _RESET = tl.constexpr(-128.0)
 # fp32 gates are split into two 16-bit parts. This factor keeps those near 0 clear of fp16's subnormals.
 _GATE_UNIT = tl.constexpr(256.0)
-# The largest exponent, in bits, of a decay measured from a chunk's middle. Of fp32's 126, the data get the rest.
-MILD = tl.constexpr(56.0)
+# The most that mild gates sum to in a chunk. Half of it is 56 bits, which leaves 70 of fp32's exponents to the data.
+MILD = tl.constexpr(77.0)
+_LINE = tl.constexpr(128)  # bytes
 # The [C, C] masks. For each token: the gates through it, those after it, and half the difference of the two. Then two
 # for each size of block, from 2 up: the gates between a token and its block's middle, and the pairs across that middle.
 THROUGH, AFTER, CENTRED, HALVINGS = (tl.constexpr(kind) for kind in range(4))
@@ -72,6 +73,16 @@ def load(tensor, place):
 def store(tensor, place, x):
     base, at, live = place
     tl.store(tensor + base + at, x, live)
+
+
+@triton.jit
+def prefetch(corner, stride, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Asks L2 for a tile. Triton would start its load only when it is needed, one wait for memory after another."""
+    if not INTERPRETED:
+        STEP: tl.constexpr = min(COLUMNS, _LINE * 8 // corner.dtype.element_ty.primitive_bitwidth)
+        line = tl.arange(0, ROWS * COLUMNS // STEP) * STEP
+        at = corner + (tl.minimum(line // COLUMNS, rows - 1) * stride + tl.minimum(line % COLUMNS, columns - 1))
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [at], tl.int32, False, 1)
 
 
 @triton.jit

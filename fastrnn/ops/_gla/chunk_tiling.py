@@ -38,20 +38,23 @@ def pad(K: int, V: int, precision: str) -> Padded:
 
 @functools.cache
 def choose_tiling(padded: Padded, precision: str, hopper: bool) -> Tiling:
+    """Measured on an H100. Other cards get tiles that fit in 99 KB of shared memory."""
     _, K, V = padded
     if precision == "tf32x3":
         return Tiling(Launch(32, 4, 1), Launch(32 if K <= 128 else 16, 4, 1), Launch(32, 4, 1), 32)
     if precision == "tf32":
-        carry = Launch(min(V, 64), 4, 1) if hopper and K <= 128 else Launch(32, 4 if K <= 64 else 8, 1)
-        return Tiling(Launch(32, 4, 1), carry, Launch(min(K, 64 if hopper else 32), 4, 1), 32)
+        carry = Launch(32, 4, 2 if hopper else 1) if K <= 128 else Launch(32, 8, 1)
+        if hopper:
+            return Tiling(Launch(min(K, 64), 4, 1), carry, Launch(min(K, 64), 4, 2), 32)
+        return Tiling(Launch(32, 4, 1), carry, Launch(32, 4, 1), 32)
+    BK, BV = min(K, 64), min(V, 64)
     if hopper:
-        carry = Launch(128, 8, 3 if K <= 128 else 2) if V % 128 == 0 else Launch(min(V, 64), 4, 3 if K <= 128 else 2)
-    else:
-        carry = Launch(min(V, 64), 4 if K <= 64 else 8, 2 if K <= 128 else 1)
-    return Tiling(Launch(min(K, 64), 4, 1), carry, Launch(min(K, 64), 4, 3 if hopper else 1), min(V, 64))
+        carry = Launch(BV, 4, 3) if K <= 128 else Launch(BV, 8, 2)
+        return Tiling(Launch(min(K, 128), 4, 1), carry, Launch(BK, 4, 3), BV)
+    return Tiling(Launch(32, 4, 1), Launch(BV, 4 if K <= 64 else 8, 2 if K <= 128 else 1), Launch(32, 4, 1), BV)
 
 
 def count_segments(programs: int, chunks: int, processors: int) -> int:
     """Splitting time adds a pass over keys and values, which pays when most of the GPU would idle for long."""
-    segments = min(2 * processors // programs, chunks // 8, _MAX_SEGMENTS)
+    segments = min(processors // programs, chunks // 8, _MAX_SEGMENTS)
     return segments if segments >= 3 else 1

@@ -30,8 +30,8 @@ def choose_tiling(cols: int, cells: int, processors: int, recomputes: bool) -> T
 
 
 def choose_decoding_tiling(cols: int) -> Tiling:
-    """One step is bound by reading and writing the state, so a program takes enough rows for whole cache lines."""
-    return Tiling(max(2, min(32, 4096 // cols)), 4, 1)
+    """One step is bound by reading and writing the state, so a program takes enough rows for wide accesses."""
+    return Tiling(max(2, min(16, 8192 // cols)), min(8, max(1, cols // 64)), 1)
 
 
 def forward(op: Operands, o: Tensor, final: Tensor) -> None:
