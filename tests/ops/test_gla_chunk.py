@@ -274,6 +274,17 @@ def test_compiled_with_changing_lengths(kernel_device):
         assert all(map(torch.equal, step(compiled, inputs, cotangents), step(chunked, inputs, cotangents)))
 
 
+def test_compiled_code_follows_the_tf32_switch(kernel_device):
+    def attend(q, k, v, gk, state):
+        return gla(q, k, v, gk, initial_state=state)[0]
+
+    torch.compiler.reset()
+    compiled, inputs = torch.compile(attend, fullgraph=True, backend="eager"), draw(kernel_device, torch.float32, T=16)
+    for tf32 in True, False:
+        with tf32_switches(tf32):
+            assert torch.equal(compiled(*inputs), attend(*inputs))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("K", "V", "dtype"),

@@ -12,15 +12,14 @@ from torch import Tensor
 
 from .._autograd import differentiable
 from .._backend import Backend, choose_backend, fallback
-from . import chunk_tiling, vectorised
+from . import chunk_buffers, vectorised
 from .arguments import check_arguments, check_offset_values
+from .choice import chunk_precision, why_recurrent
 from .operands import Operands
 
 _MODES = ("auto", "chunk", "recurrent")
 # A recurrent program holds whole rows of the state in registers.
 _MAX_FEATURES = 2048
-# Below this mean length most of a chunk is padding, and the recurrent kernel is faster.
-_SHORTEST_CHUNKED = 16
 
 
 def gla(
@@ -81,8 +80,8 @@ def attend(
     else:
         kernels, tf32 = settings(q.device, q.dtype)
     training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in args[:6])
-    if kernels and q.numel() > 0 and not _why_recurrent(Operands(*args), mode, tf32):
-        return _chunked(*args, _precision(q, k, v, tf32), training)
+    if kernels and q.numel() > 0 and not why_recurrent(Operands(*args), mode, tf32):
+        return _chunked(*args, chunk_precision(q, k, v, tf32), training)
     # Traced, the PyTorch path would unroll over T and could not read cu_seqlens; the op hides it from the compiler.
     return _recurrent(*args) if compiling or _uses_kernels(q, v) else _vectorised(*args)
 
@@ -99,34 +98,12 @@ def backend(q: Tensor, k: Tensor, v: Tensor, gv: Tensor | None = None, mode: str
     if not chosen.kernels:
         return chosen
     _, tf32 = settings(q.device, q.dtype)
-    reason = _why_recurrent(Operands(q, k, v, None, gv, None, None, 1.0, False, False, False), mode, tf32)
-    path = "recurrent" if mode == "recurrent" else f"recurrent: {reason}"
-    return Backend(True, f"{chosen.label} ({path if reason else 'chunk, ' + _precision(q, k, v, tf32)})")
-
-
-def _why_recurrent(op: Operands, mode: str, tf32: bool) -> str | None:
-    sequences, T, H = op.sizes
-    features = max(op.k.shape[3], op.v.shape[3])
-    if mode == "recurrent":
-        return "asked for"
-    if op.gv is not None:
-        return "gv"
-    if features > chunk_tiling.MAX_FEATURES:
-        return "K or V above 256"
-    if H * features >= 2**25:
-        return "too many heads"  # Offsets within a chunk have 32 bits.
-    if mode == "auto" and _precision(op.q, op.k, op.v, tf32) == "tf32x3":
-        return "exact fp32"
-    if mode == "auto" and op.q.shape[0] * T < _SHORTEST_CHUNKED * sequences:
-        return "few tokens"
-    return None
-
-
-def _precision(q: Tensor, k: Tensor, v: Tensor, tf32: bool) -> str:
-    """The operands of the chunked products. fp16 lacks the range for decays and states; tf32 has its digits."""
-    if q.dtype == k.dtype == v.dtype == torch.bfloat16:
-        return "bf16"
-    return "tf32" if tf32 or q.dtype != torch.float32 else "tf32x3"
+    reason = why_recurrent(Operands(q, k, v, None, gv, None, None, 1.0, False, False, False), mode, tf32)
+    if reason is None:
+        path = f"chunk, {chunk_precision(q, k, v, tf32)}"
+    else:
+        path = "recurrent" if mode == "recurrent" else f"recurrent: {reason}"
+    return Backend(True, f"{chosen.label} ({path})")
 
 
 def _kernel_backend(q: Tensor, v: Tensor) -> Backend:
@@ -190,31 +167,10 @@ def _vectorised_backward(do: Tensor, d_final: Tensor | None, args: tuple[Any, ..
     return [grad.clone(memory_format=torch.contiguous_format) for grad in grads.values()]
 
 
-def _allocate_chunked(*args: Any) -> list[Tensor]:
-    """o, the final state, the masks, and for each chunk and head its operands, its decay and the state before it."""
-    *operands, precision, training = args
-    op = Operands._make(operands)
-    sequences, T, H = op.sizes
-    C, K, V = chunk_tiling.pad(int(op.k.shape[3]), int(op.v.shape[3]), precision)
-    slots = H * (sequences * ((T + C - 1) // C) if op.cu_seqlens is None else T // C + sequences)
-    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    # Gates are summed by products with the masks: as they are if they have 16 bits, and else in two parts.
-    gate_dtype = torch.bfloat16 if precision == "bf16" else torch.float16
-    if op.gk is not None and op.gk.dtype.itemsize == 2:
-        gate_dtype = op.gk.dtype
-    return [
-        *op.new_results(),
-        op.q.new_empty(2 * C.bit_length() + 1, C, C, dtype=gate_dtype),
-        op.q.new_empty(slots, C * (2 * K + C), dtype=dtype),
-        op.q.new_empty(slots, K, dtype=torch.float32),
-        op.q.new_empty(slots if training else 0, K, V, dtype=dtype),
-    ]
-
-
 def _chunked_forward(*args: Any) -> list[Tensor]:
     from . import chunk
 
-    results = _allocate_chunked(*args)
+    results = chunk_buffers.allocate(*args)
     chunk.forward(_operands(args[:-2]), args[-2], results)
     return results
 
@@ -247,6 +203,6 @@ _chunked = differentiable(
     outputs=2,
     forward=_chunked_forward,
     backward=_chunked_backward,
-    allocate=_allocate_chunked,
+    allocate=chunk_buffers.allocate,
     keep=lambda tensors, results: [*tensors, *results[2:]],
 )
