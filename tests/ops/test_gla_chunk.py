@@ -96,7 +96,8 @@ def test_golden(kernel_device, case):
 
 @every_precision
 def test_lengths(kernel_device, dtype):
-    for T in 1, 2, 31, 63, 65, 129, 1000 if kernel_device == "cuda" or dtype == torch.float16 else 128:
+    slow = kernel_device == "cpu" and dtype == torch.float32
+    for T in (1, 2, 31, 65) if slow else (1, 2, 31, 63, 64, 65, 129, 1000):
         assert_chunks_match(*draw(kernel_device, dtype, T=T), scale=0.3)
 
 

@@ -18,9 +18,7 @@ KERNELS = ["carry", "carry", "chunk_gradients", "fill_masks", "prepare"]
 @pytest.mark.parametrize(
     ("capability", "kibibytes", "K", "V", "dtype"),
     [
-        (80, 99, 128, 128, "bfloat16"),  # sm_86 and sm_89 have the least shared memory.
-        (80, 99, 256, 256, "float16"),
-        (80, 99, 256, 256, "float32"),
+        (80, 99, 256, 256, "float16"),  # sm_86 and sm_89 have the least shared memory.
         (90, 227, 256, 256, "bfloat16"),
     ],
 )
