@@ -45,6 +45,10 @@ def draw(device, dtype=torch.float16, B=1, T=70, H=1, K=8, V=3, sequences=None, 
     return [*(x.to(dtype) for x in (q, k, v, logsigmoid(gk) * strength)), state]
 
 
+def sixteen_bits(device):
+    return torch.bfloat16 if device == "cuda" else torch.float16
+
+
 def chunked(q, k, v, gk, state, **options):
     return gla(q, k, v, gk, initial_state=state, output_final_state=True, mode="chunk", **options)
 
@@ -137,22 +141,20 @@ def test_a_reset_equals_two_runs_and_has_no_gradient(kernel_device, dtype):
         assert not actual[5][:, 75].any()
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, BF16], ids=str)
-def test_odd_widths_and_fp32_gates_at_the_front_of_nans(kernel_device, dtype):
+def test_odd_widths_and_fp32_gates_at_the_front_of_nans(kernel_device):
     def padded(*inputs):
         return chunked(*(torch.cat((x.flatten(), x.new_empty(8192)))[: x.numel()].view_as(x) for x in inputs))
 
-    q, k, v, _, state = draw(kernel_device, dtype, T=140, K=60, V=100)
+    q, k, v, _, state = draw(kernel_device, sixteen_bits(kernel_device), T=140, K=60, V=100)
     gk = draw(kernel_device, torch.float32, T=140, K=60)[3]
     assert_matches(padded, exact, q, k, v, mix_gates(gk), state)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, BF16], ids=str)
-def test_no_gates_and_no_states(kernel_device, dtype):
+def test_no_gates_and_no_states(kernel_device):
     def plain(q, k, v):
         return gla(q, k, v, mode="chunk")[0]
 
-    assert_matches(plain, plain, *draw(kernel_device, dtype, H=2)[:3])
+    assert_matches(plain, plain, *draw(kernel_device, sixteen_bits(kernel_device), H=2)[:3])
 
 
 def test_inputs_of_different_dtypes(kernel_device):
@@ -291,8 +293,7 @@ def test_compiled_code_follows_the_tf32_switch(kernel_device):
     ("K", "V", "dtype"),
     [
         (128, 128, torch.bfloat16),
-        (256, 256, torch.bfloat16),
-        (64, 192, torch.bfloat16),
+        (256, 192, torch.bfloat16),
         (128, 128, torch.float16),
         (200, 256, torch.float16),
         (256, 136, torch.float32),

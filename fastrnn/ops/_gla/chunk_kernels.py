@@ -25,6 +25,7 @@ from .chunk_tiles import (
     MILD,
     THROUGH,
     across_border,
+    clamped,
     find_chunk,
     find_sequence,
     find_tokens,
@@ -32,7 +33,6 @@ from .chunk_tiles import (
     load,
     load_gates,
     mask,
-    prefetch,
     product,
     rounded,
     store,
@@ -68,7 +68,7 @@ def prepare(
     scores = tl.zeros((C, C), tl.float32)
     for first in range(0, KP, BK):
         place, channel = tile(row, stride, left, first, K, BK, C), first + tl.arange(0, BK)
-        gates, query, key = load_gates(g, place), load(q, place), load(k, place)
+        gates, query, key = clamped(load_gates(g, place)), load(q, place), load(k, place)
         total = tl.sum(gates.to(tl.float32), 0)
         tl.store(decays + slot * KP + channel, exp(total))
         at = prepared + (i * KP + channel[None, :])
@@ -85,10 +85,10 @@ def prepare(
             tl.store(at, rounded(query * through * scale, PRECISION))
             tl.store(at + C * KP, rounded(key * tl.exp2(gate_sums(mask(masks, AFTER, C), gates, False)), PRECISION))
             scores += tl.where(i == j, tl.sum(query.to(tl.float32) * key.to(tl.float32), 1)[:, None], 0.0)
-            for level in tl.range(_levels(C), num_stages=3):
+            for level in tl.range(_levels(C), num_stages=2):
                 half = 1 << level
                 # Tokens after a border read and those before it write, so one operand holds both.
-                decay = tl.exp2(gate_sums(mask(masks, HALVINGS + 2 * level, C), gates, False))
+                decay = tl.exp2(gate_sums(mask(masks, HALVINGS + level, C), gates, False))
                 both = rounded(tl.where((i & half) != 0, query * decay, key * decay), PRECISION)
                 scores += tl.where(across_border(i, j, half), product(both, both.T, None, PRECISION), 0.0)
     tl.store(prepared + 2 * C * KP + (i * C + j), rounded(tl.where(j <= i, scores * scale, 0.0), PRECISION))
@@ -185,10 +185,9 @@ def chunk_gradients(
         return
     slot = (tl.program_id(0) // BLOCKS).to(tl.int64)
     i, j, channel = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :], first + tl.arange(0, BK)
-    prefetch(q + row * K + first, stride * K, left, K - first, C, BK)
-    prefetch(k + row * K + first, stride * K, left, K - first, C, BK)
-    if g is not None:
-        prefetch(g + row * K + first, stride * K, left, K - first, C, BK)
+    place = tile(row, stride, left, first, K, BK, C)
+    # Only mild gates use these. They are asked for now so that they arrive during the products.
+    inputs = load_gates(g, place), load(q, place), load(k, place)
     whole = tl.load(decays + slot * KP + channel)
 
     d_query, d_key = tl.zeros((BK, C), tl.float32), tl.zeros((BK, C), tl.float32)
@@ -204,18 +203,17 @@ def chunk_gradients(
         passing += tl.sum(state.to(tl.float32) * d_state.to(tl.float32), 1)
     d_scores = rounded(tl.where(j <= i, d_scores * scale, 0.0), PRECISION)
     incoming = d_query, d_key, d_scores, (passing * whole)[:, None]
-    place = tile(row, stride, left, first, K, BK, C)
     # The same decay over fewer tokens makes dg smaller, beside the terms that cancel in it.
     if _is_mild(tl.log(whole + 1e-37), (tl.minimum(left, C) - 1) * (MILD / (C - 1)), PRECISION):
-        _mild_gradients(q, k, g, dq, dk, dg, place, masks, incoming, scale, tl.sqrt(whole)[:, None], C, PRECISION)
+        _mild_gradients(inputs, dq, dk, dg, place, masks, incoming, scale, tl.sqrt(whole)[:, None], C, PRECISION)
     else:
         _strong_gradients(q, k, g, dq, dk, dg, place, masks, incoming, scale, C, PRECISION)
 
 
 @triton.jit
-def _mild_gradients(q, k, g, dq, dk, dg, place, masks, incoming, scale, root, C: tl.constexpr, PRECISION: tl.constexpr):
+def _mild_gradients(inputs, dq, dk, dg, place, masks, incoming, scale, root, C: tl.constexpr, PRECISION: tl.constexpr):
     d_query, d_key, d_scores, passed = incoming
-    gates, query, key = load_gates(g, place).T, load(q, place).T, load(k, place).T
+    gates, query, key = inputs[0].T, inputs[1].T, inputs[2].T
     centred = gate_sums(mask(masks, CENTRED, C), gates, True)
     up, down = tl.exp2(centred), tl.exp2(-centred)
     reader, writer = rounded(query * up, PRECISION), rounded(key * down, PRECISION)
@@ -241,7 +239,7 @@ def _strong_gradients(q, k, g, dq, dk, dg, place, masks, incoming, scale, C: tl.
     i, j = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
     own = tl.sum(tl.where(i == j, d_scores, 0.0).to(tl.float32), 1)[None, :]
     mirrored = tl.where(i >= j, d_scores, d_scores.T)
-    gates, query, key = load_gates(g, place).T, load(q, place).T, load(k, place).T
+    gates, query, key = clamped(load_gates(g, place)).T, load(q, place).T, load(k, place).T
     through, after = mask(masks, THROUGH, C), mask(masks, AFTER, C)
     d_query *= tl.exp2(gate_sums(through, gates, True)) * scale
     read = rounded(d_query * query, PRECISION)
@@ -252,7 +250,7 @@ def _strong_gradients(q, k, g, dq, dk, dg, place, masks, incoming, scale, C: tl.
     d_gate = product(read, rounded(through, PRECISION), None, PRECISION)
     d_gate = product(written, rounded(after, PRECISION), d_gate, PRECISION) + passed
     for level in tl.range(_levels(C), num_stages=2):
-        reads, spans = (j >> level & 1) != 0, mask(masks, HALVINGS + 2 * level, C)
+        reads, spans = (j >> level & 1) != 0, mask(masks, HALVINGS + level, C)
         decay = tl.exp2(gate_sums(spans, gates, True))
         both = rounded(_either(q, k, place, (i >> level & 1) != 0).T * decay, PRECISION)
         pairs = tl.where(across_border(i, j, 1 << level), mirrored, 0.0)

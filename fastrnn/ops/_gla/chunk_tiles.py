@@ -11,9 +11,8 @@ _RESET = tl.constexpr(-128.0)
 _GATE_UNIT = tl.constexpr(256.0)
 # The most that mild gates sum to in a chunk. Half of it is 56 bits, which leaves 70 of fp32's exponents to the data.
 MILD = tl.constexpr(77.0)
-_LINE = tl.constexpr(128)  # bytes
-# The [C, C] masks. For each token: the gates through it, those after it, and half the difference of the two. Then two
-# for each size of block, from 2 up: the gates between a token and its block's middle, and the pairs across that middle.
+# The [C, C] masks. For each token: the gates through it, those after it, and half the difference of the two. Then, for
+# blocks of 2, 4, ... C tokens, the gates between a token and its block's middle.
 THROUGH, AFTER, CENTRED, HALVINGS = (tl.constexpr(kind) for kind in range(4))
 
 
@@ -76,16 +75,6 @@ def store(tensor, place, x):
 
 
 @triton.jit
-def prefetch(corner, stride, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Asks L2 for a tile. Triton would start its load only when it is needed, one wait for memory after another."""
-    if not INTERPRETED:
-        STEP: tl.constexpr = min(COLUMNS, _LINE * 8 // corner.dtype.element_ty.primitive_bitwidth)
-        line = tl.arange(0, ROWS * COLUMNS // STEP) * STEP
-        at = corner + (tl.minimum(line // COLUMNS, rows - 1) * stride + tl.minimum(line % COLUMNS, columns - 1))
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [at], tl.int32, False, 1)
-
-
-@triton.jit
 def rounded(x, PRECISION: tl.constexpr):
     """An operand for `product`. Left to themselves, tensor cores would truncate to tf32, which biases sums."""
     if PRECISION == "bf16":
@@ -110,18 +99,20 @@ def product(a, b, total, PRECISION: tl.constexpr):
 
 @triton.jit
 def load_gates(g, place):
-    """Missing gates are 0. NaN stays NaN."""
-    if g is None:
-        gates = tl.zeros(place[1].shape, tl.float16)
+    """Missing gates are 0."""
+    return tl.zeros(place[1].shape, tl.float16) if g is None else load(g, place)
+
+
+@triton.jit
+def clamped(gates):
+    """NaN stays NaN."""
+    if gates.dtype == tl.bfloat16:
+        # Triton would widen each to compare it. 0xC300 is _RESET.
+        clamp: tl.constexpr = "{ .reg .b32 low; mov.b32 low, 0xC300C300; max.NaN.bf16x2 $0, $1, low; }"
+        result = tl.inline_asm_elementwise(clamp, "=r,r", [gates], tl.bfloat16, True, 2)
     else:
-        gates = load(g, place)
-        if gates.dtype == tl.bfloat16:
-            # Triton would widen each to compare it. 0xC300 is _RESET.
-            clamp: tl.constexpr = "{ .reg .b32 low; mov.b32 low, 0xC300C300; max.NaN.bf16x2 $0, $1, low; }"
-            gates = tl.inline_asm_elementwise(clamp, "=r,r", [gates], tl.bfloat16, True, 2)
-        else:
-            gates = tl.where(gates < _RESET, _RESET, gates).to(gates.dtype)
-    return gates
+        result = tl.where(gates < _RESET, _RESET, gates).to(gates.dtype)
+    return result
 
 
 @triton.jit
@@ -145,9 +136,8 @@ def gate_sums(weights, gates, TOKENS_LAST: tl.constexpr):
 def fill_masks(masks, C: tl.constexpr):
     """One mask a program. Loading one costs a tenth of the instructions that building it does."""
     kind, token, gate = tl.program_id(0), tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
-    half = 1 << (tl.maximum(kind - HALVINGS, 0) // 2)
-    to_border = ((token & -half) == (gate & -half)) & ((gate <= token) == ((token & half) != 0))
-    ones = tl.where((kind - HALVINGS) % 2 == 0, to_border, across_border(token, gate, half))
+    half = 1 << tl.maximum(kind - HALVINGS, 0)
+    ones = ((token & -half) == (gate & -half)) & ((gate <= token) == ((token & half) != 0))
     ones = tl.where(kind == AFTER, gate > token, tl.where(kind < HALVINGS, gate <= token, ones))
     tl.store(masks + (kind * C + token) * C + gate, ones.to(tl.float32) - tl.where(kind == CENTRED, 0.5, 0.0))
 

@@ -49,8 +49,8 @@ def choose_tiling(padded: Padded, precision: str, hopper: bool) -> Tiling:
         return Tiling(Launch(32, 4, 1), carry, Launch(32, 4, 1), 32)
     BK, BV = min(K, 64), min(V, 64)
     if hopper:
-        carry = Launch(BV, 4, 3) if K <= 128 else Launch(BV, 8, 2)
-        return Tiling(Launch(min(K, 128), 4, 1), carry, Launch(BK, 4, 3), BV)
+        prepare, carry = (Launch(K, 4, 1), Launch(BV, 4, 3)) if K <= 128 else (Launch(64, 4, 1), Launch(32, 4, 2))
+        return Tiling(prepare, carry, Launch(BK, 4, 3), BV)
     return Tiling(Launch(32, 4, 1), Launch(BV, 4 if K <= 64 else 8, 2 if K <= 128 else 1), Launch(32, 4, 1), BV)
 
 
