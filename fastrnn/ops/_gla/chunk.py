@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from .._backend import multiprocessors
-from .chunk_kernels import carry, chunk_gradients, clear_ends, prepare
+from .chunk_gradient_kernels import chunk_gradients
+from .chunk_kernels import carry, clear_ends, prepare
 from .chunk_tiles import fill_masks
 from .chunk_tiling import choose_tiling, count_segments, pad
 from .operands import Operands

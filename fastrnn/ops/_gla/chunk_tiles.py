@@ -14,6 +14,7 @@ MILD = tl.constexpr(77.0)
 # The [C, C] masks. For each token: the gates through it, those after it, and half the difference of the two. Then, for
 # blocks of 2, 4, ... C tokens, the gates between a token and its block's middle.
 THROUGH, AFTER, CENTRED, HALVINGS = (tl.constexpr(kind) for kind in range(4))
+RUN_TIME = ["N", "T", "H", "head_first", "reverse"]
 
 
 @triton.jit
@@ -130,6 +131,17 @@ def gate_sums(weights, gates, TOKENS_LAST: tl.constexpr):
         low = (gates * _GATE_UNIT - high.to(tl.float32)).to(weights.dtype)
         sums = _weigh(weights, high, _weigh(weights, low, None, TOKENS_LAST), TOKENS_LAST) * (LOG2E / _GATE_UNIT)
     return sums
+
+
+@triton.constexpr_function
+def count_halvings(C):
+    return C.bit_length() - 1
+
+
+@triton.jit
+def is_mild(total, limit, PRECISION: tl.constexpr):
+    """Large exponents that cancel cost a few bits, which full precision cannot spare."""
+    return False if PRECISION == "tf32x3" else tl.max(tl.abs(total)) < limit
 
 
 @triton.jit
