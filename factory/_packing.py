@@ -26,6 +26,8 @@ def pad(data: Tensor, places: Tensor, steps: int, batch: int) -> Tensor:
 @torch.inference_mode(False)
 def _indices(of_sequences: tuple[int, ...]) -> tuple[Tensor, Tensor, list[int]]:
     """On the CPU, as a data loader would prepare them."""
+    if min(of_sequences) < 1:
+        raise ValueError("every sequence needs at least one step")
     lengths = torch.tensor(of_sequences, device="cpu")
     order = lengths.argsort(descending=True, stable=True)
     times, ranks = (torch.arange(max(of_sequences), device="cpu")[:, None] < lengths[order]).nonzero(as_tuple=True)

@@ -36,36 +36,44 @@ def differentiable(
     def allocate_grads(grads: list[Tensor | None], results: list[Tensor], *args: Any) -> list[Tensor]:
         return [arg.new_empty(arg.shape) for arg in args if _has_gradient(arg)]
 
-    def save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-        ctx.save_for_backward(*keep(inputs[:tensor_count], output))
+    def save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> Sequence[Any]:
+        kept = keep(inputs[:tensor_count], output)
+        ctx.save_for_backward(*kept)
         ctx.constants = inputs[tensor_count:]
         ctx.set_materialize_grads(False)
+        return kept
 
     def save_for_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
         save(ctx, inputs, output)
         ctx.mark_non_differentiable(*output[outputs:])
 
-    def gradients(launch: Launcher, ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-        saved, constants = ctx.saved_tensors, ctx.constants
-        tensors = saved[:tensor_count]
+    def gradients(launch: Launcher, ctx: Any, saved: Sequence[Any], grads: Sequence[Any]) -> tuple[Tensor | None, ...]:
+        tensors, constants, wanted = saved[:tensor_count], ctx.constants, ctx.needs_input_grad
         found: list[Tensor | None] = [None] * (tensor_count + len(constants))
         if any([grad is not None for grad in grads]):  # noqa: C419
             places = [place for place, tensor in enumerate(tensors) if tensor is not None and _has_gradient(tensor)]
             computed = launch(list(grads[:outputs]), list(saved[tensor_count:]), *tensors, *constants)
             for place, gradient in zip(places, computed, strict=True):
-                found[place] = gradient
+                # Anomaly detection would look even at a gradient that nobody wants, which may be unfilled.
+                found[place] = gradient if wanted[place] else None
         return tuple(found)
 
     def eager_forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
         results = _on_device(args[0], forward, args)
-        save(ctx, args, results)
+        ctx.descriptions = _describe(save(ctx, args, results))
         return tuple(results[:outputs])
 
     def eager_backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         # once_differentiable would let a gradient penalty's own gradient vanish without a word.
         if torch.is_grad_enabled():
             raise RuntimeError(f"fastrnn's {name} has no second derivatives, which create_graph=True asks for")
-        return gradients(run_backward, ctx, grads)
+        saved = ctx.saved_tensors
+        if _describe(saved) != ctx.descriptions:
+            raise RuntimeError(
+                f"a tensor that fastrnn's {name} saved for backward has changed its shape, dtype or device since "
+                "forward; Module.to() and saved-tensor hooks can do that"
+            )
+        return gradients(run_backward, ctx, saved, grads)
 
     methods = {"forward": staticmethod(eager_forward), "backward": staticmethod(eager_backward)}
     function: Any = type(name, (torch.autograd.Function,), methods)
@@ -74,11 +82,14 @@ def differentiable(
     backward_op = _custom_op(
         f"{name}_backward", f"Tensor?[] grads, Tensor[] results, {arguments}", run_backward, allocate_grads
     )
-    forward_op.register_autograd(lambda ctx, grads: gradients(backward_op, ctx, grads), setup_context=save_for_op)
+    forward_op.register_autograd(
+        lambda ctx, grads: gradients(backward_op, ctx, ctx.saved_tensors, grads), setup_context=save_for_op
+    )
 
     def call(*args: Any) -> Sequence[Tensor]:
         results: Sequence[Tensor]
-        if torch.compiler.is_compiling():
+        # A dispatch mode, such as make_fx's, would see only the launcher's allocations.
+        if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
             results = forward_op(*args)
         else:
             results = function.apply(*args) if _is_watched() else _on_device(args[0], forward, args)
@@ -103,6 +114,11 @@ def _on_device(tensor: Tensor, launch: Launcher, args: Sequence[Any]) -> list[Te
         return launch(*args)
     with torch.cuda.device(tensor.device):
         return launch(*args)
+
+
+def _describe(tensors: Sequence[Tensor | None]) -> list[tuple[torch.Size, torch.dtype, int]]:
+    """What the kernels take on trust."""
+    return [(tensor.shape, tensor.dtype, tensor.get_device()) for tensor in tensors if tensor is not None]
 
 
 def _has_gradient(arg: object) -> bool:

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,3 +15,8 @@ def test_packing_and_padding_agree_with_pytorchs(lengths):
     assert torch.equal(packed.sorted_indices[packed.unsorted_indices], torch.arange(len(lengths)))
     assert torch.equal(pad_packed_sequence(packed)[0], pad_sequence(sequences))
     assert torch.equal(pad(packed.data, places, max(lengths), len(lengths)), pad_sequence(sequences))
+
+
+def test_an_empty_sequence_is_refused():
+    with pytest.raises(ValueError, match="at least one step"):
+        pack([torch.ones(2, 3), torch.ones(0, 3)])

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 from fastrnn.nn import GRU, LSTM
@@ -17,6 +18,30 @@ def test_backend_names_the_kernels_and_they_run(cuda_kernel_device, kind, monkey
     for input in x, pack_padded_sequence(x, [1, 3], enforce_sorted=False):
         assert layer.backend(input).startswith("cuda (")
         assert_same(layer(input)[1], original(layer)(input)[1], FP32)
+
+
+@cells
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+def test_anomaly_detection_sees_no_unfilled_gradient(cuda_kernel_device, kind, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda x, *shape: torch.empty(*shape).to(x).fill_(torch.nan))
+    layer, x = kind(I, H, device=cuda_kernel_device), torch.randn(3, 2, I, device=cuda_kernel_device)
+    with torch.autograd.detect_anomaly():
+        layer(x)[0].sum().backward()
+    assert layer.weight_ih_l0.grad.isfinite().all()
+
+
+def test_weights_converted_before_backward_are_refused(cuda_kernel_device):
+    layer = LSTM(I, H, device=cuda_kernel_device)
+    y, _ = layer(torch.randn(3, 2, I, device=cuda_kernel_device))
+    layer.half()
+    with pytest.raises(RuntimeError, match="has changed its shape, dtype or device"):
+        y.sum().backward()
+
+
+@cells
+def test_make_fx_records_the_kernels(cuda_kernel_device, kind):
+    layer, x = kind(I, H, device=cuda_kernel_device), torch.randn(3, 2, I, device=cuda_kernel_device)
+    assert_same(make_fx(lambda x: layer(x)[0])(x)(x / 2), layer(x / 2)[0])
 
 
 class Tagged(torch.Tensor):

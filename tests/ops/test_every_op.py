@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import logsigmoid
 
 from fastrnn.nn import Hgru1d
@@ -71,6 +72,28 @@ def test_a_gradient_penalty_is_refused_rather_than_dropped(kernel_device, make):
     op, (x, *others) = make(kernel_device, 5, 2)
     with pytest.raises(RuntimeError, match="no second derivatives"):
         torch.autograd.grad(op(x.requires_grad_(), *others).sum(), x, create_graph=True)
+
+
+def test_a_saved_tensor_that_changed_is_refused(kernel_device, make):
+    op, inputs = make(kernel_device, 5, 2)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x[:1] if x.ndim else x):
+        y = op(*(x.requires_grad_() for x in inputs))
+    ours = next(node for node in ancestors(y.grad_fn) if isinstance(node, torch.autograd.function.BackwardCFunction))
+    with torch.no_grad(), pytest.raises(RuntimeError, match="has changed its shape, dtype or device"):
+        ours.apply(y)
+
+
+def ancestors(node):
+    yield node
+    for parent, _ in node.next_functions:
+        yield from () if parent is None else ancestors(parent)
+
+
+def test_make_fx_records_the_kernels(kernel_device, make):
+    op, inputs = make(kernel_device, 5, 2)
+    traced = make_fx(lambda *leaves: op(*leaves))(*inputs)
+    others = [x / 2 for x in inputs]
+    assert_same([traced(*others)], [op(*others)])
 
 
 def test_backward_twice_changes_nothing(device, make):

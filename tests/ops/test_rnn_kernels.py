@@ -264,13 +264,16 @@ def test_a_very_long_sequence(cell):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("hidden", "batch"), [(128, 200), (512, 64), (1024, 32)])
 def test_repeats_are_identical_beside_other_work(hidden, batch):
-    layers = [Layer("cuda", "lstm", "bf16", hidden, 30, batch) for _ in range(2)]
+    layers = [
+        Layer("cuda", "lstm", "bf16", hidden, 30, batch),
+        Layer("cuda", "gru", "tf32", hidden, 30, batch, directions=2, packed=True),
+    ]
     expected = [layer.run() for layer in layers]
     *streams, busy = (torch.cuda.Stream() for _ in range(3))
     square = torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16)
     differences = [torch.zeros((), device="cuda", dtype=torch.int64) for _ in layers]
     torch.cuda.synchronize()
-    for _ in range(100):
+    for _ in range(200):
         with torch.cuda.stream(busy):
             square @ square
         for layer, first, stream, count in zip(layers, expected, streams, differences, strict=True):

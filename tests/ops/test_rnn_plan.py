@@ -1,5 +1,9 @@
 """The choice of path and of tiling, on chips that need not be here."""
 
+import itertools
+import re
+import subprocess
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -61,20 +65,30 @@ def test_the_backend_names_the_path(monkeypatch, found, dtype, hidden, batch, la
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("cell", CELLS)
 @pytest.mark.parametrize("found", [H100, A100], ids=["sm_90", "sm_80"])
-def test_every_kind_of_kernel_compiles(found, cell, precision):
+def test_every_kind_of_kernel_compiles(found, cell, precision, tmp_path):
     """Sizes are compile-time constants, so one kernel stands for those that differ from it in nothing else."""
     pytest.importorskip("cuda.bindings")
     kinds = {}
-    for hidden in 1, 64, 200, 650, 1000, 2048:
-        for backward in False, True:
-            for each in plan.plans(found, Problem(cell, precision, hidden), backward, 7, 1):
-                tiling = each.tiling
-                kind = backward, tiling.exchange, tiling.fragments > tiling.in_registers
-                kinds[kind] = min(kinds.get(kind, each), each, key=lambda candidate: candidate.step_ns)
+    for hidden, batch, backward in itertools.product((1, 64, 200, 512, 650, 1000, 2048), (1, 32, 256), (False, True)):
+        if chosen := plan.best(found, Problem(cell, precision, hidden), backward, batch, 1):
+            tiling = chosen.tiling
+            overflows = tiling.fragments > tiling.in_registers
+            kinds.setdefault(
+                (backward, tiling.exchange, overflows, tiling.lends, tiling.warps, tiling.cell_warps), tiling
+            )
     assert {kind[1] for kind in kinds} >= {"Local", "Mailbox"}
-    builds = [(each.tiling.source, each.tiling.macros(packed)) for each in kinds.values() for packed in (False, True)]
-    for source, macros in [*builds, (SOURCES / "upload.cu", packing.MACROS)]:
-        assert _nvrtc.cubin(source, macros, found.architecture).startswith(b"\x7fELF")
+    # Packing changes only the cell threads' addresses, so the kinds take turns at it.
+    for index, tiling in enumerate(kinds.values(), PRECISIONS.index(precision)):
+        code = _nvrtc.cubin(tiling.source, tiling.macros(packed=index % 2 == 1), found.architecture)
+        assert not tiling.lends or registers(code, tmp_path) == tiling.launch_registers
+    assert _nvrtc.cubin(SOURCES / "upload.cu", packing.MACROS, found.architecture).startswith(b"\x7fELF")
+
+
+def registers(code, folder):
+    tool = pytest.importorskip("triton").knobs.nvidia.cuobjdump.path
+    (folder / "code").write_bytes(code)
+    usage = subprocess.run([tool, "-res-usage", folder / "code"], capture_output=True, text=True, check=True).stdout
+    return int(re.search(r"Function recur:\s+REG:(\d+)", usage)[1])
 
 
 @pytest.mark.parametrize("backward", [False, True])

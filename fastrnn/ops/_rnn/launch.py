@@ -78,7 +78,7 @@ def backward(grads: list[Tensor | None], results: list[Tensor], *values: Any) ->
     x, (saved, layout, *_) = a.x, (*results, None)
     run = _prepared(passes.Backward, a.sizes(), a.precision or precision.current(x.dtype), x.device)
     _held, given = _addresses((x if a.wants_dw else None, *values[3 : _FLOATING + 1], layout, saved, *grads, None))
-    # A gradient that nobody wants is left unfilled, and autograd drops it.
+    # A gradient that nobody wants is left unfilled.
     found, places = _addresses([None if tensor is None else x.new_empty(tensor.shape) for tensor in values[:_FLOATING]])
     scratch = x.new_empty(run.scratch_elements)
     run(given, places, scratch.data_ptr(), a.wants_dx, a.wants_dw)
