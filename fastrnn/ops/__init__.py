@@ -2,6 +2,8 @@
 
 from . import head_first
 from ._gla import gla
+from ._poly_norm import poly_norm
+from ._relative_shift import RelativeShiftFunction, relative_shift
 from ._scan import linear_scan
 
-__all__ = ["gla", "head_first", "linear_scan"]
+__all__ = ["RelativeShiftFunction", "gla", "head_first", "linear_scan", "poly_norm", "relative_shift"]
