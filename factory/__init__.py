@@ -21,6 +21,8 @@ from .lstm import (
 )
 from .lstm_dropout import dropoutlstm_creator, pytorch_dropoutlstm_creator
 from .lstm_layernorm import layernorm_pytorch_lstm_creator, lnlstm_creator
+from .polynorm import polynorm_compile_creator, polynorm_creator, polynorm_liger_creator, polynorm_torch_creator
+from .relshift import relshift_creator, relshift_torch_creator
 from .scan import scan_accelerated_creator, scan_creator, scan_naive_creator
 from .vl_lstm import (
     varlen_fused_lstm_creator,
@@ -55,9 +57,15 @@ __all__ = [
     "lstm_premul_bias_creator",
     "lstm_premul_creator",
     "lstm_simple_creator",
+    "polynorm_compile_creator",
+    "polynorm_creator",
+    "polynorm_liger_creator",
+    "polynorm_torch_creator",
     "pytorch_dropoutlstm_creator",
     "pytorch_gru_creator",
     "pytorch_lstm_creator",
+    "relshift_creator",
+    "relshift_torch_creator",
     "scan_accelerated_creator",
     "scan_creator",
     "scan_naive_creator",

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable
 from functools import partial
 
-from ..factory import gla, gru, hgru, lstm, lstm_dropout, lstm_layernorm, scan, vl_lstm
+from ..factory import gla, gru, hgru, lstm, lstm_dropout, lstm_layernorm, polynorm, relshift, scan, vl_lstm
 from ..factory._family import Family
 from ..factory._rnn_reference import Forms
 from . import _backends as ran
@@ -35,6 +35,8 @@ _vl = partial(RNNRunner, family=vl_lstm.FAMILY, layout=vl_lstm.LISTED_OUTPUT)
 _hgru = partial(RNNRunner, family=hgru.FAMILY)
 _scan = partial(RNNRunner, family=scan.FAMILY, uses_tf32=False)
 _gla = partial(RNNRunner, family=gla.FAMILY, uses_tf32=False)
+_polynorm = partial(RNNRunner, family=polynorm.FAMILY, uses_tf32=False)
+_relshift = partial(RNNRunner, family=relshift.FAMILY, uses_tf32=False)
 
 _RUNNERS = [
     _cudnn("cudnn", lstm.pytorch_lstm_creator),
@@ -76,6 +78,12 @@ _RUNNERS = [
     _gla("gla_naive", gla.gla_naive_creator, backend=ran.eager),
     _gla("gla_recurrent", gla.gla_recurrent_creator, backend=ran.gla),
     _gla("gla", gla.gla_creator, backend=ran.gla),
+    _polynorm("polynorm_torch", polynorm.polynorm_torch_creator, backend=ran.eager),
+    _polynorm("polynorm_compile", polynorm.polynorm_compile_creator, backend=ran.inductor),
+    _polynorm("polynorm", polynorm.polynorm_creator, backend=ran.layer),
+    _polynorm("polynorm_liger", polynorm.polynorm_liger_creator, layout=polynorm.SCALAR_BIAS, backend=ran.liger),
+    _relshift("relshift_torch", relshift.relshift_torch_creator, backend=ran.eager),
+    _relshift("relshift", relshift.relshift_creator, backend=ran.relative_shift),
 ]
 
 nn_runners: dict[str, RNNRunner] = {runner.name: runner for runner in _RUNNERS}

@@ -13,8 +13,13 @@ from fastrnn.runners._runner import Instance
 
 from ..runners.faulty import WRONG
 
-COMPILED = ["compile", "hgru_compile"]
-PEERS = ["hgru_accelerated", "scan_accelerated"]
+COMPILED = ["compile", "hgru_compile", "polynorm_compile"]
+# With the module that each needs, and its package.
+PEERS = {
+    "hgru_accelerated": ("accelerated_scan.complex", "accelerated-scan"),
+    "scan_accelerated": ("accelerated_scan.complex", "accelerated-scan"),
+    "polynorm_liger": ("liger_kernel.ops.poly_norm", "liger-kernel"),
+}
 PLAIN = [name for name in nn_runners if name not in (*COMPILED, *PEERS, "cudnn_layernorm")]
 BOTH_WAYS = ["--option", "bidirectional=true"]
 
@@ -152,18 +157,21 @@ def test_inconclusive_fails_only_when_strict(run):
     assert "py: inconclusive" in lenient.out
 
 
-def test_a_missing_peer_is_skipped_with_its_install_command(run, monkeypatch):
-    monkeypatch.setitem(sys.modules, "accelerated_scan.complex", None)
-    result = run(test, "--rnns", *PEERS)
-    assert result.status == 0
-    assert result.out.count("pip install accelerated-scan") == 2
+@pytest.mark.parametrize("name", PEERS)
+def test_a_missing_peer_is_skipped_with_its_install_command(run, monkeypatch, name):
+    module, package = PEERS[name]
+    monkeypatch.setitem(sys.modules, module, None)
+    result = run(test, "--rnns", name)
+    assert (result.status, verdicts(result)[name]) == (0, {"skipped"})
+    assert f"pip install {package}" in result.out
 
 
 @pytest.mark.gpu
-def test_peers_pass(run):
-    pytest.importorskip("accelerated_scan")
-    found = verdicts(run(test, "--rnns", *PEERS, "--device", "cuda"))
-    assert [found[name] for name in PEERS] == [{"pass"}] * 2
+@pytest.mark.parametrize("name", PEERS)
+def test_peers_pass(run, name):
+    pytest.importorskip(PEERS[name][0])
+    result = run(test, "--rnns", name, "--device", "cuda")
+    assert verdicts(result)[name] == {"pass"}, result.out
 
 
 def test_a_library_summing_many_tokens_is_no_false_alarm(run, hardware):
