@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -20,7 +21,13 @@ class Launch:
     def __call__(self, *tensors: Tensor) -> None:
         pointers = [tensor.data_ptr() for tensor in tensors]
         key = (*[tensor.dtype for tensor in tensors], *[pointer % 16 for pointer in pointers])
-        if run := self._compiled.get(key):
-            run(*pointers, *self._scalars)
-        elif compiled := self._kernel[(self.programs,)](*tensors, *self._scalars, **self._options):
-            self._compiled[key] = compiled[self.programs, 1, 1]  # The interpreter returns nothing to keep.
+        compiled = self._compiled.get(key)
+        if compiled is None:  # Always so in the interpreter, which returns nothing to keep.
+            self._compiled[key] = self._kernel[(self.programs,)](*tensors, *self._scalars, **self._options)
+            return
+        stream = torch._C._cuda_getCurrentRawStream(tensors[0].get_device())
+        no_hooks = None, None, None
+        compiled.run(
+            self.programs, 1, 1, stream, compiled.function, compiled.packed_metadata, *no_hooks,
+            *pointers, *self._scalars,
+        )  # fmt: skip

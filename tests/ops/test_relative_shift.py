@@ -46,33 +46,35 @@ def test_golden(device, case):
         assert_golden(case, {"y": shift(x)}, {"x": x}, case["tol"])
 
 
-@given(B=st.integers(1, 3), Q=st.integers(1, 40), R=st.integers(1, 12) | st.integers(60, 100))
+@given(B=st.integers(1, 3), Q=st.integers(1, 20), R=st.integers(1, 12) | st.integers(190, 270))
 def test_any_shape(device, B, Q, R):
     assert_exact((B, Q, R), device)
 
 
-@pytest.mark.parametrize("shape", [(3, 1, 1), (2, 9, 1), (2, 1, 77), (2, 150, 67), (2, 9, 2064), (1, 3, 4200)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(3, 1, 1), (2, 9, 1), (2, 1, 277), (1, 410, 195), (2, 9, 2072), (1, 3, 4200)], ids=str
+)
 def test_tall_and_wide(device, shape):
     assert_exact(shape, device)
 
 
 @pytest.mark.parametrize("dtype", [*REAL_DTYPES, torch.float64], ids=str)
 def test_every_misalignment_in_every_dtype(device, dtype):
-    assert_exact((2, 19, 67), device, dtype)
+    assert_exact((2, 19, 195), device, dtype)
 
 
 @pytest.mark.parametrize("view", VIEWS)
 def test_strided_and_expanded(device, view):
-    assert_exact((3, 5, 70), device, view=VIEWS[view])
+    assert_exact((3, 5, 200), device, view=VIEWS[view])
 
 
 def test_infinities_and_nan_are_moved_bit_for_bit(device):
-    bits = torch.arange(-(2**15), 2**15, 31, device=device)[:2100].to(torch.int16).view(1, 21, 100)
+    bits = torch.arange(-(2**15), 2**15, 31, device=device)[:2100].to(torch.int16).view(1, 10, 210)
     bits[0, -1, :3] = torch.tensor([-(2**15), 0x7C00, -0x400])  # -0, inf and -inf
     assert torch.equal(relative_shift(bits.view(torch.float16)).view(torch.int16), relative_shift_reference(bits))
 
 
-@pytest.mark.parametrize("shape", [(3, 2, 5), (1, 5, 2), (1, 2, 19)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 2, 5), (1, 5, 2), (1, 2, 49)], ids=str)
 def test_gradcheck(hardware, shape):
     x = torch.randn(shape, dtype=torch.float64, device=hardware, requires_grad=True)
     assert torch.autograd.gradcheck(RelativeShiftFunction.apply, (x, True, False))

@@ -1,19 +1,28 @@
 """PolyNorm on ROWS rows a program, in two sweeps: one for the rows' sums, and one for the results.
 
-A sweep takes CHUNKS tiles of [ROWS, LANES, VECTOR]. The last axis lies within a thread, so it is summed at once, and
-threads exchange their sums once for each row. With HOLD the tiles stay in registers; otherwise they are read again.
+A sweep takes CHUNKS tiles of [LANES, ROWS, VECTOR]; Triton gives neighbouring threads to the first axis. The last is
+16 bytes within a thread and is summed at once, so threads exchange their sums only once for each row.
+With HOLD the tiles stay in registers. Otherwise they are read again, last first, while they may still be in L2.
 """
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .._triton_math import INTERPRETED
 
 
 @triton.jit
-def _tile(ROWS: tl.constexpr, LANES: tl.constexpr, VECTOR: tl.constexpr):
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None, None]
-    return row, tl.arange(0, LANES)[None, :, None] * VECTOR + tl.arange(0, VECTOR)[None, None, :]
+def _tile(rows, W: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr, VECTOR: tl.constexpr):
+    """Rows past the end repeat the last one, results and all. Masking them takes a third more registers."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[None, :, None]
+    lane, element = tl.arange(0, LANES)[:, None, None], tl.arange(0, VECTOR)[None, None, :]
+    if W % VECTOR == 0:
+        column = lane * VECTOR + element
+    else:  # Misaligned rows are read element by element, so neighbouring lanes take neighbouring ones.
+        column = element * LANES + lane
+    live = (row < rows) | (ROWS == 1)
+    return tl.where(live, row, rows - 1), column, live
 
 
 @triton.jit
@@ -35,14 +44,14 @@ def _locate(tensor, layout, row, W: tl.constexpr):
 
 
 @triton.jit
-def _load(start, stride, column, live, W: tl.constexpr):
-    return tl.load(start + column * stride, live & (column < W), other=0.0)
+def _load(start, stride, column, W: tl.constexpr, POLICY: tl.constexpr):
+    return tl.load(start + column * stride, column < W, other=0.0, eviction_policy=POLICY)
 
 
 @triton.jit
 def _held(tile):
     """Hides that a tile is one already used. Its fp32 form would be kept otherwise, in twice the registers."""
-    if not INTERPRETED and tile.dtype.primitive_bitwidth == 16 and tile.shape[2] > 1:
+    if not INTERPRETED and tile.dtype.primitive_bitwidth == 16:
         tile = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tile], tile.dtype, False, 2)
     return tile
 
@@ -103,67 +112,68 @@ def poly_norm_forward(
     W: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr, VECTOR: tl.constexpr, CHUNKS: tl.constexpr,
     HOLD: tl.constexpr,
 ):  # fmt: skip
-    row, column = _tile(ROWS, LANES, VECTOR)
-    live = row < rows
+    row, column, _ = _tile(rows, W, ROWS, LANES, VECTOR)
     x, stride = _locate(x, x_layout, row, W)
     w_1, w_2, w_3 = _load_weight(weight)
     shift = tl.load(bias).to(tl.float32)
 
-    zero = tl.zeros((ROWS, LANES, 1), tl.float32)
+    zero = tl.zeros((LANES, ROWS, 1), tl.float32)
     sums, tiles = (zero, zero, zero), ()
     if HOLD:
         for chunk in tl.static_range(CHUNKS):
-            tiles += (_load(x, stride, _chunk(column, chunk), live, W),)
+            tiles += (_load(x, stride, _chunk(column, chunk), W, ""),)
         for chunk in tl.static_range(CHUNKS):
             sums = _add_squares(sums, tiles[chunk])
     else:
         for chunk in range(CHUNKS):
-            sums = _add_squares(sums, _load(x, stride, _chunk(column, chunk), live, W))
-    sums = tl.reduce(sums, 1, _add_triples, keep_dims=True)
+            sums = _add_squares(sums, _load(x, stride, _chunk(column, chunk), W, "evict_last"))
+    sums = tl.reduce(sums, 0, _add_triples, keep_dims=True)
     r_1, r_2, r_3 = tl.rsqrt(sums[0] / W + eps), tl.rsqrt(sums[1] / W + eps), tl.rsqrt(sums[2] / W + eps)
 
     c = shift, w_1 * r_1, w_2 * r_2, w_3 * r_3
     if HOLD:
         for chunk in tl.static_range(CHUNKS):
             at = _chunk(column, chunk)
-            tl.store(y + row * W + at, _output(_held(tiles[chunk]), c), live & (at < W))
+            tl.store(y + row * W + at, _output(_held(tiles[chunk]), c), at < W)
     else:
         for chunk in range(CHUNKS):
             at = _chunk(column, CHUNKS - 1 - chunk)
-            tl.store(y + row * W + at, _output(_load(x, stride, at, live, W), c), live & (at < W))
-    tl.store(r + row * 3, r_1, live)
-    tl.store(r + row * 3 + 1, r_2, live)
-    tl.store(r + row * 3 + 2, r_3, live)
+            tl.store(y + row * W + at, _output(_load(x, stride, at, W, "evict_first"), c), at < W)
+    tl.store(r + row * 3, r_1)
+    tl.store(r + row * 3 + 1, r_2)
+    tl.store(r + row * 3 + 2, r_3)
 
 
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["weight"])
 def poly_norm_backward(
     x, weight, r, dy, dx, partials, x_layout, dy_layout, rows,
     W: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr, VECTOR: tl.constexpr, CHUNKS: tl.constexpr,
-    HOLD: tl.constexpr,
+    HOLD: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Each program also writes a column of `partials`: its share of dweight and dbias."""
-    row, column = _tile(ROWS, LANES, VECTOR)
-    live = row < rows
+    if OVERLAP:
+        gdc_launch_dependents()
+    row, column, live = _tile(rows, W, ROWS, LANES, VECTOR)
     x, x_stride = _locate(x, x_layout, row, W)
     dy, dy_stride = _locate(dy, dy_layout, row, W)
     w_1, w_2, w_3 = _load_weight(weight)
     r += row * 3
-    r_1, r_2, r_3 = tl.load(r, live, other=1.0), tl.load(r + 1, live, other=1.0), tl.load(r + 2, live, other=1.0)
+    r_1, r_2, r_3 = tl.load(r), tl.load(r + 1), tl.load(r + 2)
 
-    zero = tl.zeros((ROWS, LANES, 1), tl.float32)
+    zero = tl.zeros((LANES, ROWS, 1), tl.float32)
     sums, tiles = (zero, zero, zero, zero), ()
     if HOLD:
         for chunk in tl.static_range(CHUNKS):
             at = _chunk(column, chunk)
-            tiles += ((_load(x, x_stride, at, live, W), _load(dy, dy_stride, at, live, W)),)
+            tiles += ((_load(x, x_stride, at, W, ""), _load(dy, dy_stride, at, W, "")),)
         for chunk in tl.static_range(CHUNKS):
             sums = _add_moments(sums, tiles[chunk][0], tiles[chunk][1])
     else:
         for chunk in range(CHUNKS):
             at = _chunk(column, chunk)
-            sums = _add_moments(sums, _load(x, x_stride, at, live, W), _load(dy, dy_stride, at, live, W))
-    sums = tl.reduce(sums, 1, _add_quadruples, keep_dims=True)
+            pair = _load(x, x_stride, at, W, "evict_last"), _load(dy, dy_stride, at, W, "evict_last")
+            sums = _add_moments(sums, pair[0], pair[1])
+    sums = tl.reduce(sums, 0, _add_quadruples, keep_dims=True)
     dw_1, dw_2, dw_3 = sums[1] * r_1, sums[2] * r_2, sums[3] * r_3  # Σ dy·z_p
 
     c = w_1 * r_1, 2 * w_2 * r_2, 3 * w_3 * r_3
@@ -172,20 +182,26 @@ def poly_norm_backward(
         for chunk in tl.static_range(CHUNKS):
             at = _chunk(column, chunk)
             result = _input_gradient(_held(tiles[chunk][0]), _held(tiles[chunk][1]), c, k, r_2)
-            tl.store(dx + row * W + at, result, live & (at < W))
+            tl.store(dx + row * W + at, result, at < W)
     else:
         for chunk in range(CHUNKS):
             at = _chunk(column, CHUNKS - 1 - chunk)
-            result = _input_gradient(_load(x, x_stride, at, live, W), _load(dy, dy_stride, at, live, W), c, k, r_2)
-            tl.store(dx + row * W + at, result, live & (at < W))
+            pair = _load(x, x_stride, at, W, "evict_first"), _load(dy, dy_stride, at, W, "evict_first")
+            tl.store(dx + row * W + at, _input_gradient(pair[0], pair[1], c, k, r_2), at < W)
     shares = dw_3, dw_2, dw_1, sums[0]
     for index in tl.static_range(4):
-        tl.store(partials + index * tl.num_programs(0).to(tl.int64) + tl.program_id(0), tl.sum(shares[index]))
+        share = tl.sum(tl.where(live, shares[index], 0.0))
+        tl.store(partials + index * tl.num_programs(0).to(tl.int64) + tl.program_id(0), share)
 
 
 @triton.jit(do_not_specialize=["count"])
-def poly_norm_totals(partials, dweight, dbias, count, BLOCK: tl.constexpr):
-    """Each of four programs sums a row of `partials`, always in the same order."""
+def poly_norm_totals(partials, dweight, dbias, count, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
+    """Each of four programs sums a row of `partials`, always in the same order.
+
+    With OVERLAP it is launched beside the last programs of `poly_norm_backward`, and waits here for all of them.
+    """
+    if OVERLAP:
+        gdc_wait()
     index = tl.program_id(0)
     partials += index.to(tl.int64) * count
     sums = tl.zeros((BLOCK,), tl.float32)

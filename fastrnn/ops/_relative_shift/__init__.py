@@ -56,11 +56,11 @@ def _allocate(x: Tensor) -> list[Tensor]:
 
 
 def _forward(x: Tensor) -> list[Tensor]:
-    return [_path(x).forward(x)] if x.numel() else _allocate(x)
+    return [_path(x).shifted(x, False)] if x.numel() else _allocate(x)
 
 
 def _backward(grads: list[Tensor], results: list[Tensor], x: Tensor) -> list[Tensor]:
-    return [_path(x).backward(grads[0])] if x.numel() else _allocate(x)
+    return [_path(x).shifted(grads[0], True)] if x.numel() else _allocate(x)
 
 
 _shift = differentiable(

@@ -1,20 +1,42 @@
-"""Row r of x lies in the flattened y from r·(R + 1) + 1 - Q on, behind a zero. What falls before 0 is dropped.
-
-So either direction copies one run of elements for each row, and writes at most one zero.
-"""
+"""The shift from x to y or, with BACKWARD, from dy to dx. The target is contiguous."""
 
 import triton
 import triton.language as tl
 
 
+@triton.jit(do_not_specialize=["count", "Q", "R"], do_not_specialize_on_alignment=["source"])
+def shift_elements(source, target, count, Q, R, strides, BLOCK: tl.constexpr, BACKWARD: tl.constexpr):
+    """The equation, for each of `count` elements. `strides` is None for a contiguous source."""
+    # Division is quickest in 32 bits, and without a sign those hold any index plus Q.
+    index: tl.constexpr = tl.uint32 if count.dtype == tl.int32 else tl.uint64
+    at = tl.program_id(0).to(index) * BLOCK + tl.arange(0, BLOCK).to(index)
+    inside = at < count.to(index)
+    Q, R = Q.to(index), R.to(index)
+    b, n = at // (Q * R), at % (Q * R)
+    # n is the position in the target's flattened matrix, and m in the source's.
+    if BACKWARD:
+        m = n + n // R + 1
+        m, kept = m - Q, m >= Q
+    else:
+        r, c = (n + Q) // (R + 1), (n + Q) % (R + 1)
+        m, kept = n + Q - r - 1, c > 0
+    if strides is None:
+        source += (at - n + m).to(tl.int64)
+    else:
+        source += b.to(tl.int64) * strides[0] + (m // R).to(tl.int64) * strides[1] + (m % R).to(tl.int64) * strides[2]
+    tl.store(target + at.to(tl.int64), tl.load(source, inside & kept, other=0.0), inside)
+
+
 @triton.jit
-def _copy_vectors(source, target, offset, start, count, vector, VECTOR: tl.constexpr):
-    """Copies `count` vectors of 16 bytes from any `offset` to an aligned `start`, in elements.
+def _copy_vectors(source, target, offset, start, count, first, VECTORS: tl.constexpr, VECTOR: tl.constexpr):
+    """Of `count` vectors in each row, from any `offset` to an aligned `start`, copies VECTORS from the `first` on.
 
     Misaligned accesses would be one element wide, so each vector is cut out of two aligned ones.
     """
-    word = 2 * vector[:, :, None] + tl.arange(0, 2)[None, None, :]
-    live = (vector < count)[:, :, None]
+    # Rows are the middle axis, because Triton gives neighbouring threads to the first.
+    vector = first + tl.arange(0, VECTORS)[:, None, None]
+    offset, start, live = offset[None, :], start[None, :], vector < count[None, :, None]
+    word = 2 * vector + tl.arange(0, 2)[None, None, :]
     source = source.to(tl.pointer_type(tl.uint64)) + (offset // VECTOR * 2)[:, :, None] + word
     a, b = tl.split(tl.load(source, live))
     c, d = tl.split(tl.load(source + 2, live))
@@ -26,51 +48,38 @@ def _copy_vectors(source, target, offset, start, count, vector, VECTOR: tl.const
     tl.store(target.to(tl.pointer_type(tl.uint64)) + (start // VECTOR * 2)[:, :, None] + word, words, live)
 
 
-@triton.jit(do_not_specialize=["rows", "Q", "R", "blocks", "batch_stride", "row_stride", "wrap"])
-def shift_kernel(
-    source, target, rows, Q, R, blocks, batch_stride, row_stride, column_stride, wrap,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, VECTOR: tl.constexpr, BACKWARD: tl.constexpr,
+@triton.jit(do_not_specialize=["rows", "Q", "R", "blocks", "batch_stride", "row_stride"])
+def shift_rows(
+    source, target, rows, Q, R, blocks, batch_stride, row_stride,
+    ROWS: tl.constexpr, VECTORS: tl.constexpr, VECTOR: tl.constexpr, BACKWARD: tl.constexpr,
 ):  # fmt: skip
-    """Copies x to y, or dy to dx, in tiles of ROWS runs and one of their `blocks` of COLUMNS.
+    """Row r of x lies in the flattened y from r·(R + 1) + 1 - Q on, behind a zero. What falls before 0 is dropped.
 
-    VECTOR is the number of elements in 16 bytes where the source's runs are contiguous, and else 1. `wrap` is the
-    gap between the rows of dy, if there is one: a run spans two of them.
+    So either direction copies one contiguous run for each row, and writes at most one zero. A program takes ROWS
+    runs, and one of their `blocks` of VECTORS vectors. VECTOR is the number of elements in 16 bytes.
     """
     block = tl.program_id(0) % blocks
-    # In the type of `rows`, since a division in 64 bits takes five times as long.
-    row = (tl.program_id(0) // blocks).to(rows.dtype) * ROWS + tl.arange(0, ROWS)[:, None]
-    live = row < rows
+    # In the type of `rows`, which mostly spares a division in 64 bits.
+    row = (tl.program_id(0) // blocks).to(rows.dtype) * ROWS + tl.arange(0, ROWS)
     b, r = (row // Q).to(tl.int64), (row % Q).to(tl.int64)
     position = r * R + r + 1 - Q
     in_y, in_row = tl.maximum(position, 0), tl.maximum(-position, 0)
-    length = tl.where(live, R - in_row, 0)
-
+    length = tl.where(row < rows, R - in_row, 0)
     if BACKWARD:
-        start, offset = (b * Q + r) * R + in_row, b * batch_stride + in_y * column_stride
-        if wrap is not None:
-            offset += in_y // R * wrap
+        start, offset = (b * Q + r) * R + in_row, b * batch_stride + in_y
         # What was dropped is the start of the flattened x, and shorter than Q, so each row can zero one element.
-        zero, has_zero = b * Q * R + r, r + (row % Q) // R + 1 < Q
+        zero, has_zero = b * Q * R + r, r + row % Q // R + 1 < Q
     else:
-        start, offset = b * Q * R + in_y, b * batch_stride + r * row_stride + in_row * column_stride
+        start, offset = b * Q * R + in_y, b * batch_stride + r * row_stride + in_row
         zero, has_zero = start - 1, position > 0
-    tl.store(target + zero, 0.0, live & has_zero & (block == 0))
+    tl.store(target + zero, 0.0, has_zero & (row < rows) & (block == 0))
 
-    if VECTOR == 1:
-        k = block.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-        offset += k * column_stride
-        if wrap is not None:
-            offset += tl.where(k < R - in_y % R, 0, wrap)
-        tl.store(target + start + k, tl.load(source + offset, k < length), k < length)
-    else:
-        # Both ends of a run go element by element, and are long enough that no vector reads beyond it.
-        head = VECTOR + (-start & (VECTOR - 1))
-        count = tl.maximum(length - head - VECTOR, 0) // VECTOR
-        k = tl.arange(0, 4 * VECTOR)[None, :]
-        in_head = k < head
-        k = tl.where(in_head, k, k + count * VECTOR)
-        in_ends = (k < length) & (block == 0)
-        ends = tl.load(source + offset + k, in_ends)
-        vector = block.to(tl.int64) * (COLUMNS // VECTOR) + tl.arange(0, COLUMNS // VECTOR)[None, :]
-        _copy_vectors(source, target, offset + head, start + head, count, vector, VECTOR)
-        tl.store(target + start + k, ends, in_ends)
+    # Both ends of a run go element by element, and are long enough that no vector reads beyond it.
+    head = VECTOR + (-start & (VECTOR - 1))
+    count = tl.maximum(length - head - VECTOR, 0) // VECTOR
+    k = tl.arange(0, 4 * VECTOR)[None, :]
+    k = tl.where(k < head[:, None], k, k + count[:, None] * VECTOR)
+    in_ends = (k < length[:, None]) & (block == 0)
+    ends = tl.load(source + offset[:, None] + k, in_ends)
+    _copy_vectors(source, target, offset + head, start + head, count, block.to(tl.int64) * VECTORS, VECTORS, VECTOR)
+    tl.store(target + start[:, None] + k, ends, in_ends)

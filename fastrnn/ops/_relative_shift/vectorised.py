@@ -3,7 +3,11 @@
 from torch import Tensor
 
 
-def forward(x: Tensor) -> Tensor:
+def shifted(source: Tensor, backward: bool) -> Tensor:
+    return _backward(source) if backward else _forward(source)
+
+
+def _forward(x: Tensor) -> Tensor:
     y = x.new_empty(x.shape)
     tail, padded = _split(y)
     whole = x.shape[1] - padded.shape[1]
@@ -13,7 +17,7 @@ def forward(x: Tensor) -> Tensor:
     return y
 
 
-def backward(dy: Tensor) -> Tensor:
+def _backward(dy: Tensor) -> Tensor:
     dx = dy.new_empty(dy.shape)
     tail, padded = _split(dy)
     whole = dy.shape[1] - padded.shape[1]
