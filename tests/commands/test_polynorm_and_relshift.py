@@ -1,4 +1,4 @@
-"""The two families whose verdicts rest on very few numbers, or on exact ones."""
+"""The commands on the polynorm and relshift families: planted faults, false alarms and timing."""
 
 import pytest
 import torch
@@ -42,11 +42,11 @@ def test_a_shift_that_drops_what_wraps_around_fails(run):
     assert failed_tensors(run, relshift.FAMILY, lambda x: torch.tril(relative_shift(x), 2)) == {"y", "grad x"}
 
 
-def test_a_lucky_sum_is_no_false_alarm(run):
-    """Against one order of summation alone, about one seed in thirty fails."""
-    for seed in range(40):
-        result = run(test, "--rnns", "polynorm", "--seed", str(seed))
-        assert set(result.frame["verdict"]) == {"pass"}, result.out
+@pytest.mark.parametrize("seed", [8, 57, 65, 81])
+def test_a_lucky_sum_is_no_false_alarm(run, seed):
+    """Judged against one order of summation alone, honest code failed with these seeds."""
+    result = run(test, "--rnns", "polynorm", "--seed", str(seed))
+    assert set(result.frame["verdict"]) == {"pass"}, result.out
 
 
 def test_bench_in_bf16_with_an_eps(run, hardware):

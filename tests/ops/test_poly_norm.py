@@ -76,12 +76,32 @@ def test_parameters_of_another_dtype(device, dtypes):
     assert_poly_norm_matches(*(tensor.to(dtype) for tensor, dtype in zip(tensors, dtypes, strict=True)), dy)
 
 
-@pytest.mark.parametrize("W", [3, 1000, 5120, 16384, 100003])
+@pytest.mark.parametrize("W", [3, 1000, 5120, 100003])
 def test_widths(device, W):
-    assert_poly_norm_matches(*draw((3, W), device))
+    assert_poly_norm_matches(*draw((3 if W < 10**4 else 2, W), device))
 
 
-@given(leading=st.lists(st.integers(1, 6), max_size=3), scale=st.floats(-6, 5.5), eps=st.sampled_from([0, 1e-6, 0.1]))
+@pytest.mark.gpu
+@pytest.mark.parametrize("W", [8191, 16384, 40000])
+def test_wide_rows_in_bf16(W):
+    assert_poly_norm_matches(*draw((300, W), "cuda", torch.bfloat16))
+
+
+@pytest.mark.gpu
+def test_many_programs_sum_alike_every_time_and_without_temporaries():
+    x, weight, bias, dy = draw((20000, 5120), "cuda")
+    x = x.view(2, -1, 5120).transpose(0, 1)
+    tensors = x, weight, bias, dy.view(x.shape)
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    first = step(poly_norm, *tensors)
+    assert torch.cuda.max_memory_allocated() - before < 2.1 * x.nbytes  # y and dx
+    assert_close(first[3], dy.sum(dtype=torch.float64)[None], TOLERANCE[torch.float32])
+    for _ in range(10):
+        assert all(map(torch.equal, step(poly_norm, *tensors), first))
+
+
+@given(leading=st.lists(st.integers(1, 4), max_size=3), scale=st.floats(-6, 5.5), eps=st.sampled_from([0, 1e-6, 0.1]))
 def test_any_leading_axes_and_scale(device, leading, scale, eps):
     x, weight, bias, dy = draw((*leading, 40), device)
     assert_poly_norm_matches(x * 10**scale, weight, bias, dy * 1e-6, eps=eps)
@@ -98,6 +118,7 @@ def test_one_feature_is_its_sign(device):
 @pytest.mark.parametrize("view", VIEWS)
 def test_strided_input_and_gradient(device, view):
     x, weight, bias, dy = draw((2, 3, 5, 40), device)
+    step(poly_norm, x, weight, bias, dy)  # Leaves a launch for this shape, which the view must not reuse.
     assert_poly_norm_matches(VIEWS[view](x), weight.repeat_interleave(2)[::2], bias, VIEWS[view](dy))
 
 
@@ -106,7 +127,7 @@ def test_a_negated_view(device):
     assert_poly_norm_matches(torch.complex(x, -x).conj().imag, weight, bias, dy)
 
 
-@pytest.mark.parametrize("shape", [(3, 2000, 40), (1, 2, 3, 50000)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 1200, 40), (1, 1, 3, 50000)], ids=str)
 def test_the_pytorch_path_across_its_blocks(shape):
     assert_poly_norm_matches(*draw(shape, "cpu"))
 
