@@ -76,7 +76,7 @@ def test_parameters_of_another_dtype(device, dtypes):
     assert_poly_norm_matches(*(tensor.to(dtype) for tensor, dtype in zip(tensors, dtypes, strict=True)), dy)
 
 
-@pytest.mark.parametrize("W", [3, 1000, 5120, 100003])
+@pytest.mark.parametrize("W", [3, 250, 5120, 100003])
 def test_widths(device, W):
     assert_poly_norm_matches(*draw((3 if W < 10**4 else 2, W), device))
 

@@ -18,6 +18,7 @@ VIEWS = {
     "one column": lambda x: x[..., :1].expand_as(x),
     "batch in the middle": lambda x: x.transpose(0, 1).contiguous().transpose(0, 1),
     "transposed": lambda x: x.mT.contiguous().mT,
+    "negated": torch._neg_view,
     "misaligned": lambda x: x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x),
     "among NaN": lambda x: torch.nn.functional.pad(x, (0, 3), value=torch.nan)[..., :-3],
 }
@@ -46,13 +47,13 @@ def test_golden(device, case):
         assert_golden(case, {"y": shift(x)}, {"x": x}, case["tol"])
 
 
-@given(B=st.integers(1, 3), Q=st.integers(1, 20), R=st.integers(1, 12) | st.integers(190, 270))
+@given(B=st.integers(1, 3), Q=st.integers(1, 20), R=st.integers(1, 12) | st.integers(185, 270))
 def test_any_shape(device, B, Q, R):
     assert_exact((B, Q, R), device)
 
 
 @pytest.mark.parametrize(
-    "shape", [(3, 1, 1), (2, 9, 1), (2, 1, 277), (1, 410, 195), (2, 9, 2072), (1, 3, 4200)], ids=str
+    "shape", [(3, 1, 1), (2, 9, 1), (2, 1, 300), (1, 410, 195), (2, 9, 2072), (1, 3, 4200)], ids=str
 )
 def test_tall_and_wide(device, shape):
     assert_exact(shape, device)
@@ -68,6 +69,20 @@ def test_strided_and_expanded(device, view):
     assert_exact((3, 5, 200), device, view=VIEWS[view])
 
 
+@given(divisor=st.integers(1, 2**31 - 1), n=st.integers(0, 2**31 - 1))
+def test_reciprocals_divide_exactly(divisor, n):
+    multiplier, shift = pytest.importorskip("fastrnn.ops._relative_shift.launch").reciprocal(divisor)
+    assert multiplier < 2**32
+    last_multiple = (2**31 - 1) // divisor * divisor
+    for dividend in n, divisor - 1, divisor, last_multiple - 1, last_multiple, 2**31 - 1:
+        assert dividend * multiplier >> shift == dividend // divisor
+
+
+def test_indices_of_64_bits(kernel_device, monkeypatch):
+    monkeypatch.setattr("fastrnn.ops._relative_shift.launch._INDEX_LIMIT", 0)
+    assert_exact((4, 23, 29), kernel_device)
+
+
 def test_infinities_and_nan_are_moved_bit_for_bit(device):
     bits = torch.arange(-(2**15), 2**15, 31, device=device)[:2100].to(torch.int16).view(1, 10, 210)
     bits[0, -1, :3] = torch.tensor([-(2**15), 0x7C00, -0x400])  # -0, inf and -inf
@@ -78,6 +93,7 @@ def test_infinities_and_nan_are_moved_bit_for_bit(device):
 def test_gradcheck(hardware, shape):
     x = torch.randn(shape, dtype=torch.float64, device=hardware, requires_grad=True)
     assert torch.autograd.gradcheck(RelativeShiftFunction.apply, (x, True, False))
+    assert torch.autograd.gradgradcheck(lambda x: relative_shift(x).square(), x, fast_mode=True)
 
 
 def test_the_input_may_be_freed_and_the_output_edited(device):

@@ -43,15 +43,19 @@ def backend(x: Tensor) -> Backend:
     return choose_backend(x.device, x.dtype)
 
 
-@functools.cache
-def _launchers() -> ModuleType:
+def _choose_path(device: torch.device, dtype: torch.dtype) -> ModuleType:
+    if not choose_backend(device, dtype).kernels:
+        return vectorised
     from . import launch
 
     return launch
 
 
+_gpu_path = functools.cache(_choose_path)  # A CPU's follows TRITON_INTERPRET.
+
+
 def _path(x: Tensor) -> ModuleType:
-    return _launchers() if backend(x).kernels else vectorised
+    return (_gpu_path if x.is_cuda else _choose_path)(x.device, x.dtype)
 
 
 def _empty(like: Tensor) -> Tensor:

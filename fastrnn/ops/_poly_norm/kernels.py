@@ -1,13 +1,12 @@
 """PolyNorm on ROWS rows a program, in two sweeps: one for the rows' sums, and one for the results.
 
-A sweep takes CHUNKS tiles of [LANES, ROWS, VECTOR]; Triton gives neighbouring threads to the first axis. The last is
-16 bytes within a thread and is summed at once, so threads exchange their sums only once for each row.
+A sweep takes CHUNKS tiles of [LANES, ROWS, VECTOR]; Triton gives neighbouring threads to the first axis. The last lies
+within a thread and is summed at once, so threads exchange their sums only once for each row.
 With HOLD the tiles stay in registers. Otherwise they are read again, last first, while they may still be in L2.
 """
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .._triton_math import INTERPRETED
 
@@ -19,7 +18,7 @@ def _tile(rows, W: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr, VECTOR
     lane, element = tl.arange(0, LANES)[:, None, None], tl.arange(0, VECTOR)[None, None, :]
     if W % VECTOR == 0:
         column = lane * VECTOR + element
-    else:  # Misaligned rows are read element by element, so neighbouring lanes take neighbouring ones.
+    else:  # Rows of an odd width are read element by element, so neighbouring lanes take neighbouring ones.
         column = element * LANES + lane
     live = (row < rows) | (ROWS == 1)
     return tl.where(live, row, rows - 1), column, live
@@ -148,11 +147,9 @@ def poly_norm_forward(
 def poly_norm_backward(
     x, weight, r, dy, dx, partials, x_layout, dy_layout, rows,
     W: tl.constexpr, ROWS: tl.constexpr, LANES: tl.constexpr, VECTOR: tl.constexpr, CHUNKS: tl.constexpr,
-    HOLD: tl.constexpr, OVERLAP: tl.constexpr,
+    HOLD: tl.constexpr,
 ):  # fmt: skip
     """Each program also writes a column of `partials`: its share of dweight and dbias."""
-    if OVERLAP:
-        gdc_launch_dependents()
     row, column, live = _tile(rows, W, ROWS, LANES, VECTOR)
     x, x_stride = _locate(x, x_layout, row, W)
     dy, dy_stride = _locate(dy, dy_layout, row, W)
@@ -195,13 +192,8 @@ def poly_norm_backward(
 
 
 @triton.jit(do_not_specialize=["count"])
-def poly_norm_totals(partials, dweight, dbias, count, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
-    """Each of four programs sums a row of `partials`, always in the same order.
-
-    With OVERLAP it is launched beside the last programs of `poly_norm_backward`, and waits here for all of them.
-    """
-    if OVERLAP:
-        gdc_wait()
+def poly_norm_totals(partials, dweight, dbias, count, BLOCK: tl.constexpr):
+    """Each of four programs sums a row of `partials`, always in the same order."""
     index = tl.program_id(0)
     partials += index.to(tl.int64) * count
     sums = tl.zeros((BLOCK,), tl.float32)

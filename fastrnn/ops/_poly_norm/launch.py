@@ -9,7 +9,6 @@ import triton
 from torch import Tensor
 
 from .._triton_launch import Launch
-from .._triton_math import INTERPRETED
 from .kernels import poly_norm_backward, poly_norm_forward, poly_norm_totals
 
 # The leading axes from the innermost out: their sizes but the last, and their strides. Then the stride of a column.
@@ -23,25 +22,33 @@ class Tiling(NamedTuple):
     chunks: int
     hold: bool
     warps: int
-    registers: int | None = None  # the most for each thread
+    registers: int | None  # the most for each thread
 
-    def launch(self, kernel: Any, rows: int, *scalars: Any) -> Launch:
-        return Launch(kernel, -(-rows // self.rows), *scalars, num_warps=self.warps, maxnreg=self.registers)
+    def launch(self, kernel: Any, rows: int, W: int, *scalars: Any) -> Launch:
+        tile = W, self.rows, self.lanes, self.vector, self.chunks, self.hold
+        return Launch(kernel, -(-rows // self.rows), *scalars, *tile, num_warps=self.warps, maxnreg=self.registers)
 
 
 def choose_tiling(W: int, itemsize: int, backward: bool) -> Tiling:
-    """A thread holds two to six vectors of 16 bytes from each tensor, unless the row is too wide for that."""
-    vector = 16 // itemsize
-    vectors = -(-W // vector)
+    """Each thread holds a few vectors of 16 bytes, unless a row is too wide for a multiprocessor's registers."""
+    full = 16 // itemsize
+    vectors, misaligned = -(-W // full), W % full > 0
+    rows, hold, registers = 1, vectors <= (4096 if backward else 8192), None
     if vectors <= 128:
-        lanes = triton.next_power_of_2(-(-vectors // 2))
-        return Tiling(128 // lanes, lanes, vector, -(-vectors // lanes), True, 4)
-    if vectors > (4096 if backward else 8192):
-        lanes = 2048 if W % vector else 4096
-        return Tiling(1, lanes, vector, -(-vectors // lanes), False, 32)
-    lanes = min(1024, triton.next_power_of_2(-(-vectors // (6 if vectors <= 1536 else 4))))
-    # With more than 64 registers, a multiprocessor would run one program of 512 threads, and idle during its sums.
-    return Tiling(1, lanes, vector, -(-vectors // lanes), True, lanes // 32, 64 if lanes == 512 else None)
+        lanes = triton.next_power_of_2(-(-vectors // 3))
+        rows = 128 // lanes
+    elif hold:
+        # Backward holds two tensors, and misaligned rows take more registers.
+        most = 6 if not backward else 3 if misaligned else 5
+        lanes = min(1024, triton.next_power_of_2(-(-vectors // most)))
+        # The cap lets more programs share a multiprocessor, so that some load while others sum.
+        registers = 64 if backward and lanes >= 256 else None
+    else:
+        lanes = 2048 if misaligned else 4096
+    # Rows of an even width are still aligned for shorter vectors, of which a thread then takes several.
+    vector = full if W % 2 else math.gcd(W, full)
+    warps = min(32, rows * lanes // 32)
+    return Tiling(rows, lanes * full // vector, vector, -(-vectors // lanes), hold, warps, registers)
 
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor, y: Tensor, r: Tensor, eps: float) -> None:
@@ -64,7 +71,7 @@ def _plan_forward(
 ) -> Launch:
     rows, W = math.prod(shape[:-1]), shape[-1]
     tiling = choose_tiling(W, itemsize, backward=False)
-    return tiling.launch(poly_norm_forward, rows, _layout(shape, strides), rows, eps, W, *tiling[:5])
+    return tiling.launch(poly_norm_forward, rows, W, _layout(shape, strides), rows, eps)
 
 
 @functools.lru_cache(1024)
@@ -73,14 +80,9 @@ def _plan_backward(
 ) -> tuple[Launch, Launch]:
     rows, W = math.prod(shape[:-1]), shape[-1]
     tiling = choose_tiling(W, itemsize, backward=True)
-    layouts, overlap = (_layout(shape, x_strides), _layout(shape, dy_strides)), _can_overlap(device)
-    launch = tiling.launch(poly_norm_backward, rows, *layouts, rows, W, *tiling[:5], overlap)
-    return launch, Launch(poly_norm_totals, 4, launch.programs, 16384, overlap, num_warps=16, launch_pdl=overlap)
-
-
-def _can_overlap(device: torch.device) -> bool:
-    """From Hopper on, a kernel can start before the one ahead of it in the stream has ended."""
-    return device.type == "cuda" and not INTERPRETED and torch.cuda.get_device_capability(device) >= (9, 0)
+    layouts = _layout(shape, x_strides), _layout(shape, dy_strides)
+    launch = tiling.launch(poly_norm_backward, rows, W, *layouts, rows)
+    return launch, Launch(poly_norm_totals, 4, launch.programs, 16384, num_warps=16)
 
 
 def _layout(shape: torch.Size, strides: tuple[int, ...]) -> Layout | None:

@@ -5,11 +5,11 @@
 
 import functools
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._autograd import differentiable
 from .._backend import Backend, choose_backend
 from .._checks import REAL, check_tensors
 from . import vectorised
@@ -20,7 +20,8 @@ def relative_shift(x: Tensor) -> Tensor:
     check_tensors(REAL, x=x)
     if x.ndim != 3:
         raise ValueError(f"x has shape {list(x.shape)}; expected [B, Q, R]")
-    return _shift(x)[0]
+    y: Tensor = (_shift_op if torch.compiler.is_compiling() else _Shift.apply)(x, False)
+    return y
 
 
 class RelativeShiftFunction:
@@ -36,40 +37,53 @@ class RelativeShiftFunction:
 
 
 def backend(device: torch.device) -> Backend:
-    """The kernel does no arithmetic, so it takes every dtype wherever it takes fp32."""
+    """The kernels only move values, so they take every dtype wherever they take fp32."""
     return choose_backend(device, torch.float32)
 
 
-@functools.cache
-def _launchers() -> ModuleType:
+def _path(device: torch.device) -> ModuleType:
+    if not backend(device).kernels:
+        return vectorised
     from . import launch
 
     return launch
 
 
-def _path(x: Tensor) -> ModuleType:
-    return _launchers() if backend(x.device).kernels else vectorised
+_gpu_path = functools.cache(_path)  # A CPU's follows TRITON_INTERPRET.
 
 
-def _allocate(x: Tensor) -> list[Tensor]:
-    return [x.new_empty(x.shape)]
+def _allocate(source: Tensor, backward: bool) -> Tensor:
+    return source.new_empty(source.shape)
 
 
-def _forward(x: Tensor) -> list[Tensor]:
-    return [_path(x).shifted(x, False)] if x.numel() else _allocate(x)
+def _shifted(source: Tensor, backward: bool) -> Tensor:
+    """y from x or, with `backward`, dx from dy."""
+    shifted = (_gpu_path if source.is_cuda else _path)(source.device).shifted if source.numel() else _allocate
+    return shifted(source, backward)
 
 
-def _backward(grads: list[Tensor], results: list[Tensor], x: Tensor) -> list[Tensor]:
-    return [_path(x).shifted(grads[0], True)] if x.numel() else _allocate(x)
+class _Shift(torch.autograd.Function):
+    """Each direction is the other's gradient, and needs nothing saved.
+
+    `differentiable` would save a stand-in for x, and make small calls slower than PyTorch's pad and slice.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, backward: bool) -> Tensor:
+        ctx.is_backward = backward
+        return _shifted(source, backward)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return (_Shift.apply if torch.is_grad_enabled() else _shifted)(grad, not ctx.is_backward), None
 
 
-_shift = differentiable(
-    "relative_shift",
-    "Tensor x",
-    outputs=1,
-    forward=_forward,
-    backward=_backward,
-    allocate=_allocate,
-    # One element stands in for x, so that attention scores are not kept alive.
-    keep=lambda tensors, results: (tensors[0].new_empty_strided(tensors[0].shape, (0, 0, 0)),),
+def _keep_direction(ctx: Any, inputs: tuple[Tensor, bool], output: Tensor) -> None:
+    ctx.is_backward = inputs[1]
+
+
+_shift_op = torch.library.custom_op("fastrnn::relative_shift", _shifted, mutates_args=())
+_shift_op.register_fake(_allocate)
+_shift_op.register_autograd(
+    lambda ctx, grad: (_shift_op(grad, not ctx.is_backward), None), setup_context=_keep_direction
 )

@@ -4,27 +4,43 @@ import triton
 import triton.language as tl
 
 
-@triton.jit(do_not_specialize=["count", "Q", "R"], do_not_specialize_on_alignment=["source"])
-def shift_elements(source, target, count, Q, R, strides, BLOCK: tl.constexpr, BACKWARD: tl.constexpr):
-    """The equation, for each of `count` elements. `strides` is None for a contiguous source."""
-    # Division is quickest in 32 bits, and without a sign those hold any index plus Q.
-    index: tl.constexpr = tl.uint32 if count.dtype == tl.int32 else tl.uint64
-    at = tl.program_id(0).to(index) * BLOCK + tl.arange(0, BLOCK).to(index)
-    inside = at < count.to(index)
-    Q, R = Q.to(index), R.to(index)
-    b, n = at // (Q * R), at % (Q * R)
-    # n is the position in the target's flattened matrix, and m in the source's.
+@triton.jit
+def _divmod(n, divisor, multiplier, shift):
+    """Given the divisor's reciprocal in fixed point, this takes three instructions, where a division takes twelve."""
+    if multiplier is None:
+        quotient = n // divisor
+    else:
+        quotient = (n.to(tl.uint32).to(tl.uint64) * multiplier.to(tl.uint32) >> shift.to(tl.uint32)).to(tl.int32)
+    return quotient, n - quotient * divisor
+
+
+@triton.jit(
+    do_not_specialize=["count", "Q", "size", "size_multiplier", "size_shift", "period", "multiplier", "shift"],
+    do_not_specialize_on_alignment=["source"],
+)
+def shift_elements(
+    source, target, count, Q, size, size_multiplier, size_shift, period, multiplier, shift, strides,
+    BLOCK: tl.constexpr, BACKWARD: tl.constexpr,
+):  # fmt: skip
+    """The equation, for each of `count` elements. `size` is Q·R, and `period` is R + 1 or, with BACKWARD, R.
+
+    The multipliers are None where indices need 64 bits, and `strides` for a contiguous source.
+    """
+    at = tl.program_id(0).to(tl.int64 if multiplier is None else tl.int32) * BLOCK + tl.arange(0, BLOCK)
+    b, n = _divmod(at, size, size_multiplier, size_shift)
+    # In its flattened matrix the target is at n, and the source at n + distance.
     if BACKWARD:
-        m = n + n // R + 1
-        m, kept = m - Q, m >= Q
+        distance = _divmod(n, period, multiplier, shift)[0] + 1 - Q
+        kept = n + distance >= 0
+        i, j = _divmod(n + distance, period, multiplier, shift)
     else:
-        r, c = (n + Q) // (R + 1), (n + Q) % (R + 1)
-        m, kept = n + Q - r - 1, c > 0
+        r, c = _divmod(n + Q, period, multiplier, shift)
+        distance, kept, i, j = Q - 1 - r, c > 0, r, c - 1
     if strides is None:
-        source += (at - n + m).to(tl.int64)
+        source += at + distance
     else:
-        source += b.to(tl.int64) * strides[0] + (m // R).to(tl.int64) * strides[1] + (m % R).to(tl.int64) * strides[2]
-    tl.store(target + at.to(tl.int64), tl.load(source, inside & kept, other=0.0), inside)
+        source += b.to(tl.int64) * strides[0] + i.to(tl.int64) * strides[1] + j.to(tl.int64) * strides[2]
+    tl.store(target + at, tl.load(source, kept & (at < count), other=0.0), at < count)
 
 
 @triton.jit
