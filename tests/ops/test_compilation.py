@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fastrnn.nn import BiHgru1d, Hgru1d, HgruReal1d
-from fastrnn.ops import gla, linear_scan
+from fastrnn.ops import gla, linear_scan, poly_norm, relative_shift
 from fastrnn.ops._hgru.reference import ACTIVATIONS
 
 from ..helpers import ROOT
@@ -50,11 +50,21 @@ def attention():
     yield gla(q, q, v, q, v, initial_state=empty(2, 2, K, V), cu_seqlens=torch.tensor([0, 1, 4]))[0]
 
 
+def norms_and_shifts():
+    for W, dtype in (5120, torch.bfloat16), (100003, torch.float16):
+        yield poly_norm(empty(2, W, dtype=dtype), empty(3), empty(1, dtype=dtype))
+    yield poly_norm(empty(64, 2, 3).permute(2, 1, 0), empty(3), empty(1))
+    for R, dtype in (5, torch.float64), (2047, torch.bfloat16):
+        yield relative_shift(empty(2, 3, R, dtype=dtype))
+
+
 def fifty_lengths():
     for T in range(1, 5000, 100):
         yield linear_scan(empty(T, 16), empty(T, 16))
         yield Hgru1d(16)(empty(T, 1, 16))
         yield gla(*[empty(1, T, 1, 16)] * 4)[0]
+        yield poly_norm(empty(T, 16), empty(3), empty(1))
+        yield relative_shift(empty(1, T % 7 + 1, T))
 
 
 def compile_in_a_fresh_process(workload, capability):
@@ -74,8 +84,12 @@ def compile_in_a_fresh_process(workload, capability):
             {"recurrence_forward", "recurrence_backward", "norm_gate_forward", "norm_gate_backward", "scan_kernel"},
         ),
         (attention, {"sweep", "sweep_back"}),
+        (
+            norms_and_shifts,
+            {"poly_norm_forward", "poly_norm_backward", "poly_norm_totals", "shift_elements", "shift_rows"},
+        ),
     ],
-    ids=["scan", "hgru", "gla"],
+    ids=["scan", "hgru", "gla", "polynorm and relshift"],
 )
 def test_kernels_compile_and_fit_small_cards(workload, kernels, capability):
     compiled = compile_in_a_fresh_process(workload, capability)
@@ -88,8 +102,8 @@ def test_every_activation_compiles():
 
 
 def test_new_lengths_do_not_keep_compiling():
-    # One for each tiling and role: 6 for the scan, 11 for HGRU and 4 for GLA.
-    assert len(compile_in_a_fresh_process(fifty_lengths, 90)) <= 21
+    # One for each tiling and role: 6 for the scan, 11 for HGRU, 4 for GLA, 3 for PolyNorm and 8 for the shift.
+    assert len(compile_in_a_fresh_process(fifty_lengths, 90)) <= 32
 
 
 if __name__ == "__main__":

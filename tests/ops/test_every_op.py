@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.nn.functional import logsigmoid
 
-from fastrnn.nn import Hgru1d
-from fastrnn.ops import gla, linear_scan
+from fastrnn.nn import Hgru1d, PolyNorm
+from fastrnn.ops import gla, linear_scan, relative_shift
 
 from ..helpers import ROOT, assert_close
 
@@ -34,7 +34,18 @@ def make_gla(device, T, B):
     return (lambda *inputs: gla(*inputs)[0]), [q, k, v, logsigmoid(g)]
 
 
-@pytest.fixture(params=[make_scan, make_complex_scan, make_hgru, make_gla], ids=lambda make: make.__name__[5:])
+def make_poly_norm(device, T, B):
+    return PolyNorm().to(device), [torch.randn(T, B, 8, device=device)]
+
+
+def make_relative_shift(device, T, B):
+    return relative_shift, [torch.randn(B, T, 100, device=device)]
+
+
+@pytest.fixture(
+    params=[make_scan, make_complex_scan, make_hgru, make_gla, make_poly_norm, make_relative_shift],
+    ids=lambda make: make.__name__[5:],
+)
 def make(request):
     return request.param
 
@@ -62,6 +73,8 @@ def test_strided_inputs_and_a_stride_zero_gradient(device, make, restride):
 
 
 def test_a_gradient_penalty_is_refused_rather_than_dropped(kernel_device, make):
+    if make is make_relative_shift:
+        pytest.skip("it has second derivatives")
     op, (x, *others) = make(kernel_device, 5, 2)
     with pytest.raises(RuntimeError, match="no second derivatives"):
         torch.autograd.grad(op(x.requires_grad_(), *others).sum(), x, create_graph=True)
