@@ -47,7 +47,7 @@ def test_golden(device, case):
         assert_golden(case, {"y": shift(x)}, {"x": x}, case["tol"])
 
 
-@given(B=st.integers(1, 3), Q=st.integers(1, 20), R=st.integers(1, 12) | st.integers(185, 270))
+@given(B=st.integers(1, 3), Q=st.integers(1, 20), R=st.integers(1, 12) | st.integers(125, 270))
 def test_any_shape(device, B, Q, R):
     assert_exact((B, Q, R), device)
 

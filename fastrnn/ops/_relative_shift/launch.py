@@ -10,7 +10,7 @@ from .kernels import shift_elements, shift_rows
 
 _BLOCK = 2048
 _INDEX_LIMIT = 2**31
-_SHORTEST_RUN = 384  # bytes; below this a row's two ends cost more than its vectors save
+_SHORTEST_RUN = 256  # bytes; below this a row's two ends cost more than its vectors save
 
 
 def shifted(source: Tensor, backward: bool) -> Tensor:
