@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..factory._bundle import ModelDef
 from ..factory._case import Case
-from ..ops import _gla
+from ..ops import _gla, _relative_shift
 from ..ops._backend import choose_backend
 
 _LIBRARIES = {"aten::_cudnn_rnn": "cuDNN", "aten::mkldnn_rnn_layer": "oneDNN", "aten::miopen_rnn": "MIOpen"}
@@ -56,6 +56,14 @@ def inductor(bundle: ModelDef, case: Case) -> str:
 
 def accelerated_scan(bundle: ModelDef, case: Case) -> str:
     return "accelerated-scan"
+
+
+def liger(bundle: ModelDef, case: Case) -> str:
+    return "liger-kernel"
+
+
+def relative_shift(bundle: ModelDef, case: Case) -> str:
+    return _relative_shift.backend(case.device).label
 
 
 def scan(bundle: ModelDef, case: Case) -> str:

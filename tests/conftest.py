@@ -21,6 +21,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--do-plot", action="store_true", help="with -m perf, also draws the times to polynorm.png")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def kernel_cache(tmp_path_factory):
     """Keeps the tests' hundreds of kernels out of the user's cache."""

@@ -5,7 +5,7 @@ import importlib.util
 import os
 from unittest import mock
 
-LAUNCHERS = ["_scan.launch", "_hgru.launch", "_gla.recurrent"]
+LAUNCHERS = ["_scan.launch", "_hgru.launch", "_gla.recurrent", "_poly_norm.launch", "_relative_shift.launch"]
 
 
 def load_kernels():

@@ -42,6 +42,8 @@ def test_the_reference_is_torch_nn(control, kind, layers, bidirectional):
 )
 def test_yardsticks_are_the_reference_but_for_rounding(name):
     runner = nn_runners[name]
+    if name == "polynorm_liger":
+        pytest.skip("needs a GPU, and has its family's yardsticks")
     both_ways = "bidirectional" in runner.family.options and name != "jit_simple"
     case = Case.of(**SIZES, numLayers=1 if name == "jit_simple" else 2, bidirectional=both_ways)
     expectation = Oracle(runner.family, case).expect(Instance(runner, case), gradients=True)

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from fastrnn.nn import Hgru1d
-from fastrnn.ops import gla, linear_scan
+from fastrnn.nn import Hgru1d, PolyNorm
+from fastrnn.ops import gla, linear_scan, relative_shift
 
 from ..helpers import TOLERANCE, assert_close, assert_matches
 from . import test_gla, test_scan
@@ -43,6 +43,9 @@ def test_more_than_2_to_the_31_elements():
         (linear_scan, 2, (1025, 2048, 1024), 1),
         (layer, 1, (2050, 410, 512), 1),
         (lambda q, k: gla(q, k, k, -q)[0], 2, (2049, 2048, 32, 16), 0),
+        (PolyNorm().cuda(), 1, (2049, 128, 8192), 0),
+        (relative_shift, 1, (1026, 1024, 2047), 0),
+        (relative_shift, 1, (16600, 1024, 127), 0),
     ]:
         inputs = [torch.rand(shape, device="cuda", dtype=torch.bfloat16, requires_grad=True) for _ in range(count)]
         alone = [x.detach().narrow(axis, -1, 1).clone().requires_grad_() for x in inputs]
