@@ -32,3 +32,14 @@ def flash_linear_attention(name: str, device: torch.device) -> Callable[..., tup
         raise Unsupported(f"{error}; install it with: pip install fla-core") from error
     attention: Callable[..., tuple[Tensor, Tensor | None]] = getattr(module, name)
     return attention
+
+
+def liger_poly_norm(device: torch.device) -> Callable[[Tensor, Tensor, Tensor, float], Tensor]:
+    """It takes a bias with no axes. By default its backward would overwrite the incoming gradient."""
+    try:
+        function = importlib.import_module("liger_kernel.ops.poly_norm").LigerPolyNormFunction
+    except ImportError as error:
+        raise Unsupported(f"{error}; install it with: pip install liger-kernel") from error
+    if device.type != "cuda":
+        raise Unsupported("Liger needs a CUDA device")
+    return lambda x, weight, bias, eps: function.apply(x, weight, bias, eps, False)

@@ -1,0 +1,89 @@
+"""Relative shift (Dai et al., "Transformer-XL", 2019), on [B, Q, R].
+
+(r, c) = divmod(i·R + j + Q, R + 1); y[b, i, j] = 0 if c == 0 else x[b, r, c - 1].
+"""
+
+import functools
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backend import Backend, choose_backend
+from .._checks import REAL, check_tensors
+from . import vectorised
+
+
+def relative_shift(x: Tensor) -> Tensor:
+    """Moves row i of each [Q, R] matrix left by Q - 1 - i, exactly. What wraps around carries a gradient too."""
+    check_tensors(REAL, x=x)
+    if x.ndim != 3:
+        raise ValueError(f"x has shape {list(x.shape)}; expected [B, Q, R]")
+    y: Tensor = (_shift_op if torch.compiler.is_compiling() else _Shift.apply)(x, False)
+    return y
+
+
+class RelativeShiftFunction:
+    """`relative_shift` for code that calls it as an autograd.Function with layout flags."""
+
+    @staticmethod
+    def apply(x: Tensor, batch_first: bool = True, emb_last: bool = False) -> Tensor:
+        if not batch_first:
+            raise ValueError(f"batch_first is {batch_first!r}; expected True, with x as [B, Q, R]")
+        if emb_last:
+            raise ValueError(f"emb_last is {emb_last!r}; expected False, with x as [B, Q, R]")
+        return relative_shift(x)
+
+
+def backend(device: torch.device) -> Backend:
+    """The kernels only move values, so they take every dtype wherever they take fp32."""
+    return choose_backend(device, torch.float32)
+
+
+def _path(device: torch.device) -> ModuleType:
+    if not backend(device).kernels:
+        return vectorised
+    from . import launch
+
+    return launch
+
+
+_gpu_path = functools.cache(_path)  # A CPU's follows TRITON_INTERPRET.
+
+
+def _allocate(source: Tensor, backward: bool) -> Tensor:
+    return source.new_empty(source.shape)
+
+
+def _shifted(source: Tensor, backward: bool) -> Tensor:
+    """y from x or, with `backward`, dx from dy."""
+    shifted = (_gpu_path if source.is_cuda else _path)(source.device).shifted if source.numel() else _allocate
+    return shifted(source, backward)
+
+
+class _Shift(torch.autograd.Function):
+    """Each direction is the other's gradient, and needs nothing saved.
+
+    `differentiable` would save a stand-in for x, and make small calls slower than PyTorch's pad and slice.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, backward: bool) -> Tensor:
+        ctx.is_backward = backward
+        return _shifted(source, backward)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return (_Shift.apply if torch.is_grad_enabled() else _shifted)(grad, not ctx.is_backward), None
+
+
+def _keep_direction(ctx: Any, inputs: tuple[Tensor, bool], output: Tensor) -> None:
+    ctx.is_backward = inputs[1]
+
+
+_shift_op = torch.library.custom_op("fastrnn::relative_shift", _shifted, mutates_args=())
+_shift_op.register_fake(_allocate)
+_shift_op.register_autograd(
+    lambda ctx, grad: (_shift_op(grad, not ctx.is_backward), None), setup_context=_keep_direction
+)

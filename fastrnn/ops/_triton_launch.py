@@ -1,0 +1,33 @@
+"""A Triton launch whose sizes are settled, for operations so short that the host's time matters."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Launch:
+    """Calls `kernel(*tensors, *scalars)`. Keep one for each device, which must be the current one at a call.
+
+    Triton finds the compiled kernel anew from all the arguments at every launch. Here only the tensors can change,
+    and of those it specialises on the dtype and the 16-byte alignment alone.
+    """
+
+    def __init__(self, kernel: Any, programs: int, *scalars: Any, **options: Any) -> None:
+        self.programs = programs
+        self._kernel, self._scalars, self._options = kernel, scalars, options
+        self._compiled: dict[tuple[object, ...], Any] = {}
+
+    def __call__(self, *tensors: Tensor) -> None:
+        pointers = [tensor.data_ptr() for tensor in tensors]
+        key = (*[tensor.dtype for tensor in tensors], *[pointer % 16 for pointer in pointers])
+        compiled = self._compiled.get(key)
+        if compiled is None:  # Always so in the interpreter, which returns nothing to keep.
+            self._compiled[key] = self._kernel[(self.programs,)](*tensors, *self._scalars, **self._options)
+            return
+        stream = torch._C._cuda_getCurrentRawStream(tensors[0].get_device())
+        no_hooks = None, None, None
+        compiled.run(
+            self.programs, 1, 1, stream, compiled.function, compiled.packed_metadata, *no_hooks,
+            *pointers, *self._scalars,
+        )  # fmt: skip
