@@ -19,6 +19,16 @@ class Option:
     parse: Callable[[str], Any]  # raises ValueError with what it expected
 
 
+@dataclass(frozen=True)
+class Work:
+    """The least that any implementation does for a case."""
+
+    tokens: int
+    operations: int  # multiplications and additions in forward's matrix products; backward has twice as many
+    forward_elements: int  # read or written, in the case's dtype
+    backward_elements: int
+
+
 @dataclass(frozen=True, eq=False)
 class Family:
     name: str
@@ -33,6 +43,7 @@ class Family:
     objection: Callable[[Case], str | None] = lambda case: None  # why these sizes make no sense, if so
     # Where training is random, the keywords that make it deterministic.
     determinism: Callable[[Case], dict[str, Any]] = lambda case: {}
+    work: Callable[[Case], Work] | None = None
 
     def option(self, case: Case, name: str) -> Any:
         return case.options.get(name, self.options[name].default)
@@ -47,6 +58,12 @@ class Layout:
     # From what forward returns to the family's outputs, less those in `omits`.
     outputs: Callable[[Any], list[Tensor]] = tensors_in
     omits: tuple[str, ...] = ()
+
+
+def elementwise_work(case: Case, forward: int, backward: int) -> Work:
+    """For an operation that reads or writes so many tensors of T·B·H elements, and has no matrix products."""
+    tokens = case.seqLength * case.miniBatch
+    return Work(tokens, 0, forward * tokens * case.hiddenSize, backward * tokens * case.hiddenSize)
 
 
 def parse_bool(text: str) -> bool:

@@ -14,7 +14,7 @@ from ..ops._gla.reference import gla_reference
 from ._bundle import ModelDef, simple_backward, simple_backward_setup
 from ._case import Case
 from ._compilers import Function
-from ._family import Family, Option, Tensors, parse_count, parse_positive
+from ._family import Family, Option, Tensors, Work, parse_count, parse_positive
 from ._peers import flash_linear_attention
 
 
@@ -77,6 +77,13 @@ def _reference(tensors: Tensors, case: Case) -> Tensors:
     return {"o": torch.cat(outputs, 1)}
 
 
+def _work(case: Case) -> Work:
+    tokens, K = case.seqLength * case.miniBatch, case.hiddenSize // case.numHeads
+    rows, V = tokens * case.numHeads, FAMILY.option(case, "valueSize") or K
+    operations = min(4 * K * V, case.seqLength * (K + V))  # through the state, or as attention
+    return Work(tokens, rows * operations, rows * (3 * K + 2 * V), rows * (6 * K + 3 * V))
+
+
 FAMILY: Family = Family(
     name="gla",
     control="gla_naive",
@@ -86,4 +93,5 @@ FAMILY: Family = Family(
     draw=_draw,
     reference=_reference,
     outputs=("o",),
+    work=_work,
 )

@@ -79,4 +79,5 @@ FAMILY = replace(
     reference=FORMS.plain,
     yardsticks=(FORMS.stepwise,),
     outputs=("y", "h"),
+    work=lambda case: lstm.work(case, gates=3),
 )

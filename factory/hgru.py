@@ -12,7 +12,7 @@ from ..ops import linear_scan
 from ._bundle import ModelDef, simple_backward, simple_backward_setup
 from ._case import Case, draw_norm
 from ._compilers import Function, compiled, scripted, with_graph_for
-from ._family import Family, Option, Tensors, parse_bool
+from ._family import Family, Option, Tensors, Work, parse_bool
 from ._peers import accelerated_scan
 
 
@@ -96,6 +96,12 @@ def _reference(tensors: Tensors, case: Case) -> Tensors:
     return {"y": torch.func.functional_call(layer, parameters, tensors["x"], strict=True)}
 
 
+def _work(case: Case) -> Work:
+    tokens, weights = case.seqLength * case.miniBatch, 7 * case.hiddenSize**2
+    activations = tokens * case.hiddenSize
+    return Work(tokens, 2 * tokens * weights, 2 * activations + weights, 3 * activations + 2 * weights)
+
+
 FAMILY: Family = Family(
     name="hgru",
     control="hgru_naive",
@@ -104,4 +110,5 @@ FAMILY: Family = Family(
     draw=_draw_named,
     reference=_reference,
     outputs=("y",),
+    work=_work,
 )

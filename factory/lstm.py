@@ -15,7 +15,7 @@ from . import _lstm_loops as loops
 from ._bundle import ModelDef, flatten_list, lstm_backward_setup, simple_backward, tensors_in
 from ._case import Case
 from ._compilers import Function, compiled, scripted, with_graph_for
-from ._family import Family, Layout, Option, Tensors, parse_bool
+from ._family import Family, Layout, Option, Tensors, Work, parse_bool
 from ._lstm_loops import State
 from ._rnn_reference import Forms, lstm_step
 
@@ -75,6 +75,14 @@ def draw_module(case: Case, dropout: float = 0.0, kind: Callable[..., nn.RNNBase
 
 def named(x: Tensor, state: State, module: nn.Module) -> Tensors:
     return {"x": x, "h0": state[0], "c0": state[1], **dict(module.named_parameters())}
+
+
+def work(case: Case, gates: int = 4, tokens: int | None = None) -> Work:
+    tokens, width = tokens or case.seqLength * case.miniBatch, case.directions * case.hiddenSize
+    layer_inputs = case.inputSize + (case.numLayers - 1) * width
+    weights = gates * width * (layer_inputs + case.numLayers * case.hiddenSize)
+    elements = tokens * (case.inputSize + width) + weights
+    return Work(tokens, 2 * tokens * weights, elements, 2 * elements)
 
 
 def training_bundle(inputs: list[Any], module: nn.Module, forward: Function) -> ModelDef:
@@ -171,5 +179,6 @@ BASE = Family(
     reference=FORMS.plain,
     yardsticks=(FORMS.stepwise,),
     outputs=("y", "h", "c"),
+    work=work,
 )
 FAMILY = replace(BASE, options={"bidirectional": Option(False, parse_bool)})

@@ -14,7 +14,7 @@ from ..ops._poly_norm.reference import poly_norm_reference
 from ._bundle import ModelDef, simple_backward, simple_backward_setup
 from ._case import Case
 from ._compilers import Function, compiled
-from ._family import Family, Layout, Option, Tensors, parse_positive
+from ._family import Family, Layout, Option, Tensors, elementwise_work, parse_positive
 from ._peers import liger_poly_norm
 
 _LIGER_WIDEST = 65536
@@ -88,6 +88,7 @@ FAMILY: Family = Family(
     draw=_draw,
     reference=_reference,
     outputs=("y",),
+    work=partial(elementwise_work, forward=2, backward=3),
     # dbias is one sum. In any one order it is now and then nearly exact by luck, and all other orders would fail.
     yardsticks=tuple(partial(_reference, row_blocks=m, column_blocks=n) for m, n in ((2, 256), (3, 100), (13, 50))),
 )

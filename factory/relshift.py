@@ -10,7 +10,7 @@ from ..ops._relative_shift.reference import relative_shift_reference
 from ._bundle import ModelDef, simple_backward, simple_backward_setup
 from ._case import Case
 from ._compilers import Function
-from ._family import Family, Tensors
+from ._family import Family, Tensors, elementwise_work
 
 
 def relshift_torch_creator(**keywords: Any) -> ModelDef:
@@ -43,4 +43,5 @@ FAMILY = Family(
     draw=_draw,
     reference=lambda tensors, case: {"y": relative_shift_reference(tensors["x"])},
     outputs=("y",),
+    work=lambda case: elementwise_work(case, forward=2, backward=2),
 )

@@ -12,7 +12,7 @@ from ..ops._scan.reference import scan_reference
 from ._bundle import ModelDef, simple_backward, simple_backward_setup
 from ._case import Case
 from ._compilers import Function
-from ._family import Family, Layout, Tensors
+from ._family import Family, Layout, Tensors, elementwise_work
 from ._peers import accelerated_scan
 
 
@@ -57,4 +57,5 @@ FAMILY = Family(
     draw=_draw,
     reference=lambda tensors, case: {"h": scan_reference(tensors["a"], tensors["x"])},
     outputs=("h",),
+    work=lambda case: elementwise_work(case, forward=2 * 3, backward=2 * 5),  # A complex number counts twice.
 )

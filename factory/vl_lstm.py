@@ -86,12 +86,15 @@ def _packed_bundle(kind: type[nn.RNNBase], case: Case) -> ModelDef:
 
 
 def _draw(case: Case, dropout: float = 0.0, kind: type[nn.RNNBase] = nn.LSTM) -> tuple[list[Tensor], State, nn.RNNBase]:
+    sequences = [case.randn(length, case.inputSize) for length in _draw_lengths(case)]
+    return sequences, lstm.draw_state(case), lstm.draw_module(case, dropout, kind)
+
+
+def _draw_lengths(case: Case) -> list[int]:
     case.reseed()
     longest = case.options.get("maxlen", case.seqLength)
     shortest = case.options.get("minlen", -(-3 * longest // 10))
-    lengths = torch.randint(shortest, longest + 1, (case.miniBatch,), device="cpu").tolist()
-    sequences = [case.randn(length, case.inputSize) for length in lengths]
-    return sequences, lstm.draw_state(case), lstm.draw_module(case, dropout, kind)
+    return torch.randint(shortest, longest + 1, (case.miniBatch,), device="cpu").tolist()
 
 
 def _lengths(sequences: list[Tensor]) -> Tensor:
@@ -127,4 +130,11 @@ def _one_at_a_time(tensors: Tensors, case: Case) -> Tensors:
 PADDED_OUTPUT = Layout(tensors=_pad_inputs)
 LISTED_OUTPUT = Layout(tensors=_pad_inputs, outputs=_join_outputs)
 
-FAMILY = replace(lstm.BASE, name="vl_lstm", control="vl_cudnn", draw=_draw_named, yardsticks=(_one_at_a_time,))
+FAMILY = replace(
+    lstm.BASE,
+    name="vl_lstm",
+    control="vl_cudnn",
+    draw=_draw_named,
+    yardsticks=(_one_at_a_time,),
+    work=lambda case: lstm.work(case, tokens=sum(_draw_lengths(case))),
+)

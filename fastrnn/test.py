@@ -7,9 +7,8 @@ from . import _command_line
 from .factory._family import parse_bool
 from .runners._checking import check_contest
 from .runners._classic import assertEqual, test_rnns, test_vl_py
-from .runners._frames import check_frame
 from .runners._outcome import FAILURES, Outcome
-from .runners._tables import check_table
+from .runners._verdicts import check_frame, check_table
 
 __all__ = ["assertEqual", "main", "test_rnns", "test_vl_py"]
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -16,6 +17,8 @@ from ._selection import Contest
 from ._verification import WARM_CALL
 
 Progress = Callable[[str], None]
+# Told a runner's name before each piece of that runner's work, outside the timed region, and None before shared work.
+Watch = Callable[[str | None], None]
 
 
 def clocks(device: torch.device) -> tuple[str, ...]:
@@ -28,7 +31,12 @@ def steps(contest: Contest) -> int:
 
 
 def benchmark_contest(
-    contest: Contest, sampling: Sampling, inference: bool, verified: bool, progress: Progress
+    contest: Contest,
+    sampling: Sampling,
+    inference: bool,
+    verified: bool,
+    progress: Progress,
+    watch: Watch = lambda name: None,
 ) -> list[Outcome]:
     """A runner that fails gets its status and does not stop the others. A wrong one is still timed."""
     outcomes = {runner.name: Outcome(runner, runner is contest.control) for runner in contest.runners}
@@ -42,6 +50,7 @@ def benchmark_contest(
         oracle = Oracle(contest.family, contest.case) if verified else None
         for name, outcome in outcomes.items():
             progress(f"preparing {name}")
+            watch(name)
             try:
                 instances[name] = _prepare(contest, oracle, outcome, sampling.warmup, inference)
             except Exception as error:
@@ -54,8 +63,9 @@ def benchmark_contest(
             samplers: dict[str, Sampler] = {}
             make_sampler = wall_clock if clock == "wall" else DeviceClock(contest.case.device)
             for name in list(instances):
+                watch(name)
                 try:
-                    samplers[name] = make_sampler(instances[name], inference)
+                    samplers[name] = _watched(make_sampler(instances[name], inference), partial(watch, name))
                 except Unsupported as reason:
                     outcomes[name].clock_notes[clock] = str(reason)
                 except Exception as error:
@@ -63,7 +73,16 @@ def benchmark_contest(
             taken = run_rounds(samplers, contest.control.name, sampling.nloops, sampling.budget / len(names), drop)
             for name, samples in taken.items():
                 outcomes[name].samples[clock] = samples
+        watch(None)
     return list(outcomes.values())
+
+
+def _watched(sample: Sampler, announce: Callable[[], None]) -> Sampler:
+    def announced() -> dict[str, float]:
+        announce()
+        return sample()
+
+    return announced
 
 
 def _prepare(contest: Contest, oracle: Oracle | None, outcome: Outcome, warmup: int, inference: bool) -> Instance:

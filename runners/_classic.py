@@ -20,7 +20,7 @@ from ._registry import nn_runners
 from ._rounds import Samples
 from ._runner import Instance, RNNRunner
 from ._selection import Contest
-from ._tables import check_table
+from ._verdicts import check_table
 
 
 class BenchResult(NamedTuple):

@@ -21,14 +21,13 @@ _TIMES = ["median_ms", "low_ms", "high_ms", "mean_ms", "std_ms"]
 _RATIOS = ["speedup", "speedup_low", "speedup_high"]
 _FIGURES = ["tokens_per_s", "peak_mib", "first_call_ms", "roofline", "max_error"]
 RESULT_COLUMNS = [*CASE_COLUMNS, "phase", "clock", "status", *_TIMES, "samples", *_RATIOS, *_FIGURES, "note"]
-CHECK_COLUMNS = [*CASE_COLUMNS, "regime", "tensor", "error", "allowed", "verdict", "note"]
-_WHOLE_NUMBERS = dict.fromkeys([*SIZES, "seed"], "Int64")
+WHOLE_NUMBERS = dict.fromkeys([*SIZES, "seed"], "Int64")
 
 
 def result_frame(results: Results, inference: bool) -> pd.DataFrame:
     """One row for each case, runner, phase and clock."""
     rows = [
-        _case_cells(contest, outcome)
+        case_cells(contest, outcome)
         | _timing_cells(outcome, outcomes[0], phase, clock)
         | environment(contest.case.device)
         for contest, outcomes in results
@@ -38,22 +37,10 @@ def result_frame(results: Results, inference: bool) -> pd.DataFrame:
     ]
     frame = pd.DataFrame(rows)
     frame = frame.reindex(columns=[*RESULT_COLUMNS, *(name for name in frame if name not in RESULT_COLUMNS)])
-    return frame.astype(_WHOLE_NUMBERS | {"samples": "Int64"} | dict.fromkeys(_TIMES + _RATIOS + _FIGURES, "float64"))
+    return frame.astype(WHOLE_NUMBERS | {"samples": "Int64"} | dict.fromkeys(_TIMES + _RATIOS + _FIGURES, "float64"))
 
 
-def check_frame(results: Results) -> pd.DataFrame:
-    """One row for each runner and tensor. A runner that did not reach a verdict has one more, with its status."""
-    rows = []
-    for contest, outcomes in results:
-        for outcome in outcomes:
-            case = _case_cells(contest, outcome)
-            rows += [case | {"regime": "default"} | vars(check) for check in outcome.checks]
-            if outcome.status not in ("ok", "inconclusive", "wrong"):
-                rows.append(case | {"verdict": outcome.status, "note": "; ".join(outcome.notes)})
-    return pd.DataFrame(rows, columns=CHECK_COLUMNS).astype(_WHOLE_NUMBERS)
-
-
-def _case_cells(contest: Contest, outcome: Outcome) -> dict[str, Any]:
+def case_cells(contest: Contest, outcome: Outcome) -> dict[str, Any]:
     case = contest.case
     options = (
         f"{key}={str(value).lower() if isinstance(value, bool) else value}" for key, value in case.options.items()

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -37,6 +38,8 @@ class RNNRunner:
     uses_tf32: bool = True
     # Why it cannot be verified, if so.
     unverifiable: str | None = None
+    # The user's file that it was loaded from.
+    source: Path | None = None
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.name, self.creator, self.context))

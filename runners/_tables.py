@@ -6,10 +6,7 @@ import pandas as pd
 from tabulate import tabulate
 
 from ..factory._case import SIZES
-from ._outcome import Outcome
 from ._registry import nn_runners
-
-_VERDICTS = {"ok": "pass", "wrong": "fail"}
 
 
 def result_table(frame: pd.DataFrame) -> str:
@@ -46,24 +43,6 @@ def notes(frame: pd.DataFrame) -> list[str]:
         if remarks := dict.fromkeys(remark for note in rows["note"] for remark in note.split("; ") if remark):
             lines.append(f"{name} ({status}): {'; '.join(remarks)}")
     return lines
-
-
-def check_table(outcome: Outcome) -> str:
-    """Each tensor's error, then the verdict."""
-    lines = []
-    if outcome.checks:
-        rows = [
-            [
-                check.tensor,
-                *(_number(x, ".1e") for x in (check.error, check.allowed, outcome.from_control.get(check.tensor))),
-                check.verdict,
-            ]
-            for check in outcome.checks
-        ]
-        table = tabulate(rows, ["tensor", "error", "allowed", "vs control", "verdict"], "plain", disable_numparse=True)
-        lines = [f"  {line}" for line in table.splitlines()]
-    reasons = f": {'; '.join(outcome.notes)}" if outcome.notes else ""
-    return "\n".join([*lines, f"{outcome.runner.name}: {_VERDICTS.get(outcome.status, outcome.status)}{reasons}"])
 
 
 def runner_table() -> str:

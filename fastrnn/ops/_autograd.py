@@ -88,14 +88,18 @@ def differentiable(
 
     def call(*args: Any) -> Sequence[Tensor]:
         results: Sequence[Tensor]
-        # A dispatch mode, such as make_fx's, would see only the launcher's allocations.
-        if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        if needs_custom_op():
             results = forward_op(*args)
         else:
             results = function.apply(*args) if _is_watched() else _on_device(args[0], forward, args)
         return results[:outputs]
 
     return call
+
+
+def needs_custom_op() -> bool:
+    """The compiler, or a dispatch mode such as make_fx's, would see only a launcher's allocations."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
 
 
 def _is_watched() -> bool:

@@ -86,6 +86,8 @@ def test_a_gradient_penalty_is_refused_rather_than_dropped(kernel_device, make):
 
 
 def test_a_saved_tensor_that_changed_is_refused(kernel_device, make):
+    if make is make_relative_shift:
+        pytest.skip("it saves nothing")
     op, inputs = make(kernel_device, 5, 2)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x[:1] if x.ndim else x):
         y = op(*(x.requires_grad_() for x in inputs))

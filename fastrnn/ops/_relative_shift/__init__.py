@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._autograd import needs_custom_op
 from .._backend import Backend, choose_backend
 from .._checks import REAL, check_tensors
 from . import vectorised
@@ -20,7 +21,7 @@ def relative_shift(x: Tensor) -> Tensor:
     check_tensors(REAL, x=x)
     if x.ndim != 3:
         raise ValueError(f"x has shape {list(x.shape)}; expected [B, Q, R]")
-    y: Tensor = (_shift_op if torch.compiler.is_compiling() else _Shift.apply)(x, False)
+    y: Tensor = (_shift_op if needs_custom_op() else _Shift.apply)(x, False)
     return y
 
 
@@ -75,7 +76,8 @@ class _Shift(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return (_Shift.apply if torch.is_grad_enabled() else _shifted)(grad, not ctx.is_backward), None
+        shift = _shift_op if needs_custom_op() else _Shift.apply if torch.is_grad_enabled() else _shifted
+        return shift(grad, not ctx.is_backward), None
 
 
 def _keep_direction(ctx: Any, inputs: tuple[Tensor, bool], output: Tensor) -> None:
