@@ -1,0 +1,62 @@
+"""How every command reads its flags and ends. Nothing here imports torch."""
+
+import argparse
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from .runners._hints import unknown_name
+
+
+class PlainParser(argparse.ArgumentParser):
+    """Reports a bad command line in one line, with exit status 2."""
+
+    def __init__(self, command: str, description: str | None) -> None:
+        super().__init__(f"python -m fastrnn.{command}", description=description, allow_abbrev=False)
+        self._command = f"fastrnn.{command}"
+
+    def flag(self, name: str, parse: Callable[[str], Any] | None = None, **settings: Any) -> None:
+        """`parse` raises ValueError with what it expected. Hyphens may also be typed as underscores."""
+
+        def converted(text: str) -> Any:
+            assert parse is not None
+            try:
+                return parse(text)
+            except ValueError as error:
+                raise argparse.ArgumentTypeError(f"{text!r}: {error}") from error
+
+        spellings = dict.fromkeys([name, "--" + name[2:].replace("-", "_")])
+        if parse:
+            settings["type"] = converted
+        self.add_argument(*spellings, **settings)
+
+    def choice(self, name: str, choices: Sequence[str], **settings: Any) -> None:
+        def chosen(text: str) -> str:
+            if text not in choices:
+                raise argparse.ArgumentTypeError(f"{unknown_name('value', text, choices)} (of {', '.join(choices)})")
+            return text
+
+        self.flag(name, type=chosen, metavar="|".join(choices), **settings)
+
+    def parse(self, argv: Sequence[str] | None, hint: str) -> argparse.Namespace:
+        """`hint` says where a stray argument might belong."""
+        flags, unknown = self.parse_known_args(argv)
+        if unknown and unknown[0].startswith("-"):
+            self.error(unknown_name("flag", unknown[0].partition("=")[0], self._option_string_actions))
+        if unknown:
+            self.error(f"unexpected argument {unknown[0]!r}; {hint}")
+        return flags
+
+    def notice(self, message: str) -> None:
+        print(f"{self._command}: {message}", file=sys.stderr)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self._command}: {' '.join(message.split())}\n")
+
+
+def run(main: Callable[[], int]) -> NoReturn:
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        sys.exit(130)
