@@ -10,16 +10,17 @@ from ._registry import nn_runners
 
 
 def result_table(frame: pd.DataFrame) -> str:
-    """A heading, one line a runner, then the notes."""
+    """A heading, one line a runner and case, then the notes. What a sweep varies gets columns."""
     whole, *parts = ("inference",) if "inference" in set(frame["phase"]) else ("train", "forward", "backward")
     has_device = "device" in set(frame["clock"])
-    headers = ["name", *(f"{phase} ms" for phase in parts or [whole]), "speedup [95%]"]
+    swept = _swept(frame)
+    headers = ["name", *swept, *(f"{phase} ms" for phase in parts or [whole]), "speedup [95%]"]
     headers += ["device ms", "device speedup [95%]", "peak MiB"] if has_device else []
     lines = []
-    for name, rows in frame.groupby("name", sort=False):
-        at = {(row["phase"], row["clock"]): row for row in rows.to_dict("records")}
+    for (name, *case), rows in _by_runner_and_case(frame, swept).items():
+        at = {(row["phase"], row["clock"]): row for row in rows}
         wall = at[whole, "wall"]
-        line = [name, *(_milliseconds(at[phase, "wall"]) for phase in parts or [whole]), _speedup(wall)]
+        line = [name, *case, *(_milliseconds(at[phase, "wall"]) for phase in parts or [whole]), _speedup(wall)]
         if has_device:
             line += [
                 _milliseconds(at[whole, "device"]),
@@ -33,15 +34,27 @@ def result_table(frame: pd.DataFrame) -> str:
     legend = f"Medians. Speedup is over the family's control ({controls})" + (
         ", forward plus backward." if parts else "."
     )
-    return "\n".join([_heading(frame), "", table, "", legend, *notes(frame)])
+    return "\n".join([_heading(frame, swept), "", table, "", legend, *notes(frame)])
 
 
 def notes(frame: pd.DataFrame) -> list[str]:
-    """A line for each runner that has any."""
+    """A line for each runner that has any: one for all its cases if they agree, else one for each case."""
+    swept = _swept(frame)
+    by_runner: dict[str, dict[str, tuple[str, str]]] = {}
+    for (name, *case), rows in _by_runner_and_case(frame, swept).items():
+        remarks = dict.fromkeys(remark for row in rows for remark in _text(row["note"]).split("; ") if remark)
+        where = " ".join(
+            cell if column == "options" else f"{column}={cell}"
+            for column, cell in zip(swept, case, strict=True)
+            if cell
+        )
+        by_runner.setdefault(name, {})[where] = rows[0]["status"], "; ".join(remarks)
     lines = []
-    for (name, status), rows in frame.groupby(["name", "status"], sort=False):
-        if remarks := dict.fromkeys(remark for note in rows["note"] for remark in note.split("; ") if remark):
-            lines.append(f"{name} ({status}): {'; '.join(remarks)}")
+    for name, cases in by_runner.items():
+        said = {"": next(iter(cases.values()))} if len(set(cases.values())) == 1 else cases
+        for where, (status, text) in said.items():
+            if text:
+                lines.append(f"{name}{where and f' at {where}'} ({status}): {text}")
     return lines
 
 
@@ -53,15 +66,36 @@ def runner_table() -> str:
     return tabulate(rows, ["runner", "family", "control", "options"], disable_numparse=True)
 
 
-def _heading(frame: pd.DataFrame) -> str:
-    first = frame.iloc[0]
-    sizes = [f"{size}={frame[size].dropna().iloc[0]}" for size in SIZES if frame[size].notna().any()]
+def _swept(frame: pd.DataFrame) -> list[str]:
+    """The columns that tell cases apart. Options differ between families even in a single case."""
+    columns = [column for column in ("hardware", "dtype", *SIZES, "seed") if frame[column].nunique() > 1]
+    return columns + (["options"] if (frame.groupby("family")["options"].nunique(dropna=False) > 1).any() else [])
+
+
+def _by_runner_and_case(frame: pd.DataFrame, swept: list[str]) -> dict[tuple[str, ...], list[dict[Any, Any]]]:
+    """With each family's cases together."""
+    groups: dict[tuple[str, ...], list[dict[Any, Any]]] = {}
+    for _, of_family in frame.groupby("family", sort=False):
+        for row in of_family.to_dict("records"):
+            groups.setdefault(tuple(_text(row[column]) for column in ("name", *swept)), []).append(row)
+    return groups
+
+
+def _heading(frame: pd.DataFrame, swept: list[str]) -> str:
+    """What all the lines share."""
+    shared = [column for column in ("hardware", "dtype", *SIZES) if column not in swept and frame[column].notna().any()]
+    sizes = [f"{size}={frame[size].dropna().iloc[0]}" for size in shared if size in SIZES]
     options = [
         str(text) + ("" if len(rows) == len(frame) else f" ({', '.join(rows['family'].unique())})")
         for text, rows in frame.groupby("options", sort=False)
-        if text
+        if text and "options" not in swept
     ]
-    return f"{first['hardware']}, {first['dtype']}, " + " ".join([*sizes, *options])
+    words = [frame[column].iloc[0] for column in shared if column not in SIZES]
+    return ", ".join(filter(None, [*words, " ".join([*sizes, *options])]))
+
+
+def _text(cell: Any) -> str:
+    return "" if pd.isna(cell) else str(cell)
 
 
 def _number(value: Any, form: str) -> str:

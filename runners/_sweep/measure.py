@@ -1,0 +1,64 @@
+"""Measures one family's case in this process, as plain data."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import pandas as pd
+
+from ..._unsupported import Unsupported
+from .._benchmark import Watch, benchmark_contest
+from .._contexts import DummyContext, ScriptSettings
+from .._frames import WHOLE_NUMBERS, result_frame
+from .._outcome import Outcome
+from .._rounds import Sampling
+from .._saved import Record
+from .._selection import Contest
+from .task import Loss, Settings, Tell
+
+
+def measure(contest: Contest, settings: Settings, lost: Mapping[str, Loss], progress: Tell, watch: Watch) -> Record:
+    """Runners in `lost` do not run, and get the status of their loss."""
+    outcomes = {
+        runner.name: Outcome(runner, runner is contest.control, loss.status, [loss.note], traceback=loss.traceback)
+        for runner in contest.runners
+        if (loss := lost.get(runner.name))
+    }
+    if others := [runner for runner in contest.runners if runner.name not in lost]:
+        if contest.control.name in lost:  # It keeps its place, or the next runner would become the control.
+            others.insert(0, replace(contest.control, creator=_decline, context=DummyContext))
+        sampling, remaining = Sampling(**settings.sampling), replace(contest, runners=others)
+        with ScriptSettings(**settings.script).applied():
+            measured = benchmark_contest(remaining, sampling, settings.inference, settings.verified, progress, watch)
+        outcomes = {outcome.runner.name: outcome for outcome in measured} | outcomes
+    watch(None)
+
+    ordered = [outcomes[runner.name] for runner in contest.runners]
+    rows = result_frame([(contest, ordered)], settings.inference).to_dict("records")
+    return {
+        "rows": [{column: _or_null(cell) for column, cell in row.items()} for row in rows],
+        "samples": {outcome.runner.name: outcome.samples for outcome in ordered},
+        "tracebacks": [outcome.traceback for outcome in ordered if outcome.traceback],
+    }
+
+
+def frame_of(records: Iterable[Record]) -> pd.DataFrame:
+    """The result frame again."""
+    # Through float64, which an empty cell would bring about, a large seed would lose digits.
+    frame = pd.DataFrame([row for record in records for row in record["rows"]], dtype=object)
+    whole = [name for name in frame if name in WHOLE_NUMBERS or pd.api.types.infer_dtype(frame[name]) == "integer"]
+    return frame.astype(dict.fromkeys(whole, "Int64")).infer_objects()
+
+
+def outcomes_of(contest: Contest, record: Record) -> list[Outcome]:
+    """With their samples alone."""
+    return [Outcome(runner, samples=record["samples"][runner.name]) for runner in contest.runners]
+
+
+def _decline(**keywords: Any) -> NoReturn:
+    raise Unsupported("the control was lost")
+
+
+def _or_null(cell: Any) -> Any:
+    return None if pd.isna(cell) or (isinstance(cell, float) and math.isinf(cell)) else cell

@@ -1,0 +1,74 @@
+"""From the cases that a user gives to the tasks of each family."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from ...factory._case import DTYPES, Case
+from .._registry import _RUNNERS, UnknownName, nn_runners
+from .._selection import Contest, select, unreached
+from .task import Point, Selection, Task
+
+
+@dataclass
+class Plan:
+    tasks: list[Task] = field(default_factory=list)
+    contests: dict[str, Contest] = field(default_factory=dict)  # each family's first
+    notices: list[str] = field(default_factory=list)
+
+    @property
+    def script_runners(self) -> list[str]:
+        """Those that a script put into `nn_runners`, and that a worker therefore cannot find."""
+        names = (runner.name for contest in self.contests.values() for runner in contest.runners)
+        return [name for name in names if name in nn_runners and not any(nn_runners[name] is own for own in _RUNNERS)]
+
+
+def make_plan(points: Sequence[Point], selection: Selection, device: torch.device) -> Plan:
+    """A family gets one task for all the points that differ only in what it ignores. Raises ValueError."""
+    plan, labels = Plan(), set()
+    by_options: dict[tuple[str, ...], list[Contest]] = {}
+    may_be_skipped = set()
+    for point in points:
+        if point.options not in by_options:
+            by_options[point.options] = contests_at(point, selection, device)
+            plan.notices += [notice for notice in unreached(by_options[point.options]) if notice not in plan.notices]
+        for contest in by_options[point.options]:
+            family, label = contest.family, _label(contest, point)
+            if label in labels:
+                continue
+            labels.add(label)
+            if family.name not in may_be_skipped and family.objection(moved(contest, point).case):
+                contests_at(point, selection, device)  # Raises if the user named a runner of this family.
+                may_be_skipped.add(family.name)
+            plan.contests.setdefault(family.name, contest)
+            plan.tasks.append(Task(label, family.name, tuple(runner.name for runner in contest.runners), point))
+    return plan
+
+
+def contests_at(point: Point, selection: Selection, device: torch.device) -> list[Contest]:
+    case = Case(device=device, **_case_fields(point))
+    try:
+        return select(selection.names, selection.implied, selection.controls, point.options, case)
+    except (ValueError, UnknownName) as error:
+        raise ValueError(f"{point.origin}{error}") from error
+
+
+def moved(contest: Contest, point: Point) -> Contest:
+    """To another point with the same options, without loading users' files again."""
+    return replace(contest, case=replace(contest.case, **_case_fields(point)))
+
+
+def has_tf32(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _case_fields(point: Point) -> dict[str, Any]:
+    return {**point.sizes, "dtype": DTYPES[point.dtype], "tf32": point.dtype == "tf32", "seed": point.seed}
+
+
+def _label(contest: Contest, point: Point) -> str:
+    sizes = [f"{size}={value}" for size, value in point.sizes.items() if size in contest.family.sizes]
+    options = [f"{key}={str(value).lower()}" for key, value in contest.case.options.items()]
+    return " ".join([contest.family.name, point.dtype, *sizes, *options, f"seed={point.seed}"])

@@ -1,0 +1,73 @@
+"""Which saved cases stand for the ones that a run would measure."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .._environment import environment, software
+from .._saved import Record
+from .._selection import Contest
+from .task import Settings, Task, Tell
+
+Conditions = dict[str, Any]
+
+
+def conditions(contest: Contest, settings: Settings, device: torch.device) -> Conditions:
+    """All that a result depends on, apart from its case."""
+    selection = settings.selection
+    files = {runner.name: runner.source for runner in contest.runners if runner.source}
+    # One label may stand for another function of the same file.
+    creators = sorted(name for name in {*selection.names, *selection.controls} if ":" in name) if files else []
+    if settings.cluster is None:
+        machine = {name: environment(device)[name] for name in ("hardware", "driver", "cudnn", "threads")}
+    else:  # A job's hardware is not known until it runs.
+        machine = {"cluster": dict(settings.cluster)}
+    return {
+        "device": device.type,
+        **machine,
+        **software(),
+        "control": contest.control.name,
+        "runners": sorted(runner.name for runner in contest.runners),
+        "creators": creators,
+        "files": {name: hashlib.sha256(path.read_bytes()).hexdigest() for name, path in files.items()},
+        **settings.sampling,
+        **({"budget": None} if settings.sampling["nloops"] else {}),
+        **settings.script,
+        "inference": settings.inference,
+        "verified": settings.verified,
+    }
+
+
+def reusable(
+    records: Iterable[Record],
+    tasks: Sequence[Task],
+    accepted: Mapping[str, Sequence[Conditions]],
+    timeout: float | None,
+    notice: Tell,
+) -> dict[str, Record]:
+    """By label. `accepted` has each family's conditions on each device that the run may use."""
+    families = {task.label: task.family for task in tasks}
+    found, refused = {}, {}
+    for record in records:
+        label = str(record.get("case"))
+        if label in families:
+            changes = min((_changes(record, wanted, timeout) for wanted in accepted[families[label]]), key=len)
+            if changes:
+                refused[label] = changes
+            else:
+                found[label] = record
+    if again := [changes for label, changes in refused.items() if label not in found]:
+        differing = ", ".join(dict.fromkeys(name for changes in again for name in changes))
+        notice(f"{len(again)} of the saved cases will be measured again, as these have changed: {differing}")
+    return found
+
+
+def _changes(record: Record, wanted: Conditions, timeout: float | None) -> list[str]:
+    met = record.get("conditions")
+    changes = [name for name in wanted if not isinstance(met, dict) or met.get(name) != wanted[name]]
+    # The limit leaves no trace in a case that did not reach it.
+    if record.get("timeout") != timeout and any(row.get("status") == "timeout" for row in record["rows"]):
+        changes.append("timeout")
+    return changes

@@ -1,0 +1,131 @@
+"""Carries out a plan: in this process, in workers on this machine, or on Slurm."""
+
+import contextlib
+import itertools
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from .._benchmark import steps
+from .._saved import Record
+from .cluster import Cluster
+from .guard import Guard
+from .journal import Journal
+from .measure import measure
+from .plan import Plan
+from .pool import gpu_variables, run_pool
+from .progress import BAR, SweepProgress
+from .resume import conditions, reusable
+from .slurm import JobArray
+from .supervisor import CannotWork, Supervisor
+from .task import Settings, Tell
+
+
+class Run:
+    def __init__(
+        self,
+        plan: Plan,
+        settings: Settings,
+        notice: Tell,
+        saved: Path | None = None,
+        gpus: Sequence[int] = (),
+        cluster: Cluster | None = None,
+    ) -> None:
+        """Takes over the cases that `saved` already has. Raises ValueError if that file will not do."""
+        self._plan, self._settings, self._notice, self._gpus = plan, settings, notice, gpus
+        self._done: dict[str, Record] = {}
+        self._array = JobArray(cluster, saved, notice) if cluster else None
+        self._journal = Journal(saved, notice) if saved else None
+        if self._journal:
+            with contextlib.ExitStack() as on_failure:
+                on_failure.callback(self._journal.close)
+                self._resume(self._journal)
+                on_failure.pop_all()
+
+    @property
+    def records(self) -> dict[str, Record]:
+        """The finished cases by label, in the plan's order."""
+        return {task.label: self._done[task.label] for task in self._plan.tasks if task.label in self._done}
+
+    @property
+    def unfinished(self) -> int:
+        return len(self._plan.tasks) - len(self._done)
+
+    @property
+    def unsaved(self) -> int:
+        return len(self._journal.unsaved) if self._journal else 0
+
+    def in_this_process(self) -> None:
+        """For a single case, which need not wait for a worker to start. One takes over if a runner breaks CUDA."""
+        plan, settings = self._plan, self._settings
+        bar = tqdm(total=sum(map(steps, plan.contests.values())), leave=False, disable=None, bar_format=BAR)
+        started = itertools.count()
+
+        def progress(activity: str) -> None:
+            bar.n = min(next(started), bar.total)
+            bar.set_description_str(activity)
+
+        is_broken = False
+        with bar, contextlib.closing(Supervisor(settings, progress, self._notice)) as supervisor:
+            for task in plan.tasks:
+                guard = Guard(task, settings)
+                watch = (lambda name: None) if plan.script_runners else guard.watch
+                try:
+                    if not is_broken:
+                        self._done[task.label] = measure(plan.contests[task.family], settings, {}, progress, watch)
+                except BaseException:
+                    if guard.loss is None:
+                        raise
+                    is_broken = True
+                try:
+                    if is_broken:
+                        self._done[task.label] = supervisor.measure(task, guard.loss)
+                except CannotWork as error:
+                    self._notice(f"no worker can run: {error}")
+                    return
+
+    def in_workers(self) -> None:
+        """Raises Refused if Slurm does not take the jobs."""
+        tasks = [task for task in self._plan.tasks if task.label not in self._done]
+        progress = SweepProgress(len(self._plan.tasks), len(self._done))
+
+        def finished(record: Record) -> None:
+            if record["case"] not in self._done:
+                self._done[record["case"]] = record
+                if self._journal:
+                    self._journal.append(record)
+                progress.finished(record["case"])
+
+        try:
+            if self._array is None:
+                workers = gpu_variables(self._gpus) or [{}]
+                run_pool(tasks, self._settings, workers, finished, progress.activity, self._notice)
+                return
+            if tasks:
+                self._array.run(tasks, self._settings, finished, progress.activity)
+            if self.unfinished:
+                self._notice(f"Slurm jobs were cancelled or failed; their logs are in {self._array.folder / 'logs'}")
+            elif not self.unsaved:
+                self._array.remove_folder()
+        finally:
+            progress.close()
+            if self._journal:
+                self._journal.close()
+
+    def _resume(self, journal: Journal) -> None:
+        plan, settings = self._plan, self._settings
+        if self._array:
+            known = {(record.get("case"), record.get("finished")) for record in journal.records}
+            for record in self._array.leftovers():
+                if (record["case"], record["finished"]) not in known:
+                    journal.append(record)
+        devices = [torch.device("cuda", gpu) for gpu in self._gpus] or [torch.device(settings.device)]
+        accepted = {
+            family: [conditions(contest, settings, device) for device in devices]
+            for family, contest in plan.contests.items()
+        }
+        self._done = reusable(journal.records, plan.tasks, accepted, settings.timeout, self._notice)
+        if self._done:
+            self._notice(f"resuming: {journal.path} has {len(self._done)} of the {len(plan.tasks)} cases")

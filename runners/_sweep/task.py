@@ -1,0 +1,66 @@
+"""The plain data that passes between a sweep's processes."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+Tell = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Point:
+    """A case as the user gave it, before each family takes the sizes and options that it uses."""
+
+    sizes: Mapping[str, int]
+    dtype: str
+    seed: int
+    options: tuple[str, ...]  # KEY=VALUE
+    origin: str = ""  # its line of a cases file, as the start of a message
+
+
+@dataclass(frozen=True)
+class Task:
+    """One family's case: what is measured in one process, and saved on one line."""
+
+    label: str  # tells it from every other case, also in a saved file
+    family: str
+    runners: tuple[str, ...]
+    point: Point
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The names that `select` takes. Runners do not pickle, so each worker looks them up again."""
+
+    names: tuple[str, ...]
+    implied: tuple[str, ...]
+    controls: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What all the tasks of a run share."""
+
+    selection: Selection
+    device: str
+    sampling: Mapping[str, Any]  # the fields of Sampling
+    script: Mapping[str, Any]  # and of ScriptSettings
+    inference: bool = False
+    verified: bool = True
+    timeout: float | None = None
+    threads: int | None = None  # None leaves the choice to the worker's torch
+    cluster: Mapping[str, str] | None = None  # under Slurm, what selects the hardware
+    provenance: Mapping[str, str | None] = field(default_factory=dict)
+
+
+class Loss(NamedTuple):
+    """Why a process could not finish a task."""
+
+    culprit: str | None  # None if no runner was at work
+    status: str
+    note: str
+    traceback: str = ""
+
+    @classmethod
+    def to_timeout(cls, culprit: str | None, timeout: float | None) -> "Loss":
+        return cls(culprit, "timeout", f"ran past --timeout {timeout:g}")

@@ -1,0 +1,89 @@
+"""The worker process: measures the tasks that it is sent, until one of them breaks it."""
+
+import datetime
+import gc
+import os
+from collections.abc import Mapping
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from .._environment import environment, gpu_details, software
+from .._saved import Record
+from .._selection import Contest
+from .._statistics import estimate
+from .beacon import Beacon
+from .guard import Guard
+from .measure import measure
+from .plan import contests_at, has_tf32, moved
+from .resume import conditions
+from .task import Loss, Settings, Task, Tell
+
+
+def serve(channel: int, beacon: int) -> None:
+    """Takes Settings, then (task, lost) pairs. Answers each with texts for the progress bar, then a Record or Loss."""
+    os.set_inheritable(channel, False)
+    connection = Connection(channel)
+    try:
+        worker = _Worker(connection.recv(), Beacon(beacon), connection.send)
+        while True:
+            connection.send(worker.answer(*connection.recv()))
+    except (EOFError, ConnectionError):
+        return
+
+
+class _Worker:
+    def __init__(self, settings: Settings, beacon: Beacon, progress: Tell) -> None:
+        self._settings, self._beacon, self._progress = settings, beacon, progress
+        self._device = torch.device(settings.device)
+        # By options and family. Conditions are taken as a user's file is loaded, since it may be edited mid-sweep.
+        self._loaded: dict[tuple[tuple[str, ...], str], tuple[Contest, dict[str, Any]]] = {}
+
+    def answer(self, task: Task, lost: Mapping[str, Loss]) -> Record | Loss:
+        guard = Guard(task, self._settings, self._beacon)
+        try:
+            contest, conditions = self._load(task)
+            guard.watch(None)
+            record = measure(moved(contest, task.point), self._settings, lost, self._progress, guard.watch)
+            record = {"case": task.label, **record, "conditions": conditions, **self._circumstances(task)}
+            # The next case starts with all the memory that a fresh process would have.
+            gc.collect()
+            torch.cuda.empty_cache()
+            self._beacon.show(None)
+            return record
+        except BaseException as error:
+            return guard.blame(error)
+
+    def _load(self, task: Task) -> tuple[Contest, dict[str, Any]]:
+        if not self._loaded:
+            self._start_up()
+        if task.point.dtype == "tf32" and not has_tf32(self._device):
+            raise ValueError("--dtype tf32 needs an NVIDIA Ampere GPU or newer; use --dtype fp32")
+        key = task.point.options, task.family
+        if key not in self._loaded:
+            for contest in contests_at(task.point, self._settings.selection, self._device):
+                met = conditions(contest, self._settings, self._device)
+                self._loaded[task.point.options, contest.family.name] = contest, met
+        return self._loaded[key]
+
+    def _start_up(self) -> None:
+        """Pays for what is loaded on first use, which would count against the first runner's timeout."""
+        if self._settings.threads and self._settings.threads != torch.get_num_threads():
+            torch.set_num_threads(self._settings.threads)
+        if self._device.index is not None:
+            torch.cuda.set_device(self._device)
+        estimate([1.0])
+        x = torch.ones(8, 8, device=self._device, requires_grad=True)
+        (x @ x).backward(torch.ones_like(x))
+        gc.freeze()  # Collections then skip the libraries' objects, and take milliseconds.
+
+    def _circumstances(self, task: Task) -> Record:
+        settings = self._settings
+        switches = {"tf32": task.point.dtype == "tf32", **settings.script}
+        described = environment(self._device) | gpu_details(self._device) | software() | switches
+        return {
+            "environment": described | {"host": os.uname().nodename, **settings.provenance},
+            "timeout": settings.timeout,
+            "finished": datetime.datetime.now(datetime.UTC).isoformat(),
+        }
