@@ -21,7 +21,7 @@ class Abandoned(BaseException):
 
 class Guard:
     def __init__(self, task: Task, settings: Settings, beacon: Beacon | None = None) -> None:
-        self.loss: Loss | None = None
+        self._loss: Loss | None = None
         self._beacon, self._device = beacon, torch.device(settings.device)
         self._places = {name: place for place, name in enumerate(task.runners)}
         self._timeout = settings.timeout or math.inf
@@ -33,8 +33,8 @@ class Guard:
 
     def watch(self, name: str | None) -> None:
         """Closes the piece of work that has just ended, and opens `name`'s."""
-        self.loss = self.loss or self._broken_context() or self._overrun()
-        if self.loss:
+        self._loss = self.loss() or self._overrun()
+        if self._loss:
             raise Abandoned
         self._current = name
         if self._beacon and name is None:
@@ -46,15 +46,15 @@ class Guard:
         """For whatever ended the measurement. With a broken context, unwinding raises errors of its own."""
         cause = gist(error) if isinstance(error, Exception) else str(error)
         trace = "".join(traceback.format_exception(error))
-        return self.loss or Loss(self._current, "error", f"{type(error).__name__}: {cause}", trace)
+        return self.loss() or Loss(self._current, "error", f"{type(error).__name__}: {cause}", trace)
 
-    def _broken_context(self) -> Loss | None:
+    def loss(self) -> Loss | None:
         """After an illegal access or a failed assert, every CUDA call in this process raises, for good."""
         try:
             _synchronize(self._device)
         except RuntimeError as error:
-            return Loss(self._current, "error", f"the CUDA context broke ({gist(error)})")
-        return None
+            self._loss = self._loss or Loss(self._current, "error", f"the CUDA context broke ({gist(error)})")
+        return self._loss
 
     def _overrun(self) -> Loss | None:
         before, self._since = self._since, time.perf_counter()

@@ -21,12 +21,13 @@ def conditions(contest: Contest, settings: Settings, device: torch.device) -> Co
     # One label may stand for another function of the same file.
     creators = sorted(name for name in {*selection.names, *selection.controls} if ":" in name) if files else []
     if settings.cluster is None:
-        machine = {name: environment(device)[name] for name in ("hardware", "driver", "cudnn", "threads")}
+        machine = {name: environment(device)[name] for name in ("hardware", "driver", "cudnn")}
     else:  # A job's hardware is not known until it runs.
         machine = {"cluster": dict(settings.cluster)}
     return {
         "device": device.type,
         **machine,
+        "threads": settings.threads,
         **software(),
         "control": contest.control.name,
         "runners": sorted(runner.name for runner in contest.runners),

@@ -11,7 +11,7 @@ from tqdm import tqdm
 from .._benchmark import steps
 from .._saved import Record
 from .cluster import Cluster
-from .guard import Guard
+from .guard import Abandoned, Guard
 from .journal import Journal
 from .measure import measure
 from .plan import Plan
@@ -20,7 +20,7 @@ from .progress import BAR, SweepProgress
 from .resume import conditions, reusable
 from .slurm import JobArray
 from .supervisor import CannotWork, Supervisor
-from .task import Settings, Tell
+from .task import Loss, Settings, Tell
 
 
 class Run:
@@ -60,31 +60,33 @@ class Run:
     def in_this_process(self) -> None:
         """For a single case, which need not wait for a worker to start. One takes over if a runner breaks CUDA."""
         plan, settings = self._plan, self._settings
-        bar = tqdm(total=sum(map(steps, plan.contests.values())), leave=False, disable=None, bar_format=BAR)
-        started = itertools.count()
+        total, started = sum(map(steps, plan.contests.values())), itertools.count()
+        bar = tqdm(total=total, leave=False, disable=None, bar_format=BAR)
 
         def progress(activity: str) -> None:
-            bar.n = min(next(started), bar.total)
+            bar.n = min(next(started), total)
             bar.set_description_str(activity)
 
-        is_broken = False
-        with bar, contextlib.closing(Supervisor(settings, progress, self._notice)) as supervisor:
+        with bar:
             for task in plan.tasks:
                 guard = Guard(task, settings)
                 watch = (lambda name: None) if plan.script_runners else guard.watch
                 try:
-                    if not is_broken:
-                        self._done[task.label] = measure(plan.contests[task.family], settings, {}, progress, watch)
-                except BaseException:
-                    if guard.loss is None:
+                    self._done[task.label] = measure(plan.contests[task.family], settings, {}, progress, watch)
+                except (Abandoned, Exception):
+                    if plan.script_runners or not (loss := guard.loss()):
                         raise
-                    is_broken = True
-                try:
-                    if is_broken:
-                        self._done[task.label] = supervisor.measure(task, guard.loss)
-                except CannotWork as error:
-                    self._notice(f"no worker can run: {error}")
+                    self._hand_over(loss, progress)
                     return
+
+    def _hand_over(self, loss: Loss, progress: Tell) -> None:
+        """`loss` befell the first of the tasks that are left."""
+        with contextlib.closing(Supervisor(self._settings, progress, self._notice)) as supervisor:
+            try:
+                for place, task in enumerate(self._plan.tasks[len(self._done) :]):
+                    self._done[task.label] = supervisor.measure(task, None if place else loss)
+            except CannotWork as error:
+                self._notice(f"no worker can run: {error}")
 
     def in_workers(self) -> None:
         """Raises Refused if Slurm does not take the jobs."""

@@ -2,6 +2,7 @@
 
 import datetime
 import gc
+import importlib
 import os
 from collections.abc import Mapping
 from multiprocessing.connection import Connection
@@ -68,15 +69,21 @@ class _Worker:
         return self._loaded[key]
 
     def _start_up(self) -> None:
-        """Pays for what is loaded on first use, which would count against the first runner's timeout."""
         if self._settings.threads and self._settings.threads != torch.get_num_threads():
             torch.set_num_threads(self._settings.threads)
         if self._device.index is not None:
             torch.cuda.set_device(self._device)
+        if self._settings.timeout:
+            self._load_libraries()
+        gc.freeze()  # Collections then skip the libraries' objects, and take milliseconds.
+
+    def _load_libraries(self) -> None:
+        """They take seconds on first use, which would count against the timeout of whichever runner came first."""
         estimate([1.0])
         x = torch.ones(8, 8, device=self._device, requires_grad=True)
         (x @ x).backward(torch.ones_like(x))
-        gc.freeze()  # Collections then skip the libraries' objects, and take milliseconds.
+        if self._settings.verified:
+            importlib.import_module("torch._dynamo")  # for the oracle's checkpoints
 
     def _circumstances(self, task: Task) -> Record:
         settings = self._settings
