@@ -17,12 +17,7 @@ class Plan:
     tasks: list[Task] = field(default_factory=list)
     contests: dict[str, Contest] = field(default_factory=dict)  # each family's first
     notices: list[str] = field(default_factory=list)
-
-    @property
-    def script_runners(self) -> list[str]:
-        """Those that a script put into `nn_runners`, and that a worker therefore cannot find."""
-        names = (runner.name for contest in self.contests.values() for runner in contest.runners)
-        return [name for name in names if name in nn_runners and not any(nn_runners[name] is own for own in _RUNNERS)]
+    script_runners: list[str] = field(default_factory=list)  # which a worker cannot find by their names
 
 
 def make_plan(points: Sequence[Point], selection: Selection, device: torch.device) -> Plan:
@@ -30,6 +25,8 @@ def make_plan(points: Sequence[Point], selection: Selection, device: torch.devic
     plan, labels = Plan(), set()
     by_options: dict[tuple[str, ...], list[Contest]] = {}
     may_be_skipped = set()
+    # Before users' files are loaded, since whatever those register, a worker will have too.
+    added = {name for name, runner in nn_runners.items() if not any(runner is own for own in _RUNNERS)}
     for point in points:
         if point.options not in by_options:
             by_options[point.options] = contests_at(point, selection, device)
@@ -44,6 +41,8 @@ def make_plan(points: Sequence[Point], selection: Selection, device: torch.devic
                 may_be_skipped.add(family.name)
             plan.contests.setdefault(family.name, contest)
             plan.tasks.append(Task(label, family.name, tuple(runner.name for runner in contest.runners), point))
+    chosen = (runner for contest in plan.contests.values() for runner in contest.runners)
+    plan.script_runners = [runner.name for runner in chosen if runner.name in added and runner.source is None]
     return plan
 
 

@@ -32,7 +32,7 @@ def conditions(contest: Contest, settings: Settings, device: torch.device) -> Co
         "control": contest.control.name,
         "runners": sorted(runner.name for runner in contest.runners),
         "creators": creators,
-        "files": {name: hashlib.sha256(path.read_bytes()).hexdigest() for name, path in files.items()},
+        "files": {name: hashlib.sha256(path.read_bytes()).hexdigest()[:16] for name, path in files.items()},
         **settings.sampling,
         **({"budget": None} if settings.sampling["nloops"] else {}),
         **settings.script,

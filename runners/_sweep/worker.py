@@ -6,7 +6,6 @@ import importlib
 import os
 from collections.abc import Mapping
 from multiprocessing.connection import Connection
-from typing import Any
 
 import torch
 
@@ -18,7 +17,7 @@ from .beacon import Beacon
 from .guard import Guard
 from .measure import measure
 from .plan import contests_at, has_tf32, moved
-from .resume import conditions
+from .resume import Conditions, conditions
 from .task import Loss, Settings, Task, Tell
 
 
@@ -39,15 +38,15 @@ class _Worker:
         self._settings, self._beacon, self._progress = settings, beacon, progress
         self._device = torch.device(settings.device)
         # By options and family. Conditions are taken as a user's file is loaded, since it may be edited mid-sweep.
-        self._loaded: dict[tuple[tuple[str, ...], str], tuple[Contest, dict[str, Any]]] = {}
+        self._loaded: dict[tuple[tuple[str, ...], str], tuple[Contest, Conditions]] = {}
 
     def answer(self, task: Task, lost: Mapping[str, Loss]) -> Record | Loss:
         guard = Guard(task, self._settings, self._beacon)
         try:
-            contest, conditions = self._load(task)
+            contest, met = self._load(task)
             guard.watch(None)
             record = measure(moved(contest, task.point), self._settings, lost, self._progress, guard.watch)
-            record = {"case": task.label, **record, "conditions": conditions, **self._circumstances(task)}
+            record = {"case": task.label, **record, "conditions": met, **self._circumstances(task, met)}
             # The next case starts with all the memory that a fresh process would have.
             gc.collect()
             torch.cuda.empty_cache()
@@ -56,7 +55,7 @@ class _Worker:
         except BaseException as error:
             return guard.blame(error)
 
-    def _load(self, task: Task) -> tuple[Contest, dict[str, Any]]:
+    def _load(self, task: Task) -> tuple[Contest, Conditions]:
         if not self._loaded:
             self._start_up()
         if task.point.dtype == "tf32" and not has_tf32(self._device):
@@ -85,12 +84,14 @@ class _Worker:
         if self._settings.verified:
             importlib.import_module("torch._dynamo")  # for the oracle's checkpoints
 
-    def _circumstances(self, task: Task) -> Record:
+    def _circumstances(self, task: Task, met: Conditions) -> Record:
         settings = self._settings
         switches = {"tf32": task.point.dtype == "tf32", **settings.script}
-        described = environment(self._device) | gpu_details(self._device) | software() | switches
+        user_code = " ".join(dict.fromkeys(met["files"].values())) or None
+        # Reports part two runs of a case by the first entry that differs, so the incidental ones come last.
+        telling = environment(self._device) | switches | software() | {"user_code": user_code, **settings.provenance}
         return {
-            "environment": described | {"host": os.uname().nodename, **settings.provenance},
+            "environment": telling | {"host": os.uname().nodename} | gpu_details(self._device),
             "timeout": settings.timeout,
             "finished": datetime.datetime.now(datetime.UTC).isoformat(),
         }

@@ -52,6 +52,49 @@ def test_a_bad_command_line_gets_one_line_and_no_work(run, command, arguments, m
     assert message in line
 
 
+MANY = " ".join(map(str, range(1, 101)))
+
+
+@pytest.mark.parametrize(
+    ("command", "arguments", "message"),
+    [
+        (test, "--hiddenSize 8 16", "only bench takes several values"),
+        (test, "--dtype fp32 bf16", "only bench takes several values"),
+        (test, "--rnns hgru --option causal=true,false", "only bench takes several values"),
+        (bench, "--hiddenSize 8 0", "'0': expected a whole number"),
+        (bench, "--dtype fp32 tf32", "tf32 needs an NVIDIA"),
+        (bench, "--rnns gla --hiddenSize 8 6", "hiddenSize that numHeads divides"),
+        (bench, "--rnns hgru --option causal=true,", "option causal is ''"),
+        (bench, "--rnns hgru --option causal=true causal=false", "given twice"),
+        (bench, f"--seqLength {MANY} --hiddenSize {MANY} --inputSize {MANY} --miniBatch {MANY}", "100,000,000 cases"),
+        (bench, "--seqLength 2 3 --print-json", "--print-json has no place for the sizes"),
+        (bench, "--seqLength 2 3 --sep ,", "--sep has no place for the sizes"),
+        (bench, "--seqLength 2 3 --rnns sleeps", "name it as --rnns sleeps=FILE.py:CREATOR"),
+        (bench, "--timeout 0", "expected a number above 0"),
+        (bench, "--cases /no/such/cases.csv", "cannot read /no/such/cases.csv: No such file"),
+        (bench, "--save /no/such/folder/out.jsonl", "cannot save to /no/such/folder/out.jsonl: No such file"),
+        (bench, "--save .", "it is a directory"),
+        (bench, "--save same --csv ./same", "--save and --csv both name same"),
+        (bench, "--gpus 0", "cannot go with --device cpu"),
+        (bench, "--device cuda --gpus 0 0", "names a GPU twice"),
+        (bench, "--device cuda --gpus 0 99", "GPU"),
+        (bench, "--slurm-option time=5", "needs --slurm PARTITION"),
+        (bench, "--slurm a --gpus 0", "each job gets one GPU"),
+        (bench, "--slurm a --device cuda:1", "use --device cuda"),
+        (bench, "--slurm a --slurm-option array=1-9", "cannot set array"),
+        (bench, "--slurm a --slurm-option comment=a\nb", "is not KEY=VALUE"),
+        (bench, "--slurm a", "sinfo is not on the PATH"),
+    ],
+    ids=lambda value: str(getattr(value, "__name__", value))[:40],
+)
+def test_a_bad_sweep_gets_one_line_and_no_work(run, monkeypatch, command, arguments, message):
+    monkeypatch.setenv("PATH", "")
+    result = run(command, *arguments.split(" "), sizes=["--device", "cpu"])
+    assert (result.status, result.out, result.frame) == (2, "", None)
+    (line,) = result.err.splitlines()
+    assert message in line
+
+
 def test_list(run):
     result = run(bench, "--list")
     assert result.status == 0

@@ -1,0 +1,87 @@
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from fastrnn import bench
+from fastrnn.runners._sweep.cluster import Cluster
+
+from .support import CREATORS, QUICK, saved_lengths, statuses, wait_until
+
+# Never whichever cluster happens to be at hand.
+PARTITION = os.environ.get("FASTRNN_TEST_PARTITION")
+needs_slurm = pytest.mark.skipif(not PARTITION, reason="needs the Slurm that scripts/with-slurm starts")
+
+
+def slurm(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+
+
+@needs_slurm
+def test_a_cancelled_job_and_a_killed_sweep_lose_no_finished_case(run, start, gate, tmp_path):
+    saved, comment = tmp_path / "my results.jsonl", "a b; $(touch x)"
+    flags = ["--rnns", f"{CREATORS}:gated", "--seqLength", "2", "3", "4", "5", "6", "--save", str(saved), *QUICK]
+    flags += ["--device", "cpu", "--slurm", PARTITION, "--slurm-option", "time=30", f"comment={comment}"]
+
+    def cancel_part_way():
+        _, _, job, _ = gate.next_visit(4)
+        described = slurm("scontrol", "show", "job", job)
+        slurm("scancel", job)
+        return described
+
+    gate.close(4)
+    gate.close(6)
+    with ThreadPoolExecutor() as threads:
+        described = threads.submit(cancel_part_way)
+        first = run(bench, *flags, "--slurm-jobs", "2")
+    assert all(part in described.result() for part in ("ArrayTaskId=0", "TimeLimit=00:30:00", f"Comment={comment}"))
+    assert (first.status, sorted(saved_lengths(saved))) == (1, [2, 3, 5]), first.err
+    assert statuses(first.frame) == {"cudnn": ["unverified"] * 3, "gated": ["unverified"] * 3}
+    assert "2 of the 5 cases did not finish" in first.err
+
+    # Its job lives on, finishes a case that nobody collects, and is still running when the next run starts.
+    second = start(*flags, "--slurm-jobs", "1")
+    gate.next_visit(4, after=len(gate.visits()))
+    second.kill()
+    second.wait()
+    gate.open(4)
+    _, _, orphan, _ = gate.next_visit(6)
+    visits = len(gate.visits())
+
+    def open_for_its_successor():
+        wait_until(lambda: len(gate.visits()) > visits)
+        gate.open(6)
+
+    with ThreadPoolExecutor() as threads:
+        threads.submit(open_for_its_successor)
+        third = run(bench, *flags)
+    assert (third.status, sorted(saved_lengths(saved))) == (0, [2, 3, 4, 5, 6]), third.err
+    assert list(third.frame["seqLength"].unique()) == [2, 3, 4, 5, 6]
+    assert sorted(length for length, *_ in gate.visits()) == [2, 3, 4, 4, 5, 6, 6]
+    assert "JobState=CANCELLED" in slurm("scontrol", "show", "job", orphan)
+    assert (slurm("squeue", "--noheader"), list(tmp_path.glob("*.slurm"))) == ("", [])
+
+
+@needs_slurm
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--slurm", f"{PARTITION}x"], f"unknown Slurm partition '{PARTITION}x'; the nearest is '{PARTITION}'"),
+        (["--slurm", PARTITION, "--slurm-option", "tiem=5"], "--tiem"),
+        (["--slurm", PARTITION, "--device", "cuda"], "(gres)"),
+    ],
+)
+def test_what_slurm_refuses_gets_one_line(run, tmp_path, monkeypatch, flags, message):
+    monkeypatch.chdir(tmp_path)
+    result = run(bench, "--rnns", "py", *flags)
+    (line,) = result.err.splitlines()
+    assert (result.status, list(tmp_path.iterdir())) == (2, [])
+    assert message in line
+
+
+def test_a_job_asks_for_one_gpu_unless_the_user_chooses():
+    plain, chosen = (Cluster("a", options, 1, True) for options in ({"time": "5"}, {"gpus": "h100:1", "mem": "9G"}))
+    assert (plain.sbatch_options(True), plain.sbatch_options(False)) == ({"gres": "gpu:1", "time": "5"}, {"time": "5"})
+    assert chosen.sbatch_options(True) == chosen.options
+    assert (plain.hardware, chosen.hardware) == ({"partition": "a"}, {"partition": "a", "gpus": "h100:1"})
