@@ -9,8 +9,10 @@ import torch
 from .._unsupported import Unsupported
 from ._checking import build, check, running
 from ._clocks import DeviceClock, Sampler, peak_mib, wall_clock
+from ._gpu_state import GpuWatch
 from ._oracle import Oracle
 from ._outcome import Outcome
+from ._roofline import record_work
 from ._rounds import Sampling, run_rounds
 from ._runner import Instance
 from ._selection import Contest
@@ -70,10 +72,15 @@ def benchmark_contest(
                     outcomes[name].clock_notes[clock] = str(reason)
                 except Exception as error:
                     drop(name, error)
-            taken = run_rounds(samplers, contest.control.name, sampling.nloops, sampling.budget / len(names), drop)
+            gpu, seconds = GpuWatch(contest.case.device), sampling.budget / len(names)
+            taken = run_rounds(samplers, contest.control.name, sampling.nloops, seconds, drop, gpu.look)
+            disturbance = gpu.note()
             for name, samples in taken.items():
                 outcomes[name].samples[clock] = samples
+                if disturbance:
+                    outcomes[name].clock_notes[clock] = disturbance
         watch(None)
+        record_work(contest, outcomes.values())
     return list(outcomes.values())
 
 

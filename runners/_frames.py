@@ -11,6 +11,7 @@ from ._benchmark import clocks
 from ._clocks import phases
 from ._environment import environment
 from ._outcome import Outcome
+from ._roofline import beats_roofline
 from ._selection import Contest
 from ._statistics import estimate, speedup
 
@@ -66,6 +67,13 @@ def _timing_cells(outcome: Outcome, control: Outcome, phase: str, clock: str) ->
         spread = statistics.stdev(ours) if len(ours) > 1 else None
         cells |= zip(_TIMES, (*estimate(ours), statistics.fmean(ours), spread), strict=True)
         cells |= {"samples": len(ours), "peak_mib": outcome.peak_mib.get(phase), "first_call_ms": outcome.first_call_ms}
+        median, least = cells["median_ms"], outcome.least_ms.get(phase)
+        if outcome.tokens:
+            cells["tokens_per_s"] = 1e3 * outcome.tokens / median
+        if least:
+            cells["roofline"] = least / median
+            if beats_roofline(least, median):
+                notes.append("beats the roofline, so it may be skipping work")
         if theirs and outcome.status != "wrong":
             cells |= zip(_RATIOS, speedup(theirs, ours), strict=True)
             if control.status == "wrong":

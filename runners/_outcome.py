@@ -25,6 +25,8 @@ class Outcome:
     from_control: dict[str, float] = field(default_factory=dict)  # relative RMS difference, by tensor
     first_call_ms: float | None = None
     peak_mib: dict[str, float] = field(default_factory=dict)  # by phase
+    tokens: int | None = None
+    least_ms: dict[str, float] = field(default_factory=dict)  # the roofline, by phase
     samples: dict[str, Samples] = field(default_factory=dict)  # by clock
     clock_notes: dict[str, str] = field(default_factory=dict)
     graph: str = ""

@@ -29,6 +29,7 @@ def run_rounds(
     nloops: int | None,
     seconds: float,
     on_failure: Callable[[str, Exception], None],
+    after_round: Callable[[], None] = lambda: None,
 ) -> dict[str, Samples]:
     """Takes `nloops` rounds, or else stops on interval width or `seconds`, never on significance.
 
@@ -55,6 +56,7 @@ def run_rounds(
             for phase, milliseconds in times.items():
                 samples[name].setdefault(phase, []).append(milliseconds)
         rounds += 1
+        after_round()
     return samples
 
 
