@@ -1,0 +1,52 @@
+"""Shows where each runner's time goes: kernels by time, launches, the GPU's idle share, and a Perfetto trace."""
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from . import _command_line
+from .factory._family import parse_count
+from .runners._outcome import FAILURES
+from .runners._profile_views import profile_frame, profile_text
+from .runners._profiling import TraceFolder, profile_contest
+from .runners._rounds import Sampling
+
+__all__ = ["main"]
+
+
+def _parser() -> _command_line.Parser:
+    parser = _command_line.Parser("profile", __doc__, ["cudnn", "aten", "jit"])
+    warmup = Sampling().warmup
+    parser.flag("--warmup", partial(parse_count, least=0), default=warmup, metavar="N", help="default: %(default)s")
+    parser.flag("--nloops", parse_count, default=5, metavar="N", help="steps to trace (default: %(default)s)")
+    parser.flag("--inference", action="store_true", help="profiles forward alone, without autograd")
+    parser.flag("--top", parse_count, default=10, metavar="N", help="kernels to list (default: %(default)s)")
+    parser.flag("--out", Path, default=Path("traces"), metavar="DIR", help="for the traces (default: %(default)s)")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    flags, contests = parser.read(argv)
+    try:
+        folder = TraceFolder(flags.out)
+    except ValueError as error:
+        parser.error(str(error))
+
+    profiles = []
+    with _command_line.script_settings(flags).applied():
+        for contest in contests:
+            for profile in profile_contest(contest, flags.warmup, flags.nloops, flags.inference, folder):
+                print(profile_text(profile, flags.top), end="\n\n", flush=True)
+                if flags.verbose:
+                    sys.stderr.write(profile.outcome.traceback)
+                profiles.append(profile)
+
+    if flags.csv:
+        parser.save(profile_frame(profiles), flags.csv)
+    return int(any(profile.outcome.status in FAILURES for profile in profiles))
+
+
+if __name__ == "__main__":
+    _command_line.run(main)
