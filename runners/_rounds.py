@@ -14,6 +14,7 @@ Samples = dict[str, list[float]]  # by phase
 _FEWEST_ROUNDS = 6  # that have an interval
 _FIRST_LOOK = 12
 _PRECISION = 0.01
+_TICK_MS = 1e-6  # A graph with nothing in it can end within one tick, and ratios divide by the time.
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def run_rounds(
                 del samples[name]
                 continue
             for phase, milliseconds in times.items():
-                samples[name].setdefault(phase, []).append(milliseconds)
+                samples[name].setdefault(phase, []).append(max(milliseconds, _TICK_MS))
         rounds += 1
         after_round()
     return samples

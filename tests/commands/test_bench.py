@@ -30,6 +30,8 @@ def test_frame(run):
     assert train.eval("low_ms <= median_ms <= high_ms and speedup_low <= speedup <= speedup_high").all()
     both = rows(result, "forward")["mean_ms"] + rows(result, "backward")["mean_ms"]
     assert list(train["mean_ms"]) == pytest.approx(list(both))
+    assert list(frame["tokens_per_s"]) == pytest.approx(list(6 * 3 / frame["median_ms"] * 1e3))
+    assert (frame["roofline"] > 0).all()
     assert train.loc["hgru", ["numLayers", "inputSize", "numHeads", "peak_mib"]].isna().all()
     assert list(train["options"].fillna("")) == ["", "", "causal=false", "causal=false"]
     assert all(f"\n{name} " in result.out for name in train.index)
