@@ -5,6 +5,9 @@ and their family's options. They ignore any others.
 """
 
 from ._bundle import ModelDef, flatten_list, lstm_backward_setup, simple_backward, simple_backward_setup
+from ._case import Case
+from ._family import Family, Layout, Option
+from ._regimes import Regime
 from .gla import (
     gla_chunk_creator,
     gla_creator,
@@ -40,7 +43,12 @@ from .vl_lstm import (
 )
 
 __all__ = [
+    "Case",
+    "Family",
+    "Layout",
     "ModelDef",
+    "Option",
+    "Regime",
     "dropoutlstm_creator",
     "flatten_list",
     "fused_gru_creator",

@@ -1,6 +1,7 @@
 """What a creator returns, and the usual ways to start its backward pass."""
 
-from collections.abc import Callable, Iterable, Sequence
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -33,6 +34,19 @@ def tensors_in(nested: object) -> list[Tensor]:
     if isinstance(nested, dict):
         nested = list(nested.values())
     return flatten_list(map(tensors_in, nested)) if isinstance(nested, list | tuple) else []
+
+
+def named_tensors(nested: object, name: str) -> dict[str, Tensor]:
+    """The tensors inside nested containers, each under the expression that reaches it. Keys come in sorted order."""
+    if isinstance(nested, Tensor):
+        return {name: nested}
+    if isinstance(nested, Mapping):
+        parts = {f"{name}[{key!r}]": nested[key] for key in sorted(nested, key=str)}
+    elif dataclasses.is_dataclass(nested):
+        parts = {f"{name}.{field.name}": getattr(nested, field.name) for field in dataclasses.fields(nested)}
+    else:
+        parts = {f"{name}[{i}]": part for i, part in enumerate(nested if isinstance(nested, list | tuple) else ())}
+    return {path: x for label, part in parts.items() for path, x in named_tensors(part, label).items()}
 
 
 def simple_backward_setup(output: Tensor, seed: int | None = None) -> tuple[Tensor, Tensor]:

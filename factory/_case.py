@@ -51,7 +51,7 @@ class Case:
     def precision(self) -> str:
         """The name that --dtype takes."""
         names = (name for name, dtype in DTYPES.items() if dtype == self.dtype)
-        return "tf32" if self.tf32 else next(names, str(self.dtype))
+        return "tf32" if self.tf32 else next(names, "fp64" if self.dtype == torch.float64 else str(self.dtype))
 
     @property
     def training(self) -> bool:

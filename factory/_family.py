@@ -7,9 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from ._bundle import tensors_in
-from ._case import Case
+from ._case import SIZES, Case
+from ._regimes import SIZE_REGIMES, Regime, few_tokens_and_weights
+from ._regimes import Tensors as Tensors
 
-Tensors = dict[str, Tensor]
 Reference = Callable[[Tensors, Case], Tensors]
 
 
@@ -29,21 +30,31 @@ class Work:
     backward_elements: int
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Family:
+    """One mathematical function: its seeded tensors, its reference, and where to try its implementations."""
+
     name: str
-    control: str
-    sizes: tuple[str, ...]
+    control: str  # the runner that the others are compared with
     draw: Callable[[Case], Tensors]  # inputs, then parameters, from the case's seed
-    reference: Reference  # plain PyTorch, in the dtype of the tensors that it is given
-    outputs: tuple[str, ...]
+    reference: Reference  # plain PyTorch; from those tensors to the outputs, by name
+    sizes: tuple[str, ...] = tuple(SIZES)
+    regimes: tuple[Regime, ...] = SIZE_REGIMES
+    small: Callable[[Case], Case] = few_tokens_and_weights  # what the regimes start from
+    # Of the inputs and outputs that have one. A function is asked only when they are needed.
+    time_axes: Mapping[str, int] | Callable[[Case], Mapping[str, int]] = field(default_factory=dict)
     yardsticks: tuple[Reference, ...] = ()  # for runners that declare none of their own
+    # False promises that the reference stays in float64 when given it, which spares watching its every operation.
+    may_cast: bool = True
     options: Mapping[str, Option] = field(default_factory=dict)
     group: str | None = None  # the key in --print-json, where it is not the name
     objection: Callable[[Case], str | None] = lambda case: None  # why these sizes make no sense, if so
     # Where training is random, the keywords that make it deterministic.
     determinism: Callable[[Case], dict[str, Any]] = lambda case: {}
     work: Callable[[Case], Work] | None = None
+
+    def axes(self, case: Case) -> Mapping[str, int]:
+        return self.time_axes(case) if callable(self.time_axes) else self.time_axes
 
     def option(self, case: Case, name: str) -> Any:
         return case.options.get(name, self.options[name].default)

@@ -16,7 +16,7 @@ States = Sequence[Tensor]  # h, then c if there is one
 Cell = Callable[[Tensor, Tensor, States, Sequence[Tensor]], States]
 Form = Literal["plain", "stepwise", "library"]
 Rounding = Callable[[Tensor], Tensor]
-_DATA = ("x", "lengths", "h0", "c0")
+_DATA = ("x", "lengths", "h0", "c0", "dropout")
 
 
 def lstm_step(
@@ -45,6 +45,7 @@ def to_15_bits(x: Tensor) -> Tensor:
 
 def rnn_reference(tensors: Tensors, case: Case, cell: Cell, form: Form = "plain") -> Tensors:
     """Parameters follow the data, by layer and then by direction: w_ih, w_hh, then whatever else `cell` takes.
+    A tensor named "dropout" multiplies what each layer hands to the next.
 
     The forms differ only in rounding. "plain" rounds just the operands of products to the tensors' dtype.
     "stepwise" rounds states and sums too, as a loop of eager operations does. "library" takes the parameters'
@@ -58,6 +59,8 @@ def rnn_reference(tensors: Tensors, case: Case, cell: Cell, form: Form = "plain"
     finals = []
     for layer in range(case.numLayers):
         ys = []
+        if layer > 0 and "dropout" in tensors:
+            x = (x * tensors["dropout"]).to(x.dtype)
         for direction in range(case.directions):
             index = layer * case.directions + direction
             states = [state[index] for state in initial.values()]

@@ -1,6 +1,7 @@
 """The gla family: gated linear attention over [B, T, numHeads, H / numHeads]."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,8 @@ from ._case import Case
 from ._compilers import Function
 from ._family import Family, Option, Tensors, Work, parse_count, parse_positive
 from ._peers import flash_linear_attention
+from ._regimes import ODD, SHORT, TINY, few_tokens, long_memory, saturated, scaled, tiny
+from ._rounding import through_chunk_sums, truncated_to_tf32
 
 
 def gla_naive_creator(**keywords: Any) -> ModelDef:
@@ -77,6 +80,25 @@ def _reference(tensors: Tensors, case: Case) -> Tensors:
     return {"o": torch.cat(outputs, 1)}
 
 
+def _like_chunks(tensors: Tensors, case: Case) -> Tensors:
+    """A chunked kernel takes its decays from running sums of gates, and its products on tensor cores."""
+    operands = {name: tensors[name] for name in "qkv"}
+    if case.tf32:
+        operands = {name: x + (truncated_to_tf32(x.detach()) - x.detach()) for name, x in operands.items()}
+    return _reference(operands | {"gk": through_chunk_sums(tensors["gk"], 1)}, case)
+
+
+def _few_heads(case: Case) -> Case:
+    heads = min(case.numHeads, 4)
+    return replace(few_tokens(case), numHeads=heads, hiddenSize=case.hiddenSize // case.numHeads * heads)
+
+
+def _mixed_gates(tensors: Tensors, case: Case) -> Tensors:
+    """Across the channels, gates average from -0.05 to -26."""
+    gk = tensors["gk"].float() / FAMILY.option(case, "gateScale")
+    return {"gk": gk * torch.logspace(5, -4, gk.shape[-1], base=2, device=case.device)}
+
+
 def _work(case: Case) -> Work:
     tokens, K = case.seqLength * case.miniBatch, case.hiddenSize // case.numHeads
     rows, V = tokens * case.numHeads, FAMILY.option(case, "valueSize") or K
@@ -92,6 +114,16 @@ FAMILY: Family = Family(
     objection=_objection,
     draw=_draw,
     reference=_reference,
-    outputs=("o",),
+    yardsticks=(_like_chunks,),
+    may_cast=False,
+    time_axes=dict.fromkeys(("q", "k", "v", "gk", "o"), 1),
+    small=_few_heads,
+    regimes=(
+        long_memory(scaled(1 / 256, "gk")),
+        saturated(_mixed_gates),
+        tiny(scaled(TINY, "v")),
+        *SHORT,
+        replace(ODD, options={"valueSize": 7}),
+    ),
     work=_work,
 )

@@ -77,7 +77,7 @@ FAMILY = replace(
     control="gru_cudnn",
     draw=_draw_named,
     reference=FORMS.plain,
-    yardsticks=(FORMS.stepwise,),
-    outputs=("y", "h"),
+    yardsticks=(FORMS.stepwise, FORMS.library),
+    regimes=lstm.regimes(gates=3),
     work=lambda case: lstm.work(case, gates=3),
 )

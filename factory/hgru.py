@@ -9,11 +9,15 @@ from torch import Tensor
 
 from ..nn import Hgru1d
 from ..ops import linear_scan
+from ..ops._hgru.reference import Scan
+from ..ops._scan.reference import scan_reference
 from ._bundle import ModelDef, simple_backward, simple_backward_setup
 from ._case import Case, draw_norm
 from ._compilers import Function, compiled, scripted, with_graph_for
 from ._family import Family, Option, Tensors, Work, parse_bool
 from ._peers import accelerated_scan
+from ._regimes import SIZE_REGIMES, TINY, long_memory, saturated, scaled, tiny
+from ._rounding import log_space_scan
 
 
 def hgru_naive_creator(**keywords: Any) -> ModelDef:
@@ -85,13 +89,10 @@ def _draw_named(case: Case) -> Tensors:
     return {"x": x, **dict(layer.named_parameters())}
 
 
-class _Naive(Hgru1d):
-    forward = Hgru1d.forward_naive
-
-
-def _reference(tensors: Tensors, case: Case) -> Tensors:
+def _reference(tensors: Tensors, case: Case, scan: Scan = scan_reference) -> Tensors:
     with torch.device("meta"):
-        layer = _Naive(case.hiddenSize, causal=FAMILY.option(case, "causal"))
+        layer: Any = Hgru1d(case.hiddenSize, causal=FAMILY.option(case, "causal"))
+    layer.forward = partial(layer._around, scan)
     parameters = {name: tensor for name, tensor in tensors.items() if name != "x"}
     return {"y": torch.func.functional_call(layer, parameters, tensors["x"], strict=True)}
 
@@ -109,6 +110,14 @@ FAMILY: Family = Family(
     options={"causal": Option(True, parse_bool)},
     draw=_draw_named,
     reference=_reference,
-    outputs=("y",),
+    yardsticks=(partial(_reference, scan=log_space_scan),),
+    may_cast=False,
+    time_axes={"x": 0, "y": 0},
+    regimes=(
+        long_memory(lambda tensors, case: {"lambda_proj.bias": tensors["lambda_proj.bias"] + 5}),
+        saturated(scaled(16, "x")),
+        tiny(scaled(TINY, "x", "input_proj.bias")),
+        *SIZE_REGIMES,
+    ),
     work=_work,
 )

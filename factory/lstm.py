@@ -17,6 +17,7 @@ from ._case import Case
 from ._compilers import Function, compiled, scripted, with_graph_for
 from ._family import Family, Layout, Option, Tensors, Work, parse_bool
 from ._lstm_loops import State
+from ._regimes import SIZE_REGIMES, TINY, Regime, long_memory, saturated, scaled, tiny
 from ._rnn_reference import Forms, lstm_step
 
 
@@ -83,6 +84,18 @@ def work(case: Case, gates: int = 4, tokens: int | None = None) -> Work:
     weights = gates * width * (layer_inputs + case.numLayers * case.hiddenSize)
     elements = tokens * (case.inputSize + width) + weights
     return Work(tokens, 2 * tokens * weights, elements, 2 * elements)
+
+
+def regimes(gates: int = 4, bias: str = "bias_ih") -> tuple[Regime, ...]:
+    """The gate that keeps the state is the second, in an LSTM and in a GRU."""
+
+    def remembering(tensors: Tensors, case: Case) -> Tensors:
+        keeps = torch.arange(gates, device=case.device).repeat_interleave(case.hiddenSize) == 1
+        return {name: x + 5 * keeps for name, x in tensors.items() if bias in name}
+
+    # Gates then pass 44, where exp(2x) overflows fp32.
+    large = saturated(scaled(64, "x", "c0"))
+    return long_memory(remembering), large, tiny(scaled(TINY, "x", "h0", "c0", "bias")), *SIZE_REGIMES
 
 
 def training_bundle(inputs: list[Any], module: nn.Module, forward: Function) -> ModelDef:
@@ -177,8 +190,10 @@ BASE = Family(
     sizes=("seqLength", "numLayers", "inputSize", "hiddenSize", "miniBatch"),
     draw=lambda case: named(*draw_data(case), draw_module(case)),
     reference=FORMS.plain,
-    yardsticks=(FORMS.stepwise,),
-    outputs=("y", "h", "c"),
+    yardsticks=(FORMS.stepwise, FORMS.library),
+    may_cast=False,
+    time_axes={"x": 0, "y": 0},
+    regimes=regimes(),
     work=work,
 )
 FAMILY = replace(BASE, options={"bidirectional": Option(False, parse_bool)})

@@ -78,4 +78,5 @@ FAMILY = replace(
     draw=lambda case: lstm.named(*lstm.draw_data(case), _draw_module(case)),
     reference=partial(rnn_reference, cell=_cell),
     yardsticks=(_STEPWISE, partial(_STEPWISE, cell=partial(_cell, written_out=True))),
+    regimes=lstm.regimes(bias="layernorm_i.bias"),
 )

@@ -16,6 +16,7 @@ from ._case import Case
 from ._compilers import Function, compiled
 from ._family import Family, Layout, Option, Tensors, elementwise_work, parse_positive
 from ._peers import liger_poly_norm
+from ._regimes import SIZE_REGIMES, TINY, few_tokens, saturated, scaled, tiny
 
 _LIGER_WIDEST = 65536
 
@@ -87,7 +88,10 @@ FAMILY: Family = Family(
     options={"eps": Option(1e-6, parse_positive)},
     draw=_draw,
     reference=_reference,
-    outputs=("y",),
+    may_cast=False,
+    time_axes={"x": 1, "y": 1},
+    small=few_tokens,
+    regimes=(saturated(scaled(64, "x")), tiny(scaled(TINY, "x")), *SIZE_REGIMES),
     work=partial(elementwise_work, forward=2, backward=3),
     # dbias is one sum. In any one order it is now and then nearly exact by luck, and all other orders would fail.
     yardsticks=tuple(partial(_reference, row_blocks=m, column_blocks=n) for m, n in ((2, 256), (3, 100), (13, 50))),

@@ -11,6 +11,7 @@ from ._bundle import ModelDef, simple_backward, simple_backward_setup
 from ._case import Case
 from ._compilers import Function
 from ._family import Family, Tensors, elementwise_work
+from ._regimes import few_tokens
 
 
 def relshift_torch_creator(**keywords: Any) -> ModelDef:
@@ -42,6 +43,8 @@ FAMILY = Family(
     sizes=("seqLength", "hiddenSize", "miniBatch"),
     draw=_draw,
     reference=lambda tensors, case: {"y": relative_shift_reference(tensors["x"])},
-    outputs=("y",),
+    may_cast=False,
+    time_axes={"x": 1, "y": 1},
+    small=few_tokens,
     work=lambda case: elementwise_work(case, forward=2, backward=2),
 )

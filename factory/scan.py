@@ -14,6 +14,8 @@ from ._case import Case
 from ._compilers import Function
 from ._family import Family, Layout, Tensors, elementwise_work
 from ._peers import accelerated_scan
+from ._regimes import SIZE_REGIMES, TINY, few_tokens, long_memory, saturated, scaled, tiny
+from ._rounding import log_space_scan
 
 
 def scan_naive_creator(**keywords: Any) -> ModelDef:
@@ -45,6 +47,16 @@ def _draw(case: Case) -> Tensors:
     return {"a": a, "x": torch.randn_like(a)}
 
 
+def _remembering(tensors: Tensors, case: Case) -> Tensors:
+    """Close to 1 in angle too, so that the terms add up."""
+    return {"a": tensors["a"] ** (1 / 256)}
+
+
+def _forgetting(tensors: Tensors, case: Case) -> Tensors:
+    """In the last channels, a product of a few gates underflows."""
+    return {"a": tensors["a"] * torch.logspace(0, -6, case.hiddenSize, device=case.device)}
+
+
 TIME_LAST = Layout(
     tensors=lambda tensors, case: [tensor.permute(2, 0, 1) for tensor in tensors],
     outputs=lambda h: [h.permute(2, 0, 1)],
@@ -56,6 +68,10 @@ FAMILY = Family(
     sizes=("seqLength", "hiddenSize", "miniBatch"),
     draw=_draw,
     reference=lambda tensors, case: {"h": scan_reference(tensors["a"], tensors["x"])},
-    outputs=("h",),
+    yardsticks=(lambda tensors, case: {"h": log_space_scan(tensors["a"], tensors["x"])},),
+    may_cast=False,
+    time_axes={"a": 0, "x": 0, "h": 0},
+    small=few_tokens,
+    regimes=(long_memory(_remembering), saturated(_forgetting), tiny(scaled(TINY**3, "x")), *SIZE_REGIMES),
     work=lambda case: elementwise_work(case, forward=2 * 3, backward=2 * 5),  # A complex number counts twice.
 )

@@ -116,15 +116,15 @@ def _join_outputs(out: Any) -> list[Tensor]:
     return [pad_sequence(ys)[:, :, 0], torch.cat(hs, 1), torch.cat(cs, 1)]
 
 
-def _one_at_a_time(tensors: Tensors, case: Case) -> Tensors:
+def one_at_a_time(tensors: Tensors, case: Case) -> Tensors:
     """The yardstick for a loop over sequences, whose weight gradients are sums of one term for every token."""
     shared = {name: tensor for name, tensor in tensors.items() if name != "lengths"}
     runs = []
     for b, length in enumerate(tensors["lengths"].tolist()):
         own = {name: tensors[name][:, b : b + 1] for name in ("x", "h0", "c0")}
         runs.append(lstm.FORMS.stepwise(shared | own | {"x": own["x"][:length]}, case))
-    ys, hs, cs = ([run[name] for run in runs] for name in FAMILY.outputs)
-    return dict(zip(FAMILY.outputs, _join_outputs((ys, (hs, cs))), strict=True))
+    ys, hs, cs = ([run[name] for run in runs] for name in "yhc")
+    return dict(zip("yhc", _join_outputs((ys, (hs, cs))), strict=True))
 
 
 PADDED_OUTPUT = Layout(tensors=_pad_inputs)
@@ -135,6 +135,6 @@ FAMILY = replace(
     name="vl_lstm",
     control="vl_cudnn",
     draw=_draw_named,
-    yardsticks=(_one_at_a_time,),
+    yardsticks=(one_at_a_time, lstm.FORMS.library),
     work=lambda case: lstm.work(case, tokens=sum(_draw_lengths(case))),
 )

@@ -1,11 +1,29 @@
 """Check and time recurrent models and kernels."""
 
+from importlib import import_module as _import_module
 from pathlib import Path as _Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .runners._api import Verdict, assert_matches, benchmark, verify
 
 __version__ = "0.1.0"
-__all__ = ["__version__"]
+__all__ = ["Verdict", "__version__", "assert_matches", "benchmark", "verify"]
 
 # In a checkout, factory/ and runners/ sit beside this package; an install puts them inside it.
 _root = _Path(__file__).resolve().parent.parent
 if (_root / "setup.cfg").is_file() and (_root / "runners").is_dir():
     __path__.append(str(_root))
+
+# Loaded on first use: a model that only wants a layer needs neither pandas nor the runners.
+_HOMES = dict.fromkeys(["Verdict", "assert_matches", "benchmark", "verify"], ".runners._api")
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

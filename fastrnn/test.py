@@ -1,41 +1,82 @@
 """Checks each runner's outputs and gradients against its family's control and float64 oracle."""
 
+import argparse
 import sys
 from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
 
 from . import _command_line
 from .factory._family import parse_bool
 from .runners._checking import check_contest
 from .runners._classic import assertEqual, test_rnns, test_vl_py
+from .runners._error_plot import FORMATS, error_plot
 from .runners._outcome import FAILURES, Outcome
+from .runners._repeating import repeat_command
+from .runners._replacing import check_writable, replace_file
+from .runners._trials import check_regime_names
 from .runners._verdicts import check_frame, check_table
+from .runners._verification import Scope
 
 __all__ = ["assertEqual", "main", "test_rnns", "test_vl_py"]
 
+_SWITCHES = ("fuser", "executor", *(f"cuda-pointwise-{name}" for name in ("loop-level", "block-count", "block-size")))
 
-def main(argv: Sequence[str] | None = None) -> int:
+
+def _parser() -> _command_line.Parser:
     parser = _command_line.Parser("test", __doc__, ["jit_premul", "jit"])
     parser.flag("--check-grad", parse_bool, default=True, metavar="true|false", help="default: true")
+    parser.flag("--inference", action="store_true", help="checks forward alone, without autograd and in eval mode")
+    parser.flag("--regime", nargs="+", action="extend", default=[], metavar="NAME", help="default: all")
     parser.flag("--strict", action="store_true", help="exits 1 on an inconclusive verdict too")
+    parser.flag("--plot", _parse_plot, metavar="FILE", help=f"draws error against time step ({', '.join(FORMATS)})")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
     flags, contests = parser.read(argv)
+    try:
+        check_regime_names(flags.regime, [contest.family for contest in contests])
+    except ValueError as error:
+        parser.error(str(error))
+    scope = Scope(flags.check_grad and not flags.inference, flags.inference, tuple(flags.regime), bool(flags.plot))
 
     results = []
     with _command_line.script_settings(flags).applied():
         for contest in contests:
-            pending = check_contest(contest, flags.check_grad, graphs=flags.verbose)
+            pending = check_contest(contest, scope, graphs=flags.verbose)
             outcomes: list[Outcome] = []
             for runner in contest.runners:
                 print(f"testing {runner.name}...", flush=True)
                 outcomes.append(outcome := next(pending))
-                print(outcome.graph + check_table(outcome), end="\n\n", flush=True)
+                repeat = partial(repeat_command, contest, runner, scope, flags=_switches(flags))
+                print(outcome.graph + check_table(outcome, repeat), end="\n\n", flush=True)
                 if flags.verbose:
                     sys.stderr.write(outcome.traceback)
             results.append((contest, outcomes))
 
     if flags.csv:
         parser.save(check_frame(results), flags.csv)
+    if flags.plot:
+        try:
+            replace_file(flags.plot, error_plot(results, flags.plot.suffix.lower()))
+        except OSError as error:
+            parser.exit(1, f"fastrnn.test: cannot write {flags.plot}: {error.strerror}\n")
     failing = (*FAILURES, "inconclusive") if flags.strict else FAILURES
     return int(any(outcome.status in failing for _, outcomes in results for outcome in outcomes))
+
+
+def _parse_plot(text: str) -> Path:
+    if Path(text).suffix.lower() not in FORMATS:
+        raise ValueError(f"expected a file that ends in {', '.join(FORMATS)}")
+    check_writable(Path(text))
+    return Path(text)
+
+
+def _switches(flags: argparse.Namespace) -> list[str]:
+    values = {name: getattr(flags, name.replace("-", "_")) for name in _SWITCHES}
+    return [f"--{name}={value}" for name, value in values.items() if value not in (None, "default")]
 
 
 if __name__ == "__main__":

@@ -26,8 +26,16 @@ class _OperatorLog(TorchDispatchMode):
 
 
 def observed(bundle: ModelDef, case: Case) -> str:
-    """For a runner that declares nothing."""
-    return torchscript(bundle, case) if hasattr(bundle.forward, "graph_for") else ""
+    """For a runner that declares nothing. Empty if it calls no RNN library and offers no `graph_for`."""
+    # Under autograd the fused groups are in subgraphs that `graph_for` does not show, so watch what runs.
+    # Unlike torch.profiler, this one starts no tracing library, which could slow later launches.
+    with warnings.catch_warnings(action="ignore", category=FutureWarning), profiler_legacy.profile() as profile:
+        bundle.forward(*bundle.inputs)
+    names = {event.name for event in profile.function_events}
+    if not hasattr(bundle.forward, "graph_for"):
+        return next((label for name, label in _LIBRARIES.items() if name in names), "")
+    fused = any(name.startswith(("fused_", "FusionGroup")) for name in names)
+    return "TorchScript (fused)" if fused else "TorchScript (not fused)"
 
 
 def eager(bundle: ModelDef, case: Case) -> str:
@@ -39,15 +47,6 @@ def library(bundle: ModelDef, case: Case) -> str:
     with _OperatorLog() as log:
         bundle.forward(*bundle.inputs)
     return next((label for name, label in _LIBRARIES.items() if name in log.names), "ATen")
-
-
-def torchscript(bundle: ModelDef, case: Case) -> str:
-    """Under autograd the fused groups are in subgraphs that `graph_for` does not show, so watch what runs."""
-    # Unlike torch.profiler, this one starts no tracing library, which could slow later launches.
-    with warnings.catch_warnings(action="ignore", category=FutureWarning), profiler_legacy.profile() as profile:
-        bundle.forward(*bundle.inputs)
-    fused = any(event.name.startswith(("fused_", "FusionGroup")) for event in profile.function_events)
-    return "TorchScript (fused)" if fused else "TorchScript (not fused)"
 
 
 def inductor(bundle: ModelDef, case: Case) -> str:

@@ -1,26 +1,34 @@
-"""Verifies, warms up and times the runners of a contest."""
+"""Verifies, warms up and times the runners of a contest, and verifies them again."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
 
 from .._unsupported import Unsupported
 from ._checking import build, check, running
-from ._clocks import DeviceClock, Sampler, peak_mib, wall_clock
+from ._clocks import DeviceClock, Replay, Sampler, peak_mib, wall_clock
+from ._errors import Unverifiable, is_out_of_memory
 from ._gpu_state import GpuWatch
-from ._oracle import Oracle
+from ._oracle import Oracle, Oracles
 from ._outcome import Outcome
+from ._rechecking import AFTER_TIMING, check_timed_call, replays_all_work
+from ._repeating import repeat_command
 from ._roofline import record_work
 from ._rounds import Sampling, run_rounds
 from ._runner import Instance
 from ._selection import Contest
-from ._verification import WARM_CALL
+from ._verification import WARM_CALL, Scope, most_allowed
 
 Progress = Callable[[str], None]
 # Told a runner's name before each piece of that runner's work, outside the timed region, and None before shared work.
 Watch = Callable[[str | None], None]
+
+_INCOMPLETE_GRAPH = (
+    "no device clock, as its CUDA graphs lack some of its work: a replay gives other results than a call"
+)
 
 
 def clocks(device: torch.device) -> tuple[str, ...]:
@@ -41,76 +49,130 @@ def benchmark_contest(
     watch: Watch = lambda name: None,
 ) -> list[Outcome]:
     """A runner that fails gets its status and does not stop the others. A wrong one is still timed."""
-    outcomes = {runner.name: Outcome(runner, runner is contest.control) for runner in contest.runners}
-    instances: dict[str, Instance] = {}
-
-    def drop(name: str, error: Exception) -> None:
-        outcomes[name].record_failure(error)
-        instances.pop(name, None)
-
+    race = _Race(contest, sampling, Scope(gradients=not inference, inference=inference), watch)
     with running(contest):
-        oracle = Oracle(contest.family, contest.case) if verified else None
-        for name, outcome in outcomes.items():
-            progress(f"preparing {name}")
-            watch(name)
-            try:
-                instances[name] = _prepare(contest, oracle, outcome, sampling.warmup, inference)
-            except Exception as error:
-                drop(name, error)
-        del oracle
-
-        names = clocks(contest.case.device)
-        for clock in names:
+        race.prepare(verified, progress)
+        for clock in clocks(contest.case.device):
             progress(f"timing {contest.family.name} on the {clock} clock")
-            samplers: dict[str, Sampler] = {}
-            make_sampler = wall_clock if clock == "wall" else DeviceClock(contest.case.device)
-            for name in list(instances):
-                watch(name)
-                try:
-                    samplers[name] = _watched(make_sampler(instances[name], inference), partial(watch, name))
-                except Unsupported as reason:
-                    outcomes[name].clock_notes[clock] = str(reason)
-                except Exception as error:
-                    drop(name, error)
-            gpu, seconds = GpuWatch(contest.case.device), sampling.budget / len(names)
-            taken = run_rounds(samplers, contest.control.name, sampling.nloops, seconds, drop, gpu.look)
-            disturbance = gpu.note()
-            for name, samples in taken.items():
-                outcomes[name].samples[clock] = samples
-                if disturbance:
-                    outcomes[name].clock_notes[clock] = disturbance
+            race.time(clock)
+        race.verify_again()
         watch(None)
-        record_work(contest, outcomes.values())
-    return list(outcomes.values())
+        record_work(contest, race.outcomes.values())
+    return list(race.outcomes.values())
 
 
-def _watched(sample: Sampler, announce: Callable[[], None]) -> Sampler:
-    def announced() -> dict[str, float]:
-        announce()
+class _Race:
+    def __init__(self, contest: Contest, sampling: Sampling, scope: Scope, watch: Watch) -> None:
+        self._contest, self._sampling, self._scope, self._watch = contest, sampling, scope, watch
+        self.outcomes = {runner.name: Outcome(runner, runner is contest.control) for runner in contest.runners}
+        self._instances: dict[str, Instance] = {}
+        self._current: str | None = None
+        self._fresh = Oracle(contest.family, contest.case, AFTER_TIMING, self._aside)
+
+    def prepare(self, verified: bool, progress: Progress) -> None:
+        oracles = Oracles(self._contest.family, self._aside)
+        for name, outcome in self.outcomes.items():
+            progress(f"preparing {name}")
+            with self._working_on(name):
+                instance = build(outcome.runner, self._contest, **self._scope.overrides)
+                if verified:
+                    check(instance, self._contest, oracles, outcome, self._scope)
+                if outcome.first_failure and self._contest.family.sizes:
+                    regime = outcome.first_failure.regime
+                    command = repeat_command(self._contest, outcome.runner, self._scope, regime)
+                    outcome.notes.append(f"to repeat it: {command}")
+                self._warm_up(instance, outcome)
+                self._instances[name] = instance
+
+    def time(self, clock: str) -> None:
+        contest, sampling = self._contest, self._sampling
+        make_sampler = wall_clock if clock == "wall" else DeviceClock(contest.case.device)
+        samplers: dict[str, Sampler] = {}
+        for name in list(self._instances):
+            with self._working_on(name):
+                try:
+                    samplers[name] = make_sampler(self._instances[name], self._scope.inference)
+                except Unsupported as reason:
+                    self.outcomes[name].clock_notes[clock] = str(reason)
+
+        watched = {name: partial(self._sample, name, sample) for name, sample in samplers.items()}
+        gpu, seconds = GpuWatch(contest.case.device), sampling.budget / len(clocks(contest.case.device))
+        taken = run_rounds(watched, contest.control.name, sampling.nloops, seconds, self._drop, gpu.look)
+        disturbance = gpu.note()
+        for name, samples in taken.items():
+            outcome = self.outcomes[name]
+            outcome.samples[clock] = samples
+            if disturbance:
+                outcome.clock_notes[clock] = disturbance
+            if isinstance(replay := samplers[name], Replay) and self._can_be_verified_again(outcome):
+                with self._working_on(name), self._unless_it_does_not_fit(outcome):
+                    allowed = most_allowed([check for check in outcome.checks if check.regime == "default"])
+                    if not replays_all_work(self._instances[name], replay, self._fresh, self._scope, allowed):
+                        del outcome.samples[clock]
+                        outcome.clock_notes[clock] = _INCOMPLETE_GRAPH
+
+    def verify_again(self) -> None:
+        for name, instance in list(self._instances.items()):
+            outcome = self.outcomes[name]
+            if self._can_be_verified_again(outcome):
+                with self._working_on(name), self._unless_it_does_not_fit(outcome):
+                    outcome.record_checks(check_timed_call(instance, self._fresh, self._scope))
+
+    def _warm_up(self, instance: Instance, outcome: Outcome) -> None:
+        inference, warmup = self._scope.inference, self._sampling.warmup
+        if not (instance.has_backward or inference):
+            outcome.notes.append("forward only")
+
+        # Whatever `warmup` is, one call stays out of the samples: it is the one that compiles.
+        sample = wall_clock(instance, inference)
+        start = time.perf_counter()
+        sample()
+        outcome.first_call_ms = outcome.first_call_ms or 1e3 * (time.perf_counter() - start)
+        for _ in range(warmup):
+            sample()
+
+        with instance.context(), torch.set_grad_enabled(not inference):
+            outcome.backend = outcome.runner.backend(instance.bundle, instance.case)
+        if warmup + 1 < WARM_CALL and outcome.backend.startswith("TorchScript"):
+            outcome.notes.append(f"warning: with --warmup {warmup}, TorchScript's compile time may be in the samples")
+        if instance.case.device.type == "cuda":
+            outcome.peak_mib = peak_mib(instance, inference)
+
+    def _can_be_verified_again(self, outcome: Outcome) -> bool:
+        is_random = not self._scope.inference and self._contest.family.determinism(self._contest.case)
+        return outcome.status in ("ok", "inconclusive") and outcome.max_error is not None and not is_random
+
+    def _sample(self, name: str, sample: Sampler) -> dict[str, float]:
+        self._watch(name)
         return sample()
 
-    return announced
+    def _drop(self, name: str, error: Exception) -> None:
+        self.outcomes[name].record_failure(error)
+        self._instances.pop(name, None)
 
+    @contextmanager
+    def _working_on(self, name: str) -> Iterator[None]:
+        self._current = name
+        self._watch(name)
+        try:
+            yield
+        except Exception as error:
+            self._drop(name, error)
 
-def _prepare(contest: Contest, oracle: Oracle | None, outcome: Outcome, warmup: int, inference: bool) -> Instance:
-    instance = build(outcome.runner, contest, **({"training": False} if inference else {}))
-    if oracle is not None:
-        check(instance, contest, oracle, outcome, gradients=not inference, inference=inference)
-    if not (instance.has_backward or inference):
-        outcome.notes.append("forward only")
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        self._watch(None)
+        try:
+            yield
+        finally:
+            self._watch(self._current)
 
-    # Whatever `warmup` is, one call stays out of the samples: it is the one that compiles.
-    sample = wall_clock(instance, inference)
-    start = time.perf_counter()
-    sample()
-    outcome.first_call_ms = outcome.first_call_ms or 1e3 * (time.perf_counter() - start)
-    for _ in range(warmup):
-        sample()
-
-    with instance.context(), torch.set_grad_enabled(not inference):
-        outcome.backend = outcome.runner.backend(instance.bundle, contest.case)
-    if warmup + 1 < WARM_CALL and outcome.backend.startswith("TorchScript"):
-        outcome.notes.append(f"warning: with --warmup {warmup}, TorchScript's compile time may be in the samples")
-    if contest.case.device.type == "cuda":
-        outcome.peak_mib = peak_mib(instance, inference)
-    return instance
+    @contextmanager
+    def _unless_it_does_not_fit(self, outcome: Outcome) -> Iterator[None]:
+        """All the bundles are in memory by now, and that is no fault of this runner's."""
+        try:
+            yield
+        except Exception as error:
+            if not (isinstance(error, Unverifiable) or is_out_of_memory(error)):
+                raise
+            outcome.notes.append("not verified again after the timing, for lack of memory")

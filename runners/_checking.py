@@ -1,7 +1,8 @@
-"""Builds and verifies the runners of a contest."""
+"""Builds and verifies the runners of a contest: the one engine behind the commands and the Python functions."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
@@ -9,12 +10,14 @@ from .._unsupported import Unsupported
 from ..factory._family import Tensors
 from ._conduct import check_randomness
 from ._contexts import on_device, tf32_switches
-from ._oracle import Oracle
+from ._errors import Unverifiable
+from ._oracle import GRADIENT, Oracles
 from ._outcome import Outcome
 from ._runner import Instance, RNNRunner
-from ._score import distance, norms, widened
+from ._score import Check, distance, norms
 from ._selection import Contest
-from ._verification import verify
+from ._trials import Trials
+from ._verification import Scope, Verification, check_start, verify
 
 
 @contextmanager
@@ -30,11 +33,9 @@ def build(runner: RNNRunner, contest: Contest, **overrides: object) -> Instance:
     return Instance(runner, contest.case, **overrides)
 
 
-def check(
-    instance: Instance, contest: Contest, oracle: Oracle, outcome: Outcome, gradients: bool, inference: bool = False
-) -> Tensors:
-    """Records the verdict in `outcome`, and returns the runner's outputs and gradients."""
-    runner, overrides = instance.runner, {} if inference else contest.family.determinism(contest.case)
+def check(instance: Instance, contest: Contest, oracles: Oracles, outcome: Outcome, scope: Scope) -> Tensors:
+    """Records the verdict in `outcome`, and returns the runner's outputs and gradients at the requested size."""
+    runner, overrides = instance.runner, {} if scope.inference else contest.family.determinism(contest.case)
     if runner.unverifiable:
         outcome.notes.append(runner.unverifiable)
         return {}
@@ -42,31 +43,46 @@ def check(
     if overrides:
         instance = build(runner, contest, **overrides)
         outcome.notes.append("verified with " + ", ".join(f"{key}={value}" for key, value in overrides.items()))
-    if gradients and not instance.has_backward:
-        gradients = False
+    if scope.gradients and not instance.has_backward:
+        scope = replace(scope, gradients=False)
         outcome.notes.append("gradients are not checked, as it has no backward")
-    verification = verify(instance, oracle, gradients, inference)
-    outcome.record_checks(verification.checks + randomness)
+
+    with torch.set_grad_enabled(not scope.inference):
+        verification = _at_requested_size(instance, oracles, scope)
+        checks = verification.checks + randomness
+        if all(check.verdict != "fail" for check in checks):
+            checks += Trials(instance, oracles, scope).checks()
+    outcome.record_checks(checks)
     outcome.first_call_ms = None if overrides else verification.first_call_ms
     return verification.results
 
 
-def check_contest(contest: Contest, gradients: bool, graphs: bool = False) -> Iterator[Outcome]:
+def _at_requested_size(instance: Instance, oracles: Oracles, scope: Scope) -> Verification:
+    oracle = oracles.get(instance.case)
+    try:
+        if scope.regimes and "default" not in scope.regimes:
+            return Verification(check_start(instance, oracle.tensors))
+        return verify(instance, oracle, scope)
+    except Unverifiable as reason:
+        return Verification([Check("outputs", "inconclusive", note=f"cannot be judged: {reason}")])
+
+
+def check_contest(contest: Contest, scope: Scope, graphs: bool = False) -> Iterator[Outcome]:
     """Yields each runner's outcome as soon as it is known. One that fails does not stop the others."""
-    oracle = Oracle(contest.family, contest.case)
+    oracles = Oracles(contest.family)
     control_results: Tensors = {}
 
     def examine(runner: RNNRunner, outcome: Outcome) -> None:
-        instance = build(runner, contest)
-        results = check(instance, contest, oracle, outcome, gradients)
+        instance = build(runner, contest, **scope.overrides)
+        results = check(instance, contest, oracles, outcome, scope)
         if outcome.is_control:
             control_results.update(results)
         else:
             # Gradients differ by design when one of the two lacks an output.
             same_loss = runner.layout.omits == contest.control.layout.omits
-            comparable = {name: x for name, x in results.items() if same_loss or name in contest.family.outputs}
+            comparable = {name: x for name, x in results.items() if same_loss or not name.startswith(GRADIENT)}
             outcome.from_control = _differences(comparable, control_results)
-        with instance.context():
+        with instance.context(), torch.set_grad_enabled(not scope.inference):
             outcome.backend = runner.backend(instance.bundle, contest.case)
         if graphs and outcome.backend.startswith("TorchScript"):
             outcome.graph = str(torch.jit.last_executed_optimized_graph())
@@ -84,7 +100,7 @@ def check_contest(contest: Contest, gradients: bool, graphs: bool = False) -> It
 def _differences(results: Tensors, control: Tensors) -> dict[str, float]:
     differences = {}
     for name, ours in results.items():
-        if name in control and (control[name].shape, control[name].device) == (ours.shape, ours.device):
-            theirs = widened(control[name])
+        theirs = control.get(name)
+        if theirs is not None and (theirs.shape, theirs.device, theirs.dtype) == (ours.shape, ours.device, ours.dtype):
             differences[name] = distance(ours, theirs).rms / (norms(theirs).rms or 1)
     return differences

@@ -14,13 +14,14 @@ from ._checking import build, check, running
 from ._clocks import wall_clock
 from ._contexts import on_device
 from ._frames import Results
-from ._oracle import Oracle
+from ._oracle import Oracles
 from ._outcome import Outcome
 from ._registry import nn_runners
 from ._rounds import Samples
 from ._runner import Instance, RNNRunner
 from ._selection import Contest
 from ._verdicts import check_table
+from ._verification import Scope
 
 
 class BenchResult(NamedTuple):
@@ -93,11 +94,11 @@ def test_rnns(
         replace(experiment or model, name="experiment", creator=experim_creator),
     ]
     contest = Contest(runners, case)
-    oracle = Oracle(contest.family, case)
+    oracles = Oracles(contest.family)
     with running(contest):
         for runner in runners:
             outcome = Outcome(runner)
-            check(build(runner, contest), contest, oracle, outcome, check_grad)
+            check(build(runner, contest), contest, oracles, outcome, Scope(check_grad))
             if outcome.status == "wrong":
                 raise AssertionError(f"{runner.name} is no {contest.family.name}:\n{check_table(outcome)}")
             if outcome.status == "unverified":

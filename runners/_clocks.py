@@ -5,12 +5,14 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from .._unsupported import Unsupported
+from ..factory._bundle import tensors_in
 from ._errors import gist, is_out_of_memory
 from ._runner import Instance
 
@@ -32,7 +34,7 @@ def _step(instance: Instance, inference: bool, run: Callable[[Callable[[], Any]]
         out = run(instance.forward)
         if instance.has_backward and not inference:
             arguments = instance.backward_arguments(out)
-            run(lambda: instance.backward(arguments))
+            run(partial(instance.backward, arguments))
     instance.clear_gradients()
 
 
@@ -71,6 +73,39 @@ def peak_mib(instance: Instance, inference: bool) -> dict[str, float]:
     return _by_phase(peaks, inference) | ({"train": max(peaks)} if len(peaks) == 2 else {})
 
 
+class Replay:
+    """A runner's graphs, and the buffers that they read and write. Calling it takes a sample."""
+
+    def __init__(self, instance: Instance, inference: bool, flush: torch.Tensor) -> None:
+        self._instance, self._inference, self._flush = instance, inference, flush
+        self._graphs: list[tuple[torch.cuda.CUDAGraph, torch.cuda.Event, torch.cuda.Event]] = []
+        self.outputs: list[torch.Tensor] = []
+        self.gradients: list[torch.Tensor | None] = []
+        # Backward's. They live outside the graphs' pool, and must outlast the replays.
+        self.arguments: Any = ()
+
+    def add(self, graph: torch.cuda.CUDAGraph, result: Any, part: Any) -> None:
+        """Forward's, then backward's. What is kept is detached: a live autograd graph is tied to its stream."""
+        if self._graphs:
+            self.arguments = tree_map_only(torch.Tensor, torch.detach, part.args[0])
+            self.gradients = [leaf.grad for leaf in self._instance.leaves]
+        else:
+            self.outputs = [y.detach() for y in tensors_in(result)]
+        self._graphs.append((graph, torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)))
+
+    def pool(self) -> Any:
+        return self._graphs[0][0].pool() if self._graphs else None
+
+    def __call__(self) -> dict[str, float]:
+        for graph, start, end in self._graphs:
+            self._flush.max()  # A read leaves L2 clean; a write would bill its write-back to the runner.
+            start.record()
+            graph.replay()
+            end.record()
+        self._instance.synchronize()
+        return _by_phase([start.elapsed_time(end) for _, start, end in self._graphs], self._inference)
+
+
 class DeviceClock:
     """CUDA graph replays from a cold L2, which judge the kernels alone."""
 
@@ -84,25 +119,12 @@ class DeviceClock:
 
     def __call__(self, instance: Instance, inference: bool) -> Sampler:
         """Raises Unsupported where the runner cannot be captured."""
-        graphs, kept = self._capture(instance, inference)
-        events = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in graphs]
+        replay = Replay(instance, inference, self._flush)
+        self._capture(replay, instance, inference)
+        replay()  # The first replay uploads the graph.
+        return replay
 
-        def sample(_alive: object = kept) -> dict[str, float]:
-            for graph, (start, end) in zip(graphs, events, strict=True):
-                self._flush.max()  # A read leaves L2 clean; a write would bill its write-back to the runner.
-                start.record()
-                graph.replay()
-                end.record()
-            instance.synchronize()
-            return _by_phase([start.elapsed_time(end) for start, end in events], inference)
-
-        sample()  # The first replay uploads the graph.
-        return sample
-
-    def _capture(self, instance: Instance, inference: bool) -> tuple[list[torch.cuda.CUDAGraph], object]:
-        graphs: list[torch.cuda.CUDAGraph] = []
-        # The parts hold the cotangents, which live outside the graphs' pool and must outlast the replays.
-        kept = []
+    def _capture(self, replay: Replay, instance: Instance, inference: bool) -> None:
         # cuBLAS keeps a workspace for each stream, which a discarded graph may take with it.
         stream = torch.cuda.Stream()
 
@@ -112,10 +134,9 @@ class DeviceClock:
 
         def captured(part: Callable[[], Any]) -> Any:
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool=graphs[0].pool() if graphs else None, stream=stream):
+            with torch.cuda.graph(graph, pool=replay.pool(), stream=stream):
                 result = part()
-            graphs.append(graph)
-            kept.append(part)
+            replay.add(graph, result, part)
             return result
 
         gc.collect()  # An older autograd graph would tie the gradients to the stream that it ran on.
@@ -131,7 +152,6 @@ class DeviceClock:
                 reason = "its graphs do not fit in memory" if is_out_of_memory(error) else reason
                 raise Unsupported(f"no device clock, as a CUDA graph cannot capture it: {reason}") from error
         instance.synchronize()
-        return graphs, kept
 
 
 @contextmanager

@@ -1,25 +1,52 @@
-"""Checks of how a runner behaves that need no oracle. Each returns its failures."""
+"""Checks of how a runner behaves that need no float64. Each returns its failures."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
-from ..factory._bundle import tensors_in
+from ..factory._bundle import named_tensors, tensors_in
+from ..factory._family import Tensors
+from ._placing import overwrite
 from ._runner import Instance
-from ._score import Check, distance, norms, widened
+from ._score import Check, distance, norms
 
 
-def check_not_cached(instance: Instance) -> list[Check]:
-    """Timing repeats one call, so a runner that remembered its result would look fast."""
-    before = _flat_outputs(instance)
-    originals = [leaf.detach().clone() for leaf in instance.leaves]
-    _assign(instance, [original / 2 for original in originals])
+def check_holds(instance: Instance, expected: Tensors, complaint: str) -> list[Check]:
+    """`complaint` is for a tensor whose values differ."""
     try:
-        after = _flat_outputs(instance)
+        with torch.no_grad():
+            tensors = instance.runner.layout.tensors(instance.tensors, instance.case)
+    except (RuntimeError, IndexError):  # The layout does not fit them.
+        tensors = instance.tensors
+    if len(tensors) != len(expected):
+        return [Check("inputs and params", "fail", note=f"hold {len(tensors)} tensors; expected {', '.join(expected)}")]
+    checks = []
+    for (name, wanted), found in zip(expected.items(), tensors, strict=True):
+        ours, theirs = (f"{list(x.shape)} {x.dtype} on {x.device}" for x in (found, wanted))
+        if ours != theirs:
+            checks.append(Check(name, "fail", note=f"is {ours}; expected {theirs}"))
+        elif not _are_equal(found, wanted):
+            checks.append(Check(name, "fail", note=complaint))
+    return checks
+
+
+def check_not_cached(instance: Instance, before: Sequence[Tensor]) -> list[Check]:
+    """Timing repeats one call, so a runner that remembered its result would look fast.
+
+    The caller makes sure that the outputs, `before`, should change.
+    """
+    originals = [leaf.detach().clone() for leaf in instance.leaves]
+    overwrite(instance, [original / 2 for original in originals])
+    try:
+        with instance.context():
+            after = instance.runner.layout.outputs(instance.forward())
+        unchanged = len(before) == len(after) and all(map(torch.equal, before, after))
     finally:
-        _assign(instance, originals)
-    if before.any() and torch.equal(before, after):
-        return [Check("outputs", "fail", note="stay the same when the inputs change, as if cached")]
-    return []
+        overwrite(instance, originals)
+    return [Check("outputs", "fail", note="stay the same when the inputs change, as if cached")] if unchanged else []
 
 
 def check_randomness(instance: Instance) -> list[Check]:
@@ -36,31 +63,75 @@ def check_randomness(instance: Instance) -> list[Check]:
 
 def check_own_backward(instance: Instance, allowed: float) -> list[Check]:
     """The bundle's `backward` is what gets timed, so it must leave the gradients that autograd finds."""
+    arrived: dict[int, Tensor] = {}
+
+    def tapped(y: Tensor) -> Tensor:
+        if y.requires_grad:
+            y = y.view_as(y)  # The hook then sees only what comes from outside, not from another output.
+            key = id(y)
+            y.register_hook(lambda grad: arrived.update({key: grad.clone()}))
+        return y
+
     instance.clear_gradients()
     with instance.context():
-        arguments = instance.backward_arguments(instance.forward())
+        out = instance.forward()
+        arguments = instance.backward_arguments(out)
+        if not is_pair(arguments):
+            out = tree_map_only(Tensor, tapped, out)
+            arguments = instance.backward_arguments(out)
+        given = [x.clone() for x in tensors_in(arguments[1])] if is_pair(arguments) else None
         instance.backward(arguments)
         left = [leaf.grad for leaf in instance.leaves]
         instance.clear_gradients()
-        if missing := sum(grad is None for grad in left):
-            return [Check("backward", "fail", note=f"leaves {missing} of {len(left)} tensors without a gradient")]
-        if len(arguments) != 2 or not all(isinstance(argument, Tensor) for argument in arguments):
-            return []
-        output, _ = instance.backward_arguments(instance.forward())
-        expected = torch.autograd.grad(output, instance.leaves, arguments[1])
-    for ours, theirs in zip(tensors_in(left), map(widened, expected), strict=True):
-        # Each side may be as far as `allowed` from the truth.
-        if distance(ours, theirs).rms > 2 * allowed * norms(theirs).rms:
-            return [Check("backward", "fail", note="leaves other gradients than autograd finds for its output")]
+        if all(grad is None for grad in left):
+            return [Check("backward", "fail", note="leaves no gradients")]
+        if given is None:
+            places = [place for place, y in enumerate(_outputs(out)) if id(y) in arrived]
+            given = [arrived[id(_outputs(out)[place])] for place in places]
+            again = _outputs(instance.forward())
+            outputs = [again[place] for place in places]
+        else:
+            outputs = tensors_in(instance.backward_arguments(instance.forward())[0])
+        if not given:
+            return [
+                Check("backward", "inconclusive", note="takes no (output, gradient), and sends none through autograd")
+            ]
+        if not any(x.any() for x in given) and any(x.numel() for x in given):
+            return [Check("backward", "fail", note="starts from gradients that are all zero, which run faster")]
+        expected = torch.autograd.grad(outputs, instance.leaves, given, allow_unused=True)
+    if missing := sum(ours is None and theirs is not None for ours, theirs in zip(left, expected, strict=True)):
+        return [Check("backward", "fail", note=f"leaves {missing} of {len(left)} tensors without a gradient")]
+    if not agree(left, expected, allowed):
+        return [Check("backward", "fail", note="leaves other gradients than autograd finds for its output")]
     return []
+
+
+def agree(ours: Sequence[Tensor | None], theirs: Sequence[Tensor | None], allowed: float) -> bool:
+    """Each side may be as far as `allowed`, a relative RMS error, from the truth."""
+    pairs = ((a, b) for a, b in zip(ours, theirs, strict=True) if a is not None and b is not None)
+    return all(
+        _are_equal(a, b)
+        or ((a.is_floating_point() or a.is_complex()) and distance(a, b).rms <= 2 * allowed * norms(b).rms)
+        for a, b in pairs
+    )
+
+
+def is_pair(arguments: Any) -> bool:
+    """Outputs, and a gradient for each."""
+    if len(arguments) != 2:
+        return False
+    outputs, gradients = map(tensors_in, arguments)
+    return bool(outputs) and [y.shape for y in outputs] == [g.shape for g in gradients]
+
+
+def _are_equal(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+def _outputs(out: object) -> list[Tensor]:
+    return list(named_tensors(out, "").values())
 
 
 def _flat_outputs(instance: Instance) -> Tensor:
     with instance.context():
         return torch.cat([y.detach().flatten() for y in tensors_in(instance.forward())])
-
-
-@torch.no_grad()
-def _assign(instance: Instance, values: list[Tensor]) -> None:
-    for leaf, value in zip(instance.leaves, values, strict=True):
-        leaf.copy_(value)

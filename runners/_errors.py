@@ -1,14 +1,81 @@
-"""Reading what a runner raised."""
+"""Reading what a runner raised, and finding the user's own line in it."""
+
+import inspect
+import site
+import sysconfig
+import traceback
+from pathlib import Path
 
 import torch
 
+from .._unsupported import Unsupported
 
-def is_out_of_memory(error: Exception) -> bool:
+_LIBRARIES = tuple(
+    Path(folder).resolve()
+    for folder in (
+        sysconfig.get_path("stdlib"),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+        # In a checkout, these three lie beside the user's own files.
+        *(Path(__file__).resolve().parent.parent / name for name in ("fastrnn", "factory", "runners")),
+    )
+)
+
+
+class UserError(ValueError):
+    """Its message is complete, and names the user's line."""
+
+
+class ReferenceFailed(UserError):
+    """The fault is not the runner's."""
+
+
+class Unverifiable(Unsupported):
+    """There is no oracle to judge by."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
     # TorchScript and the CPU allocator raise plain RuntimeErrors.
     signs = ("CUDA out of memory", "can't allocate memory", "not enough memory")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
 
 
-def gist(error: Exception) -> str:
+def gist(error: BaseException) -> str:
     lines = str(error).strip().splitlines() or [""]
     return lines[-1] if "TorchScript interpreter" in lines[0] else lines[0]
+
+
+def describe(error: BaseException, source: Path | None = None) -> str:
+    """One line: the error, and the innermost line of the user's on the way to it. `source` is known to be theirs."""
+    if isinstance(error, UserError):
+        return str(error)
+    kind = type(error).__name__
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{kind}: {error.msg} (at {_shown(error.filename)}:{error.lineno}: {(error.text or '').strip()})"
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if Path(frame.filename) == source or _is_users(frame.filename)]
+    place = f" (at {_shown(theirs[-1].filename)}:{theirs[-1].lineno}: {theirs[-1].line})" if theirs else ""
+    return f"{kind}: {gist(error)}".removesuffix(": ") + place
+
+
+def defined_at(target: object) -> str:
+    """For a message: where a function or a module's forward is written, if it is the user's."""
+    target = getattr(target, "func", getattr(target, "__func__", target))
+    function = target if inspect.isfunction(target) else getattr(type(target), "forward", type(target).__call__)
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return f" (at {_shown(code.co_filename)}:{code.co_firstlineno})" if code and _is_users(code.co_filename) else ""
+
+
+def called_from() -> str:
+    """For a message: the innermost line of the user's that is running."""
+    theirs = [frame for frame in traceback.extract_stack() if _is_users(frame.filename)]
+    return f" (called at {_shown(theirs[-1].filename)}:{theirs[-1].lineno})" if theirs else ""
+
+
+def _is_users(filename: str) -> bool:
+    return not filename.startswith("<") and not any(map(Path(filename).resolve().is_relative_to, _LIBRARIES))
+
+
+def _shown(filename: str) -> Path:
+    path = Path(filename)
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

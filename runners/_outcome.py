@@ -4,13 +4,12 @@ import traceback
 from dataclasses import dataclass, field
 
 from .._unsupported import Unsupported
-from ._errors import gist, is_out_of_memory
+from ._errors import describe, is_out_of_memory
 from ._rounds import Samples
 from ._runner import RNNRunner
 from ._score import Check
 
-FAILURES = ("wrong", "error", "oom")
-_STATUS_OF = {"pass": "ok", "inconclusive": "inconclusive", "fail": "wrong"}
+FAILURES = ("wrong", "error", "oom", "timeout")
 
 
 @dataclass
@@ -32,16 +31,30 @@ class Outcome:
     graph: str = ""
     traceback: str = ""
 
+    @property
+    def first_failure(self) -> Check | None:
+        return next((check for check in self.checks if check.verdict == "fail"), None)
+
     def record_checks(self, checks: list[Check]) -> None:
-        verdicts = {check.verdict for check in checks}
-        verdict = next(verdict for verdict in ("fail", "inconclusive", "pass") if verdict in verdicts)
-        self.checks, self.status = checks, _STATUS_OF[verdict]
-        errors = [check.error for check in checks if check.error is not None]
-        self.max_error = max(errors) if len(errors) == len(checks) else None
-        if verdict != "pass":
-            first, *others = [check for check in checks if check.verdict == verdict]
-            also = f" (and {len(others)} more)" if others else ""
-            self.notes.append(f"{first.tensor} {first.note}{also}")
+        """Adds to those that it has. Any regime can fail a runner, but only the first one that ran can pass it."""
+        self.checks += checks
+        ran = [check for check in self.checks if check.verdict != "skipped"]
+        deciding = [check for check in ran if check.regime == ran[0].regime]
+        failed = [check for check in ran if check.verdict == "fail"]
+        doubtful = [check for check in deciding if check.verdict == "inconclusive"]
+        self.status = "wrong" if failed else "inconclusive" if doubtful else "ok" if ran else "skipped"
+        errors = [check.error for check in deciding if check.error is not None]
+        self.max_error = max(errors) if errors and len(errors) == len(deciding) else None
+
+        if named := [check for check in failed or doubtful if check in checks]:
+            first, *others = named
+            where = "" if first.regime == "default" else f", in regime {first.regime}"
+            self.notes.append(f"{first.tensor} {first.note}{where}" + (f" (and {len(others)} more)" if others else ""))
+        skipped: dict[str, list[str]] = {}
+        for check in checks:
+            if check.verdict == "skipped":
+                skipped.setdefault(check.note, []).append(check.regime)
+        self.notes += [f"not tried in regime {', '.join(regimes)}: {reason}" for reason, regimes in skipped.items()]
 
     def record_failure(self, error: Exception) -> None:
         self.samples.clear()
@@ -50,7 +63,7 @@ class Outcome:
         elif is_out_of_memory(error):
             status, note = "skipped" if self.is_control else "oom", "does not fit in memory"
         else:
-            status, note = "error", f"{type(error).__name__}: {gist(error)}"
+            status, note = "error", describe(error, self.runner.source)
             self.traceback = "".join(traceback.format_exception(error))
         # Nothing that happens later excuses a wrong result.
         self.status = "wrong" if self.status == "wrong" else status

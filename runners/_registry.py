@@ -1,6 +1,5 @@
 """Every built-in runner, one line each."""
 
-import difflib
 from collections.abc import Iterable
 from functools import partial
 
@@ -9,6 +8,7 @@ from ..factory._family import Family
 from ..factory._rnn_reference import Forms
 from . import _backends as ran
 from ._contexts import DisableCuDNN
+from ._hints import unknown_name
 from ._runner import RNNRunner
 
 
@@ -27,14 +27,16 @@ def _on_our_kernels(family: Family, forms: Forms) -> partial[RNNRunner]:
     )
 
 
-_lstm = partial(RNNRunner, family=lstm.FAMILY)
+# A family's own yardsticks cover any honest algorithm. Each runner here declares just those of its own.
+_lstm = partial(RNNRunner, family=lstm.FAMILY, yardsticks=(lstm.FORMS.stepwise,))
 _cudnn, _fused = _on_cudnn(lstm.FAMILY, lstm.FORMS), _on_our_kernels(lstm.FAMILY, lstm.FORMS)
 _gru_cudnn, _gru_fused = _on_cudnn(gru.FAMILY, gru.FORMS), _on_our_kernels(gru.FAMILY, gru.FORMS)
 _layernorm = partial(RNNRunner, family=lstm_layernorm.FAMILY, layout=lstm.PER_LAYER_STATES)
-_vl = partial(RNNRunner, family=vl_lstm.FAMILY, layout=vl_lstm.LISTED_OUTPUT)
-_hgru = partial(RNNRunner, family=hgru.FAMILY)
-_scan = partial(RNNRunner, family=scan.FAMILY, uses_tf32=False)
-_gla = partial(RNNRunner, family=gla.FAMILY, uses_tf32=False)
+_vl = partial(RNNRunner, family=vl_lstm.FAMILY, layout=vl_lstm.LISTED_OUTPUT, yardsticks=(vl_lstm.one_at_a_time,))
+_hgru = partial(RNNRunner, family=hgru.FAMILY, yardsticks=())
+_scan = partial(RNNRunner, family=scan.FAMILY, yardsticks=(), uses_tf32=False)
+_gla = partial(RNNRunner, family=gla.FAMILY, yardsticks=(), uses_tf32=False)
+_fla = partial(RNNRunner, family=gla.FAMILY, backend=ran.flash_linear_attention)
 _polynorm = partial(RNNRunner, family=polynorm.FAMILY, uses_tf32=False)
 _relshift = partial(RNNRunner, family=relshift.FAMILY, uses_tf32=False)
 
@@ -65,7 +67,7 @@ _RUNNERS = [
     _vl("vl_jit", partial(vl_lstm.varlen_lstm_creator, script=True)),
     _fused("vl_fused", vl_lstm.varlen_fused_lstm_creator, family=vl_lstm.FAMILY, layout=vl_lstm.PADDED_OUTPUT),
     _gru_cudnn("gru_cudnn", gru.pytorch_gru_creator),
-    RNNRunner("gru_jit", gru.gru_creator, family=gru.FAMILY),
+    RNNRunner("gru_jit", gru.gru_creator, family=gru.FAMILY, yardsticks=(gru.FORMS.stepwise,)),
     _gru_fused("gru_fused", gru.fused_gru_creator),
     _hgru("hgru_naive", hgru.hgru_naive_creator, backend=ran.eager),
     _hgru("hgru_jit", hgru.hgru_jit_creator),
@@ -79,8 +81,8 @@ _RUNNERS = [
     _gla("gla_recurrent", gla.gla_recurrent_creator, backend=partial(ran.gla, mode="recurrent")),
     _gla("gla_chunk", gla.gla_chunk_creator, backend=partial(ran.gla, mode="chunk"), uses_tf32=True),
     _gla("gla", gla.gla_creator, backend=ran.gla, uses_tf32=True),
-    _gla("gla_fla", gla.gla_fla_creator, backend=ran.flash_linear_attention, uses_tf32=True),
-    _gla("gla_fla_recurrent", gla.gla_fla_recurrent_creator, backend=ran.flash_linear_attention),
+    _fla("gla_fla", gla.gla_fla_creator),
+    _fla("gla_fla_recurrent", gla.gla_fla_recurrent_creator, uses_tf32=False),
     _polynorm("polynorm_torch", polynorm.polynorm_torch_creator, backend=ran.eager),
     _polynorm("polynorm_compile", polynorm.polynorm_compile_creator, backend=ran.inductor),
     _polynorm("polynorm", polynorm.polynorm_creator, backend=ran.layer),
@@ -89,13 +91,23 @@ _RUNNERS = [
     _relshift("relshift", relshift.relshift_creator, backend=ran.relative_shift),
 ]
 
-nn_runners: dict[str, RNNRunner] = {runner.name: runner for runner in _RUNNERS}
+BUILT_IN = {runner.name: runner for runner in _RUNNERS}
+nn_runners: dict[str, RNNRunner] = dict(BUILT_IN)
+
+
+def register(*runners: RNNRunner) -> None:
+    """Makes runners, and with them their families, known by name."""
+    for runner in runners:
+        if not isinstance(runner, RNNRunner):
+            raise TypeError(f"register takes RNNRunners, got {type(runner).__name__}")
+        if runner.name in BUILT_IN:
+            raise ValueError(f"{runner.name!r} is the name of a built-in runner")
+    nn_runners.update({runner.name: runner for runner in runners})
 
 
 class UnknownName(KeyError):
     def __init__(self, kind: str, name: str, known: Iterable[str]) -> None:
-        nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0)
-        super().__init__(f"unknown {kind} {name!r}" + (f"; the nearest is {nearest[0]!r}" if nearest else ""))
+        super().__init__(unknown_name(kind, name, known))
 
     def __str__(self) -> str:
         return str(self.args[0])

@@ -1,11 +1,11 @@
 """A runner, and a runner built for one case."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -13,10 +13,11 @@ from torch import Tensor
 from .._unsupported import Unsupported
 from ..factory import lstm
 from ..factory._bundle import Creator, ModelDef, tensors_in
-from ..factory._case import Case
+from ..factory._case import DTYPES, Case
 from ..factory._family import Family, Layout, Reference
 from . import _backends
 from ._contexts import DummyContext, tf32_switches
+from ._errors import UserError, defined_at
 
 
 @dataclass(frozen=True)
@@ -32,14 +33,24 @@ class RNNRunner:
     layout: Layout = field(default_factory=Layout)
     # Honest forms of this runner's algorithm that lose more than the reference does. None takes the family's.
     yardsticks: tuple[Reference, ...] | None = None
-    # Further ones, from what `backend` says. It is then asked before the first call, and must not run the bundle.
+    # Further ones, from what `backend` says after the first call.
     yardsticks_for: Callable[[str], tuple[Reference, ...]] | None = None
     # False holds a runner to fp32 accuracy even in a tf32 case.
     uses_tf32: bool = True
+    # "tf32", "fp16" or "bf16", where it computes with fewer digits than its tensors have.
+    precision: str | None = None
+    # Whether its tf32 products may truncate their operands, as Triton's do.
+    truncates: bool = False
     # Why it cannot be verified, if so.
     unverifiable: str | None = None
     # The user's file that it was loaded from.
     source: Path | None = None
+    # What --rnns takes for it, where that is not its name.
+    spec: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.precision not in (None, *DTYPES):
+            raise ValueError(f"precision is {self.precision!r}; expected one of {', '.join(DTYPES)}")
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.name, self.creator, self.context))
@@ -55,11 +66,14 @@ class Instance:
     """A runner's bundle, with every floating tensor requiring a gradient so that none can skip dx."""
 
     def __init__(self, runner: RNNRunner, case: Case, **overrides: Any) -> None:
-        self.runner, self.case = runner, case
+        self.runner, self.case, self.overrides = runner, case, overrides
+        case.reseed()  # A creator that does not seed still draws what the others do.
         with self.context():
-            self.bundle = _create(runner, case.keywords() | overrides)
+            self.bundle = _well_formed(_create(runner, case.keywords() | overrides), runner.creator)
         self.tensors = list({id(x): x for x in tensors_in([self.bundle.inputs, list(self.bundle.params)])}.values())
         self.leaves = [x.requires_grad_() for x in self.tensors if is_floating(x)]
+        if case.dtype.itemsize == 2 and self.leaves and all(x.dtype == torch.float32 for x in self.leaves):
+            raise Unsupported("its creator ignores dtype, so it runs only in fp32")
 
     @contextmanager
     def context(self) -> Iterator[None]:
@@ -74,7 +88,7 @@ class Instance:
 
     def yardsticks(self) -> tuple[Reference, ...]:
         runner = self.runner
-        declared = runner.family.yardsticks if runner.yardsticks is None else runner.yardsticks
+        declared = tuple(runner.family.yardsticks if runner.yardsticks is None else runner.yardsticks)
         if runner.yardsticks_for is None:
             return declared
         with self.context():
@@ -102,6 +116,31 @@ class Instance:
 
 def is_floating(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _well_formed(bundle: Any, creator: Creator) -> ModelDef:
+    """Any tuple of the five will do, such as fastrnns' own ModelDef."""
+
+    def refuse(what: str) -> NoReturn:
+        raise UserError(f"the creator{defined_at(creator)} returned {what}")
+
+    if not isinstance(bundle, tuple) or len(bundle) != len(ModelDef._fields):
+        found = f"a tuple of {len(bundle)}" if isinstance(bundle, tuple) else type(bundle).__name__
+        refuse(f"{'None' if bundle is None else found}, not a ModelDef({', '.join(ModelDef._fields)})")
+    inputs, params, *functions = bundle
+    if not isinstance(inputs, list | tuple):
+        refuse(f"inputs that are a {type(inputs).__name__}, not a list of forward's arguments")
+    if isinstance(params, Tensor) or not isinstance(params, Iterable):
+        refuse(f"params that are a {type(params).__name__}, not a list of tensors")
+    params = list(params)
+    if others := [type(x).__name__ for x in params if not isinstance(x, Tensor | list | tuple)]:
+        refuse(f"params that hold a {others[0]}, not only tensors")
+    for name, function in zip(ModelDef._fields[2:], functions, strict=True):
+        if not callable(function) and (function is not None or name == "forward"):
+            refuse(f"a {name} that is a {type(function).__name__}, not a function")
+    if not all(x.is_leaf for x in tensors_in([inputs, params])):
+        refuse("inputs or params that autograd computed from other tensors, and so get no .grad; detach them")
+    return ModelDef(inputs, params, *functions)
 
 
 def _create(runner: RNNRunner, keywords: dict[str, Any]) -> ModelDef:

@@ -13,9 +13,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ._arithmetic import widened
+
 LIMIT = 4
 # An allowance above this share of the signal would let real faults through.
 _MEANINGFUL = 0.1
+# The oracle is float64 itself, so it cannot show what honest float64 code loses.
+_LEAST_ROUNDOFF = 2**-40
+ROUNDOFF = {"fp32": 2**-24, "tf32": 2**-11, "fp16": 2**-11, "bf16": 2**-8}
 
 
 class Norms(NamedTuple):
@@ -23,71 +28,111 @@ class Norms(NamedTuple):
     max: float
 
 
+class Place(NamedTuple):
+    """Where a tensor is wrong."""
+
+    worst: tuple[int, ...]
+    spans: tuple[tuple[int, int], ...]  # the first and the last wrong index on each axis
+    shape: tuple[int, ...]
+    time_axis: int | None
+
+
 @dataclass(frozen=True)
 class Check:
     """One tensor's verdict. `error` and `allowed` are relative to the oracle, in whichever norm scored worse."""
 
     tensor: str
-    verdict: str  # pass, fail or inconclusive
+    verdict: str  # pass, fail, inconclusive, or skipped for a regime that did not run
     error: float | None = None
     allowed: float | None = None
     note: str = ""
+    regime: str = "default"
+    limits: Norms | None = None  # what is allowed, in the tensor's own units
+    place: Place | None = None
+    by_step: tuple[float, ...] = ()  # the largest error at each time step, over the largest allowed
+
+    @property
+    def excess(self) -> float:
+        if self.error is None or not self.allowed:
+            return 0 if self.error == 0 else math.inf
+        return self.error / self.allowed
 
     @property
     def severity(self) -> tuple[int, float]:
-        score = math.inf if self.error is None or not self.allowed else self.error / self.allowed
-        return ("pass", "inconclusive", "fail").index(self.verdict), score
+        return ("skipped", "pass", "inconclusive", "fail").index(self.verdict), self.excess
 
 
-def widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float64))
+@dataclass(frozen=True)
+class Exact:
+    """One of the oracle's tensors."""
+
+    value: Tensor
+    dtype: torch.dtype  # that a runner's must have
+    signal: Norms
+    is_finite: bool
+
+    @classmethod
+    def of(cls, value: Tensor, dtype: torch.dtype) -> "Exact":
+        signal = norms(value)
+        is_finite = signal.max < math.inf
+        return cls(value, dtype, signal if is_finite else norms(value.nan_to_num(0, 0, 0)), is_finite)
+
+    def error_of(self, x: Tensor) -> Tensor:
+        if not (x.is_floating_point() or x.is_complex()):
+            return (x != self.value).double()
+        error = x - self.value
+        return error if self.is_finite else error.masked_fill_(~self.value.isfinite(), 0)
 
 
 def norms(x: Tensor) -> Norms:
     """Infinite if anything in x is not finite."""
-    size = x.abs()
-    largest = size.max().item()
-    return (
-        Norms(size.norm().item() / math.sqrt(x.numel()), largest) if largest < math.inf else Norms(math.inf, math.inf)
-    )
+    if x.numel() == 0:
+        return Norms(0, 0)
+    size = (widened(x) if x.is_floating_point() or x.is_complex() else x.double()).abs()
+    length, largest = torch.stack([size.norm(), size.max()]).tolist()
+    return Norms(length / math.sqrt(x.numel()), largest) if largest < math.inf else Norms(math.inf, math.inf)
 
 
-def distance(x: Tensor, oracle: Tensor) -> Norms:
-    return norms((widened(x) - oracle).masked_fill_(~oracle.isfinite(), 0))
+def distance(x: Tensor, other: Tensor) -> Norms:
+    return norms(x - widened(other) if x.is_floating_point() or x.is_complex() else x != other)
 
 
-def judge(
-    name: str, candidate: Tensor, oracle: Tensor, dtype: torch.dtype, yardsticks: Sequence[Norms], tf32: bool
-) -> Check:
-    """`dtype` is what the candidate must have; `yardsticks` are honest implementations' distances from the oracle."""
+def malformed(candidate: Tensor, exact: Exact) -> str | None:
     for what, found, expected in (
-        ("shape", list(candidate.shape), list(oracle.shape)),
-        ("dtype", candidate.dtype, dtype),
-        ("device", candidate.device, oracle.device),
+        ("shape", list(candidate.shape), list(exact.value.shape)),
+        ("dtype", candidate.dtype, exact.dtype),
+        ("device", candidate.device, exact.value.device),
     ):
         if found != expected:
-            return Check(name, "fail", note=f"has {what} {found}; expected {expected}")
-    errors = distance(candidate, oracle)
-    if errors.max == math.inf:
-        return Check(name, "fail", note="has NaN or infinity where the oracle is finite")
+            return f"has {what} {found}; expected {expected}"
+    return None
 
-    limits = torch.finfo(dtype)
-    u = 2**-11 if tf32 else limits.eps / 2
-    signals = norms(oracle.nan_to_num(0, 0, 0))
+
+def judge(name: str, candidate: Tensor, exact: Exact, yardsticks: Sequence[Norms], roundoff: float) -> Check:
+    """`yardsticks` are honest implementations' distances from the oracle; `roundoff` is the declared precision's u."""
+    if complaint := malformed(candidate, exact):
+        return Check(name, "fail", note=complaint)
+    errors = norms(exact.error_of(candidate))
+    if not (exact.dtype.is_floating_point or exact.dtype.is_complex):
+        note = "differs, and whole numbers must be exact" if errors.max else ""
+        return Check(name, "fail" if note else "pass", errors.rms, 0, note, limits=Norms(0, 0))
+
+    numbers = torch.finfo(exact.dtype)
+    u = max(roundoff, numbers.eps / 2, _LEAST_ROUNDOFF)
     allowed = Norms._make(
-        LIMIT * (max(honest) + u * signal + u * limits.smallest_normal)
-        for signal, *honest in zip(signals, *yardsticks, strict=True)
+        LIMIT * (max(honest) + u * signal + u * numbers.smallest_normal)
+        for signal, *honest in zip(exact.signal, *yardsticks, strict=True)
     )
+    if errors.max == math.inf:
+        return Check(name, "fail", note="has NaN or infinity where the oracle is finite", limits=allowed)
     worse = max(0, 1, key=lambda norm: errors[norm] / allowed[norm])
+    unit = exact.signal[worse] or 1
+    error, limit = errors[worse] / unit, allowed[worse] / unit
     verdict, note = "pass", ""
     if errors[worse] > allowed[worse]:
-        verdict, note = (
-            "fail",
-            f"{('RMS', 'largest')[worse]} error is {errors[worse] / allowed[worse]:.3g}x the allowed",
-        )
-    elif not oracle.isfinite().all():
+        verdict, note = "fail", f"has {('an RMS', 'a largest')[worse]} error of {error:.2e}; allowed is {limit:.2e}"
+    elif not exact.is_finite:
         verdict, note = "inconclusive", "is not finite in the oracle"
-    elif allowed.rms > _MEANINGFUL * signals.rms > 0 or allowed.rms == math.inf:
+    elif allowed.rms > _MEANINGFUL * exact.signal.rms > 0 or allowed.rms == math.inf:
         verdict, note = "inconclusive", "loses so much to honest rounding that a fault could hide"
-    unit = signals[worse] or 1
-    return Check(name, verdict, errors[worse] / unit, allowed[worse] / unit, note)
+    return Check(name, verdict, error, limit, note, limits=allowed)

@@ -1,11 +1,13 @@
 """From the names and options that a user gives to the runners and the case of each family."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..factory._case import Case
 from ..factory._family import Family
-from ._registry import UnknownName, get_nn_runners, nn_runners
+from ._adoption import default_control, resolve
+from ._registry import UnknownName, nn_runners
 from ._runner import RNNRunner
 
 
@@ -31,25 +33,28 @@ def select(
     """Sizes that a family cannot take are an error if the user named one of its runners, not if it is only implied."""
     if "all" in names:
         names, implied = [name for name in names if name != "all"], [*nn_runners, *implied]
+    known = resolve([*implied, *names], controls)
     chosen_controls: dict[Family, RNNRunner] = {}
-    for runner in get_nn_runners(*controls):
+    for runner in map(known.__getitem__, controls):
         if chosen_controls.setdefault(runner.family, runner) is not runner:
             other = chosen_controls[runner.family].name
             raise ValueError(f"--control names both {other} and {runner.name} for the {runner.family.name} family")
 
     by_family: dict[Family, list[RNNRunner]] = {}
-    for runner in get_nn_runners(*dict.fromkeys([*implied, *names, *controls])):
-        control = chosen_controls.get(runner.family) or nn_runners[runner.family.control]
-        members = by_family.setdefault(runner.family, [control])
-        if runner is not control:
+    for runner in map(known.__getitem__, dict.fromkeys([*implied, *names, *controls])):
+        members = by_family.setdefault(runner.family, [chosen_controls.get(runner.family) or default_control(runner)])
+        if all((runner.name, runner.creator) != (member.name, member.creator) for member in members):
             members.append(runner)
+    for name, count in Counter(runner.name for members in by_family.values() for runner in members).items():
+        if count > 1:
+            raise ValueError(f"two runners are named {name!r}; give one a label, as in LABEL=FILE.py:CREATOR")
 
     settings = _split_options(options, list(by_family))
     contests = [
         Contest(runners, replace(case, options=_parse_options(family, settings)))
         for family, runners in by_family.items()
     ]
-    named = {runner.family for runner in get_nn_runners(*names, *controls)}
+    named = {known[name].family for name in [*names, *controls]}
     for contest in contests:
         if contest.family in named and (objection := contest.family.objection(contest.case)):
             raise ValueError(objection)
@@ -72,7 +77,7 @@ def _listed(families: list[str]) -> str:
 
 def _split_options(options: Sequence[str], families: list[Family]) -> dict[str, str]:
     owners: dict[str, list[str]] = {}
-    for family in dict.fromkeys(runner.family for runner in nn_runners.values()):
+    for family in dict.fromkeys([*(runner.family for runner in nn_runners.values()), *families]):
         for key in family.options:
             owners.setdefault(key, []).append(family.name)
     settings: dict[str, str] = {}

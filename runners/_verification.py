@@ -1,19 +1,35 @@
-"""Checks a built runner against its family's oracle. It knows no family by name."""
+"""Checks a built runner at the requested size. It knows no family by name."""
 
 import time
 from dataclasses import dataclass, field, replace
 
-import torch
-from torch import Tensor
-
 from ..factory._family import Tensors
-from ._conduct import check_not_cached, check_own_backward
-from ._oracle import Expectation, Oracle, gradient_name
-from ._runner import Instance, is_floating
-from ._score import Check, judge
+from ._calls import Manner
+from ._conduct import check_holds, check_not_cached, check_own_backward
+from ._errors import defined_at
+from ._judging import Judge
+from ._oracle import Oracle
+from ._runner import Instance
+from ._score import Check
 
 # TorchScript profiles, then rewrites, its forward and its backward over the first four calls.
 WARM_CALL = 5
+_POISONED_CALL = 1  # counted from 0
+MUTATED = "was changed by the call"
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What is verified."""
+
+    gradients: bool = True
+    inference: bool = False
+    regimes: tuple[str, ...] = ()  # all, if empty
+    steps: bool = False  # keeps the error at each time step
+
+    @property
+    def overrides(self) -> dict[str, object]:
+        return {"training": False} if self.inference else {}
 
 
 @dataclass(frozen=True)
@@ -23,98 +39,64 @@ class Verification:
     first_call_ms: float | None = None
 
 
-def verify(instance: Instance, oracle: Oracle, gradients: bool, inference: bool = False) -> Verification:
-    """Judges the first call and a warmed-up one; each tensor keeps its worse verdict."""
-    if differing := _differences(instance, oracle, "does not start from the control's seeded values"):
+def check_start(instance: Instance, drawn: Tensors) -> list[Check]:
+    checks = check_holds(instance, drawn, "does not start from the control's seeded values")
+    place = defined_at(instance.runner.creator)
+    return [replace(check, note=f"{check.note}, in the creator{place}") for check in checks] if place else checks
+
+
+def verify(instance: Instance, oracle: Oracle, scope: Scope) -> Verification:
+    """Judges every call up to a warmed-up one; each tensor keeps its worst verdict."""
+    if differing := check_start(instance, oracle.tensors):
         return Verification(differing)
-    with torch.set_grad_enabled(not inference):
-        expectation = oracle.expect(instance, gradients)
+    judge = Judge(instance, oracle, scope.gradients, scope.steps)
+    rounds: list[list[Check]] = []
+    for number in range(WARM_CALL):
         instance.synchronize()
         start = time.perf_counter()
-        results, faults = _call(instance, oracle, expectation, gradients)
+        try:
+            called = judge.call(Manner(poisoned=number == _POISONED_CALL))
+        except RuntimeError as error:
+            if number == 0 or "backward through the graph a second time" not in str(error):
+                raise
+            return Verification([Check("outputs", "fail", note="come from an earlier call's graph, as if cached")])
         instance.synchronize()
-        first_call_ms = 1e3 * (time.perf_counter() - start)
-        first = _judge_all(results, faults, expectation)
-        for _ in range(WARM_CALL - 1):
-            results, faults = _call(instance, oracle, expectation, gradients)
-        warm = _judge_all(results, faults, expectation)
-        checks = [_worse(*pair) for pair in zip(first, warm, strict=True)]
-        checks = _differences(instance, oracle, "was changed by the call") + checks
-        if all(check.verdict != "fail" for check in checks):
-            allowed = max(check.allowed or 0 for check in checks)
-            checks += check_not_cached(instance) or (check_own_backward(instance, allowed) if gradients else [])
-    return Verification(checks, results, first_call_ms)
-
-
-def _worse(first: Check, warm: Check) -> Check:
-    check = max(first, warm, key=lambda check: check.severity)
-    if (first.verdict == "fail") == (warm.verdict == "fail"):
-        return check
-    return replace(check, note=f"{check.note}, only {'on the first call' if check is first else 'after warming up'}")
-
-
-def _differences(instance: Instance, oracle: Oracle, complaint: str) -> list[Check]:
-    with torch.no_grad():
-        tensors = instance.runner.layout.tensors(instance.tensors, instance.case)
-    if len(tensors) != len(oracle.tensors):
-        expected = ", ".join(oracle.tensors)
-        return [Check("inputs and params", "fail", note=f"hold {len(tensors)} tensors; expected {expected}")]
-    return [
-        Check(name, "fail", note=complaint)
-        for (name, drawn), found in zip(oracle.tensors.items(), tensors, strict=True)
-        if (found.dtype, found.device) != (drawn.dtype, drawn.device) or not torch.equal(found, drawn)
-    ]
-
-
-def _call(
-    instance: Instance, oracle: Oracle, expectation: Expectation, gradients: bool
-) -> tuple[Tensors, dict[str, str]]:
-    """Returns outputs and gradients by name, and what is wrong with those that cannot be scored."""
-    layout = instance.runner.layout
-    names = [name for name in oracle.family.outputs if name not in layout.omits]
-    with instance.context():
-        returned = layout.outputs(instance.forward())
-        if len(returned) != len(names):
-            complaint = f"is missing or out of place: forward returned {len(returned)} tensors for {', '.join(names)}"
-            return {}, dict.fromkeys(names, complaint)
-        outputs = dict(zip(names, returned, strict=True))
-        results = {name: y.detach() for name, y in outputs.items()}
-        well_formed = all(
-            (y.shape, y.device) == (expectation.values[name].shape, expectation.values[name].device)
-            and y.dtype == expectation.dtypes[name]
-            for name, y in outputs.items()
-        )
-        if not (gradients and well_formed):
-            return results, {}
-        attached = {name: y for name, y in outputs.items() if y.requires_grad}
-        faults = {name: "is detached: no gradient flows through it" for name in outputs if name not in attached}
-        if not attached:
-            return results, faults
-        cotangents = [oracle.cotangent(name).clone() for name in attached]
-        grads = torch.autograd.grad(list(attached.values()), instance.leaves, cotangents, allow_unused=True)
-        for name, cotangent in zip(attached, cotangents, strict=True):
-            if not torch.equal(cotangent, oracle.cotangent(name)):
-                faults[name] = "has its incoming gradient overwritten by backward"
-
-    found = {id(leaf): grad for leaf, grad in zip(instance.leaves, grads, strict=True)}
-
-    def arranged(pieces: list[Tensor]) -> Tensors:
-        named = zip(oracle.tensors, layout.tensors(pieces, instance.case), strict=True)
-        return {gradient_name(name): tensor for name, tensor in named if is_floating(tensor)}
-
-    results |= arranged([torch.zeros_like(x) if (grad := found.get(id(x))) is None else grad for x in instance.tensors])
-    if any(grad is None for grad in grads):
-        absent = arranged([torch.full_like(x, found.get(id(x)) is None) for x in instance.tensors])
-        faults |= {name: "is missing" for name, marks in absent.items() if marks.any()}
-    return results, faults
-
-
-def _judge_all(results: Tensors, faults: dict[str, str], expectation: Expectation) -> list[Check]:
-    checks = []
-    for name, exact in expectation.values.items():
-        if name in faults or name not in results:
-            checks.append(Check(name, "fail", note=faults.get(name, "could not be taken from these outputs")))
+        if number == 0:
+            first_call_ms = 1e3 * (time.perf_counter() - start)
+        if mutated := check_holds(instance, oracle.tensors, MUTATED):
+            return Verification(mutated, called.results, first_call_ms)
+        rounds.append(judge.checks(called))
+    checks = [_worst(by_call) for by_call in zip(*rounds, strict=True)]
+    if all(check.verdict != "fail" for check in checks):
+        outputs = [called.results[name].clone() for name in judge.truth.outputs]
+        # A function such as a sign or a normalisation rightly ignores the scale of its inputs.
+        if (cached := check_not_cached(instance, outputs)) and oracle.depends_on_scale():
+            checks += cached
         else:
-            yardsticks = [distances[name] for distances in expectation.yardsticks]
-            checks.append(judge(name, results[name], exact, expectation.dtypes[name], yardsticks, expectation.tf32))
-    return checks
+            checks += own_backward(judge, checks)
+    return Verification(checks, called.results, first_call_ms)
+
+
+def own_backward(judge: Judge, checks: list[Check]) -> list[Check]:
+    has_gradients = len(judge.truth.exact) > len(judge.truth.outputs)
+    return check_own_backward(judge.instance, most_allowed(checks)) if has_gradients else []
+
+
+def most_allowed(checks: list[Check]) -> float:
+    return max((check.allowed or 0 for check in checks), default=0)
+
+
+def _worst(by_call: tuple[Check, ...]) -> Check:
+    worst = max(by_call, key=lambda check: check.severity)
+    failed = [number for number, check in enumerate(by_call) if check.verdict == "fail"]
+    if len(failed) in (0, WARM_CALL):
+        return worst
+    if failed == [_POISONED_CALL]:
+        when = "when new memory holds NaN, so it leaves some unwritten"
+    elif failed == [0]:
+        when = "on the first call"
+    elif failed == list(range(failed[0], WARM_CALL)):
+        when = f"after warming up, from call {failed[0] + 1}"
+    else:
+        when = f"on calls {', '.join(str(number + 1) for number in failed)} of {WARM_CALL}"
+    return replace(worst, note=f"{worst.note}, only {when}")

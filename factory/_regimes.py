@@ -1,0 +1,77 @@
+"""Input regimes: the values and sizes, beside the requested case, at which a family's runners are verified."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._case import Case
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Regime:
+    """A change to the family's small case."""
+
+    name: str
+    # From the seeded tensors to new values for some of them.
+    values: Callable[[Tensors, Case], Tensors] | None = None
+    _: KW_ONLY
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
+    # Multiplies the gradients that go into the outputs, except in fp16, which lacks the range.
+    gradient_scale: float = 1
+    # For a random function: from its outputs to what it drew, as further tensors for the reference.
+    # It raises ValueError if that is implausible.
+    reveal: Callable[[Tensors], Tensors] | None = None
+
+    def case(self, small: Case) -> Case:
+        sizes: dict[str, Any] = dict(self.sizes)
+        return replace(small, **sizes, options={**small.options, **self.options})
+
+
+# 131 steps cross the borders of chunks of up to 128, and leave a ragged last one.
+ODD = Regime("odd", sizes={"seqLength": 131, "miniBatch": 5, "inputSize": 23, "hiddenSize": 39, "numHeads": 3})
+SHORT = Regime("T1", sizes={"seqLength": 1}), Regime("T3", sizes={"seqLength": 3})
+SIZE_REGIMES = (*SHORT, ODD)
+TINY = 2.0**-10
+
+
+def long_memory(values: Callable[[Tensors, Case], Tensors]) -> Regime:
+    return Regime("long_memory", values)
+
+
+def saturated(values: Callable[[Tensors, Case], Tensors]) -> Regime:
+    return Regime("saturated", values, gradient_scale=2.0**20)
+
+
+def tiny(values: Callable[[Tensors, Case], Tensors]) -> Regime:
+    return Regime("tiny", values, gradient_scale=2.0**-30)
+
+
+def scaled(factor: float, *prefixes: str) -> Callable[[Tensors, Case], Tensors]:
+    """Multiplies the tensors whose names start so."""
+    return lambda tensors, case: {name: x * factor for name, x in tensors.items() if name.startswith(prefixes)}
+
+
+def few_tokens(case: Case) -> Case:
+    """Widths stay, so that a kernel compiled for them is the one that is tried."""
+    return replace(case, seqLength=min(case.seqLength, 128), miniBatch=min(case.miniBatch, 4))
+
+
+def few_tokens_and_weights(case: Case) -> Case:
+    return replace(few_tokens(case), inputSize=min(case.inputSize, 512), hiddenSize=min(case.hiddenSize, 512))
+
+
+def shrunk(tensors: Tensors, by: float, seed: int) -> Tensors:
+    """Each floating value loses a random share of up to `by`, which keeps signs, zeros and gates in their ranges."""
+    results = {}
+    for name, x in tensors.items():
+        if x.is_floating_point() or x.is_complex():
+            generator = torch.Generator(x.device).manual_seed(seed + len(results))
+            share = torch.rand(x.shape, generator=generator, device=x.device, dtype=torch.float32)
+            results[name] = (x * share.mul_(-by).add_(1)).to(x.dtype)
+    return results

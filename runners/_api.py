@@ -1,0 +1,149 @@
+"""`verify`, `assert_matches` and `benchmark`, for any functions or modules."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from numbers import Integral
+
+import pandas as pd
+import torch
+
+from ._benchmark import benchmark_contest
+from ._callables import Function, contest_of, has_other_values
+from ._checking import build, check, running
+from ._errors import UserError, called_from, describe, is_out_of_memory
+from ._frames import result_frame
+from ._oracle import Oracles
+from ._outcome import Outcome
+from ._rounds import Sampling
+from ._score import Check
+from ._selection import Contest
+from ._trials import check_regime_names
+from ._verdicts import VERDICTS, check_frame, check_table
+from ._verification import Scope
+
+# In float64, a yardstick may differ from the reference by this much: an approximation, but not another function.
+_SAME_FUNCTION = 1e-3
+_COPIED = "it was given the reference's parameter values, as its own differ"
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict:
+    status: str  # pass, fail or inconclusive
+    frame: pd.DataFrame = field(compare=False)  # a row for each regime and tensor
+    report: str
+
+    @property
+    def passed(self) -> bool:
+        return self.status == "pass"
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        return self.report
+
+
+def verify(
+    candidate: Function,
+    reference: Function,
+    inputs: object,
+    *,
+    precision: str | None = None,
+    yardsticks: Iterable[Function] = (),
+    time_axis: int | None = None,
+    regime: str | None = None,
+) -> Verdict:
+    """Judges the candidate's outputs and gradients against the reference's in float64.
+
+    `precision` declares "tf32", "fp16" or "bf16" arithmetic inside; `yardsticks` are further honest forms of the
+    candidate's algorithm. With `time_axis`, a failure names its first wrong step. `regime` runs just that one.
+    """
+    with _leaving_generators_alone():
+        contest = contest_of({"reference": reference, "candidate": candidate}, inputs, precision, yardsticks, time_axis)
+        scope = Scope(regimes=(regime,) if regime else ())
+        check_regime_names(scope.regimes, [contest.family])
+        oracles, outcome = Oracles(contest.family), Outcome(contest.runners[1])
+        if has_other_values(candidate, reference):
+            outcome.notes.append(_COPIED)
+        with running(contest):
+            _check_yardsticks(contest, oracles)
+            try:
+                check(build(outcome.runner, contest), contest, oracles, outcome, scope)
+            except UserError:
+                raise
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                outcome.record_checks([Check("the call", "fail", note=f"raises {describe(error)}")])
+    report = check_table(outcome, lambda regime: f"pass regime={regime!r}")
+    return Verdict(VERDICTS.get(outcome.status, "inconclusive"), check_frame([(contest, [outcome])]), report)
+
+
+def assert_matches(
+    candidate: Function,
+    reference: Function,
+    inputs: object,
+    *,
+    precision: str | None = None,
+    yardsticks: Iterable[Function] = (),
+    time_axis: int | None = None,
+    regime: str | None = None,
+) -> None:
+    """As `verify`. Any verdict but pass raises AssertionError with the table."""
+    __tracebackhide__ = True
+    verdict = verify(
+        candidate, reference, inputs, precision=precision, yardsticks=yardsticks, time_axis=time_axis, regime=regime
+    )
+    if not verdict.passed:
+        raise AssertionError(f"\n{verdict.report}")
+
+
+def benchmark(
+    functions: Mapping[str, Function],
+    inputs: object,
+    *,
+    precision: str | None = None,
+    yardsticks: Iterable[Function] = (),
+    inference: bool = False,
+    nloops: int | None = None,
+    warmup: int = Sampling.warmup,
+    budget: float = Sampling.budget,
+) -> pd.DataFrame:
+    """Verifies, then times, as `python -m fastrnn.bench` does. The first function is the control and the reference."""
+    if not isinstance(functions, Mapping) or not functions or not all(isinstance(name, str) for name in functions):
+        raise TypeError(f"expected a dict from names to functions, with the control first{called_from()}")
+    for name, count, least in ("nloops", 1 if nloops is None else nloops, 1), ("warmup", warmup, 0):
+        if not isinstance(count, Integral) or int(count) < least:
+            raise ValueError(f"{name} is {count!r}; expected a whole number of at least {least}{called_from()}")
+    if not 0 < budget < float("inf"):
+        raise ValueError(f"budget is {budget!r}; expected a number of seconds above 0{called_from()}")
+    with _leaving_generators_alone():
+        contest = contest_of(functions, inputs, precision, yardsticks)
+        with running(contest):
+            _check_yardsticks(contest, Oracles(contest.family))
+        outcomes = benchmark_contest(contest, Sampling(warmup, nloops, budget), inference, True, lambda activity: None)
+    for outcome, function in zip(outcomes, functions.values(), strict=True):
+        if has_other_values(function, functions[contest.control.name]):
+            outcome.notes.append(_COPIED)
+        if precision not in (None, contest.case.precision):
+            outcome.notes.append(f"declared precision {precision}")
+    return result_frame([(contest, outcomes)], inference)
+
+
+def _check_yardsticks(contest: Contest, oracles: Oracles) -> None:
+    """A wrong one, such as the candidate itself, would excuse the same fault in the candidate."""
+    for place, yardstick in enumerate(contest.family.yardsticks):
+        name, error = oracles.get(contest.case).disagreement(yardstick)
+        if error > _SAME_FUNCTION:
+            raise UserError(
+                f"yardsticks[{place}] is not the reference's function: even in float64, its {name} is off by "
+                f"{error:.1e}{called_from()}"
+            )
+
+
+@contextmanager
+def _leaving_generators_alone() -> Iterator[None]:
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices):
+        yield

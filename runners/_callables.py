@@ -1,0 +1,172 @@
+"""Turns functions and modules, with their inputs, into runners. The caller's objects are only ever copied."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..factory._bundle import Creator, ModelDef, named_tensors, tensors_in
+from ..factory._case import DTYPES, SIZES, Case
+from ._errors import UserError, called_from, defined_at
+from ._own_family import BY_PATH, family_of, reference_of
+from ._runner import RNNRunner, is_floating
+from ._score import ROUNDOFF
+from ._selection import Contest
+
+Function = Callable[..., Any]
+
+
+def contest_of(
+    functions: Mapping[str, Function],
+    inputs: object,
+    precision: str | None,
+    yardsticks: Iterable[Function],
+    time_axis: int | None = None,
+) -> Contest:
+    """The first function is the reference. Raises ValueError or TypeError for what cannot be compared."""
+    inputs = (inputs,) if isinstance(inputs, Tensor) else inputs
+    if not isinstance(inputs, tuple | list):
+        raise TypeError(f"inputs is a {type(inputs).__name__}; expected a tuple of arguments{called_from()}")
+    if precision not in (None, *DTYPES):
+        raise ValueError(f"precision is {precision!r}; expected one of {', '.join(DTYPES)}{called_from()}")
+    named_yardsticks = {f"yardsticks[{place}]": function for place, function in enumerate(yardsticks)}
+    control, reference = next(iter(functions.items()))
+    for name, function in {**functions, **named_yardsticks}.items():
+        _check_comparable(name, function, reference)
+
+    case = _case_of([*tensors_in(inputs), *_parameters(reference).values()], precision)
+    creator_for = partial(_creator, reference=reference, inputs=inputs, dtype=case.dtype)
+    family = replace(
+        family_of(creator_for(reference), control),
+        name="custom",
+        sizes=(),
+        regimes=(),  # Only the caller knows which values and sizes make sense.
+        small=lambda case: case,
+        time_axes={} if time_axis is None else partial(_time_axes, creator_for(reference), time_axis),
+        yardsticks=tuple(reference_of(creator_for(function)) for function in named_yardsticks.values()),
+    )
+    declare = partial(RNNRunner, family=family, layout=BY_PATH, precision=precision, truncates=True)
+    return Contest([declare(name, creator_for(function)) for name, function in functions.items()], case)
+
+
+def has_other_values(function: Function, reference: Function) -> bool:
+    pairs = ((x, _parameters(reference)[name]) for name, x in _parameters(function).items())
+    return not all(torch.equal(ours, theirs) for ours, theirs in pairs)
+
+
+def _module_of(function: object) -> nn.Module | None:
+    module = function.__self__ if inspect.ismethod(function) else function
+    return module if isinstance(module, nn.Module) else None
+
+
+def _unwrapped(named: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
+    return {name.replace("_orig_mod.", ""): x for name, x in named}  # torch.compile's wrapper
+
+
+def _parameters(function: object) -> dict[str, Tensor]:
+    module = _module_of(function)
+    return {} if module is None else _unwrapped(module.named_parameters())
+
+
+def _check_comparable(name: str, function: Function, reference: Function) -> None:
+    if not callable(function):
+        raise TypeError(f"{name} is a {type(function).__name__}; expected a function or a module{called_from()}")
+    ours, theirs = (
+        {key: f"{list(x.shape)} {x.dtype} on {x.device}" for key, x in _parameters(side).items()}
+        for side in (function, reference)
+    )
+    problems = [f"it lacks {key}" for key in theirs if key not in ours]
+    problems += [f"the reference lacks {key}" for key in ours if key not in theirs]
+    problems += [f"its {key} is {ours[key]}, not {kind}" for key, kind in theirs.items() if ours.get(key, kind) != kind]
+    if problems:
+        listed = ", ".join(problems[:4]) + (f", and {len(problems) - 4} more" if len(problems) > 4 else "")
+        raise UserError(
+            f"the parameters of {name}{defined_at(function)} do not match the reference's: {listed}{called_from()}"
+        )
+
+
+def _case_of(tensors: Sequence[Tensor], precision: str | None) -> Case:
+    """In the coarsest dtype among the tensors, and on their GPU if they have one."""
+    dtypes = [x.dtype.to_real() for x in tensors if is_floating(x)] or [torch.get_default_dtype()]
+    dtype = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+    if precision and ROUNDOFF[precision] < torch.finfo(dtype).eps / 2:
+        raise ValueError(f"precision is {precision!r}, which is finer than the inputs' {dtype}{called_from()}")
+    device = next((x.device for x in tensors if x.is_cuda), torch.device("cpu"))
+    sizes: dict[str, Any] = dict.fromkeys(SIZES, 1)
+    return Case(**sizes, device=device, dtype=dtype, tf32=precision == "tf32" and dtype == torch.float32, seed=17)
+
+
+def _creator(function: Function, *, reference: Function, inputs: Sequence[Any], dtype: torch.dtype) -> Creator:
+    given_dtype = dtype
+
+    def creator(dtype: torch.dtype, **_: Any) -> ModelDef:
+        def copied(x: Tensor) -> Tensor:
+            return _copy(x, dtype if x.dtype == given_dtype else x.dtype)
+
+        forward, own = _copy_of(function)
+        for name, value in _state(reference).items():
+            if name in own and own[name].shape == value.shape:
+                own[name].detach().copy_(value.detach())
+        for x in own.values():
+            if x.dtype == given_dtype != dtype:
+                x.data = x.data.to(dtype)
+        params = [own[name] for name in _parameters(reference)]
+        arguments = copy.deepcopy(list(inputs), {id(x): copied(x) for x in named_tensors(inputs, "").values()})
+        leaves = [x for x in tensors_in([arguments, params]) if is_floating(x)]
+        # Naming the leaves keeps gradients out of whatever else a function closes over.
+        backward = partial(torch.autograd.backward, inputs=leaves)
+        return ModelDef(arguments, params, forward, _backward_setup, backward if leaves else None)
+
+    return creator
+
+
+def _state(function: object) -> dict[str, Tensor]:
+    module = _module_of(function)
+    return {} if module is None else _unwrapped([*module.named_buffers(), *module.named_parameters()])
+
+
+def _copy_of(function: Function) -> tuple[Function, dict[str, Tensor]]:
+    module = _module_of(function)
+    if module is None:
+        return function, {}
+    twin = copy.deepcopy(module)
+    twin.zero_grad()
+    for layer in twin.modules():
+        if isinstance(layer, nn.RNNBase):
+            layer.flatten_parameters()  # Or cuDNN would gather the copied weights in every call.
+    return twin if function is module else function.__func__.__get__(twin), _state(twin)
+
+
+def _copy(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """With the same strides, unless elements share memory."""
+    reach, overlaps = 0, False
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        overlaps |= size > 1 and stride <= reach
+        reach += stride * (size - 1)
+    if overlaps or x.numel() == 0:
+        return x.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
+    return x.new_zeros(reach + 1, dtype=dtype).as_strided(x.shape, x.stride()).copy_(x.detach())
+
+
+def _backward_setup(out: object, seed: int | None = None) -> tuple[list[Tensor], list[Tensor]]:
+    outputs = [y for y in named_tensors(out, "").values() if y.requires_grad]
+    return outputs, [torch.randn_like(y) for y in outputs]
+
+
+def _time_axes(creator: Creator, axis: int, case: Case) -> dict[str, int]:
+    """The inputs and outputs that have the first input's length on that axis."""
+    family = family_of(creator, "")
+    bundle = creator(dtype=case.dtype)
+    tensors = family.draw(case)
+    inputs = dict(list(tensors.items())[: len(tensors) - len(bundle.params)])
+    with torch.no_grad():
+        tensors = inputs | named_tensors(bundle.forward(*bundle.inputs), "output")
+    lengths = {name: x.shape[axis] for name, x in tensors.items() if -x.ndim <= axis < x.ndim}
+    return {
+        name: axis % tensors[name].ndim for name, length in lengths.items() if length == next(iter(lengths.values()))
+    }

@@ -1,0 +1,101 @@
+"""One forward and backward of a runner, with its outputs and gradients under the family's names."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ..factory._family import Tensors
+from ._oracle import GRADIENT, Oracle, Truth
+from ._placing import among_nans
+from ._runner import Instance, is_floating
+from ._score import malformed
+
+
+@dataclass(frozen=True)
+class Manner:
+    """How a call is made."""
+
+    poisoned: bool = False  # torch.empty gives NaN
+    strided: bool = False  # the incoming gradients
+    retains_graph: bool = False
+    second_forward: bool = False  # on other values, before backward
+    second_backward: bool = False  # the one whose gradients count
+
+
+@dataclass(frozen=True)
+class Call:
+    results: Tensors
+    faults: dict[str, str] = field(default_factory=dict)  # what is wrong with those that cannot be scored
+
+
+def call(instance: Instance, oracle: Oracle, truth: Truth, manner: Manner) -> Call:
+    with instance.context(), _poisoned_memory() if manner.poisoned else nullcontext():
+        returned = instance.runner.layout.outputs(instance.forward())
+        if len(returned) != len(truth.outputs):
+            expected = ", ".join(truth.outputs)
+            complaint = f"is missing or out of place: forward returned {len(returned)} tensors for {expected}"
+            return Call({}, dict.fromkeys(truth.outputs, complaint))
+        if manner.second_forward:
+            instance.bundle.forward(*tree_map_only(Tensor, _halved, instance.bundle.inputs))
+        outputs = dict(zip(truth.outputs, returned, strict=True))
+        results = {name: y.detach() for name, y in outputs.items()}
+        if len(truth.exact) == len(outputs) or any(malformed(y, truth.exact[name]) for name, y in outputs.items()):
+            return Call(results)
+        connected = {name: y for name, y in outputs.items() if name not in truth.unconnected}
+        attached = {name: y for name, y in connected.items() if y.requires_grad}
+        faults = {name: "is detached: no gradient flows through it" for name in connected if name not in attached}
+        if not attached:
+            return Call(results, faults)
+        for _ in range(1 + manner.second_backward):
+            cotangents = [among_nans(oracle.cotangents[name], manner.strided) for name in attached]
+            retain = manner.retains_graph or manner.second_backward
+            grads = torch.autograd.grad([*attached.values()], instance.leaves, cotangents, retain, allow_unused=True)
+    for name, cotangent in zip(attached, cotangents, strict=True):
+        if not torch.equal(cotangent, oracle.cotangents[name]):
+            faults[name] = "has its incoming gradient overwritten by backward"
+    gradients, missing = _by_name(instance, oracle, grads)
+    return Call(results | gradients, faults | dict.fromkeys(missing - truth.unconnected, "is missing"))
+
+
+def _by_name(instance: Instance, oracle: Oracle, grads: tuple[Any, ...]) -> tuple[Tensors, set[str]]:
+    found = {id(leaf): grad for leaf, grad in zip(instance.leaves, grads, strict=True)}
+
+    def arranged(pieces: list[Tensor]) -> Tensors:
+        named = zip(oracle.tensors, instance.runner.layout.tensors(pieces, instance.case), strict=True)
+        return {GRADIENT + name: tensor for name, tensor in named if is_floating(tensor)}
+
+    gradients = arranged(
+        [torch.zeros_like(x) if (grad := found.get(id(x))) is None else grad for x in instance.tensors]
+    )
+    if all(grad is not None for grad in grads):
+        return gradients, set()
+    absent = arranged([torch.full_like(x, found.get(id(x)) is None) for x in instance.tensors])
+    return gradients, {name for name, marks in absent.items() if marks.any()}
+
+
+def _halved(x: Tensor) -> Tensor:
+    return (x.detach() / 2).requires_grad_(x.requires_grad) if is_floating(x) else x
+
+
+@contextmanager
+def _poisoned_memory() -> Iterator[None]:
+    """PyTorch fills new memory with NaN in its deterministic mode, also for backward, C++ and TorchScript."""
+    C: Any = torch._C
+    mode, warn_only = C._get_deterministic_algorithms(), C._get_deterministic_algorithms_warn_only()
+    fills = C._get_deterministic_fill_uninitialized_memory()
+    # The public switch would import Inductor.
+    C._set_deterministic_algorithms(True, warn_only=True)
+    C._set_deterministic_fill_uninitialized_memory(True)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="(?is).*deterministic")
+            yield
+    finally:
+        C._set_deterministic_algorithms(mode, warn_only=warn_only)
+        C._set_deterministic_fill_uninitialized_memory(fills)

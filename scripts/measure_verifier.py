@@ -1,0 +1,107 @@
+#!/usr/bin/env python3
+"""Counts the planted faults that the verifier catches and the honest variants that it rejects, beside two fixed tolerances."""
+
+import argparse
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from tqdm import tqdm
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from fastrnn.factory import Case
+from fastrnn.factory._bundle import tensors_in
+from fastrnn.runners import RNNRunner, nn_runners
+from fastrnn.runners._checking import check_contest
+from fastrnn.runners._runner import Instance
+from fastrnn.runners._selection import Contest
+from fastrnn.runners._verification import Scope
+from tests.planted import FAULTS, HONEST, case_of
+
+TOLERANCES: dict[str, Callable[..., None]] = {
+    "absolute 1e-3": partial(torch.testing.assert_close, rtol=0, atol=1e-3),
+    "assert_close": torch.testing.assert_close,
+}
+
+
+def results_of(runner: RNNRunner, case: Case) -> list[torch.Tensor | None]:
+    """One call, with a random gradient into every output."""
+    instance = Instance(runner, case)
+    outputs = tensors_in(instance.forward())
+    generator = torch.Generator().manual_seed(1)
+    cotangents = [torch.randn(y.shape, generator=generator, dtype=y.dtype).to(y.device) for y in outputs]
+    gradients = torch.autograd.grad(outputs, instance.leaves, cotangents, allow_unused=True) if outputs else ()
+    return [*outputs, *gradients]
+
+
+def rejects(tolerance: Callable[..., None], ours: object, controls: object) -> bool:
+    try:
+        tolerance(ours, controls)
+    except (AssertionError, TypeError):
+        return True
+    return False
+
+
+def trials(precision: str, seed: int, device: str) -> Iterator[dict[str, Any]]:
+    case = case_of(precision, seed, device)
+    for control in dict.fromkeys(variant.control for variant in FAULTS):
+        variants = [variant for variant in FAULTS + HONEST if variant.control == control]
+        runners = [variant.runner() for variant in variants]
+        for variant, runner, outcome in zip(
+            variants, runners, check_contest(Contest(runners, case), Scope()), strict=True
+        ):
+            if outcome.status == "skipped":
+                continue
+            if outcome.status == "error":
+                raise RuntimeError(f"{variant}: {outcome.traceback}")
+            ours, controls = results_of(runner, case), results_of(nn_runners[control], case)
+            yield {
+                "dtype": precision,
+                "variant": str(variant),
+                "honest": variant.kind == "honest",
+                "inconclusive": outcome.status == "inconclusive",
+                "fastrnn": outcome.status == "wrong",
+                **{name: rejects(tolerance, ours, controls) for name, tolerance in TOLERANCES.items()},
+            }
+
+
+def table(frame: pd.DataFrame) -> str:
+    rows = []
+    for precision, of_dtype in frame.groupby("dtype", sort=False):
+        faults, honest = of_dtype[~of_dtype["honest"]], of_dtype[of_dtype["honest"]]
+        for check in "fastrnn", *TOLERANCES:
+            caught = f"{faults[check].sum()} of {len(faults)} ({faults[check].mean():.1%})"
+            rows.append([precision, check, caught, f"{honest[check].sum()} of {len(honest)}"])
+    return pd.DataFrame(rows, columns=["dtype", "Check", "Faults caught", "Honest runs rejected"]).to_markdown(
+        index=False
+    )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dtype", nargs="+", default=["fp32", "fp16", "bf16"], choices=["fp32", "fp16", "bf16"])
+    parser.add_argument("--seeds", type=int, default=5, help="how many, from 0 (default: %(default)s)")
+    parser.add_argument("--device", default="cpu")
+    flags = parser.parse_args()
+    if flags.seeds < 1:
+        parser.error("--seeds must be at least 1")
+    runs = tqdm([(precision, seed) for precision in flags.dtype for seed in range(flags.seeds)], disable=None)
+    frame = pd.DataFrame([row for precision, seed in runs for row in trials(precision, seed, flags.device)])
+    print(f"{len(FAULTS)} faults and {len(HONEST)} honest variants, {flags.seeds} seeds\n\n{table(frame)}\n")
+    for title, chosen in (
+        ("missed", ~frame["honest"] & ~frame["fastrnn"]),
+        ("false alarm", frame["honest"] & frame["fastrnn"]),
+        ("inconclusive", frame["inconclusive"]),
+    ):
+        for (precision, variant), count in frame[chosen].groupby(["dtype", "variant"]).size().items():
+            print(f"{title}: {precision}, {variant}, {count} of {flags.seeds} seeds")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,64 @@
+"""Faulty and honest implementations of the LSTM, scan and GLA families, for the tests and for measure_verifier.py."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from fastrnn.factory import Case
+from fastrnn.factory._case import DTYPES
+from fastrnn.runners import RNNRunner, nn_runners
+from fastrnn.runners._adoption import taking_after
+
+from . import anywhere, gla, lstm, scan
+
+# Round sizes, as people test with. Faults at the edges do not show here.
+SIZES = {"seqLength": 64, "numLayers": 2, "inputSize": 32, "hiddenSize": 32, "miniBatch": 4, "numHeads": 2}
+
+
+@dataclass(frozen=True)
+class Variant:
+    control: str
+    kind: str  # of fault, or "honest"
+    name: str
+    make: object  # a new forward for each bundle, as some faults keep state
+
+    @property
+    def family(self):
+        return nn_runners[self.control].family
+
+    def runner(self):
+        """As if a user had given it to --rnns."""
+
+        def creator(**keywords):
+            bundle = nn_runners[self.control].creator(**keywords)
+            forward = self.make()
+            return bundle._replace(forward=lambda *inputs: forward(*inputs, *bundle.params))
+
+        return taking_after(nn_runners[self.control], RNNRunner(self.name, creator))
+
+    def __str__(self):
+        return f"{self.family.name}: {self.name}"
+
+
+def case_of(precision, seed, device="cpu", **sizes):
+    return Case.of(**SIZES | sizes, device=device, dtype=DTYPES[precision], seed=seed)
+
+
+def _variants(control, module):
+    for kind, names in module.FAULTS.items():
+        for name in names:
+            yield Variant(control, kind, name, lambda name=name: partial(module.forward, fault=name))
+    for name, (kind, plant) in anywhere.FAULTS.items():
+        yield Variant(control, kind, name, partial(plant, module.forward, module.TIME))
+    for name, forward in module.HONEST.items():
+        yield Variant(control, "honest", name, lambda forward=forward: forward)
+
+
+_ALL = [
+    *_variants("cudnn", lstm),
+    Variant("vl_cudnn", "State", "leak across packed sequences", lambda: partial(lstm.packed, leaks=True)),
+    Variant("vl_cudnn", "honest", "one sequence after another", lambda: lstm.packed),
+    *_variants("scan_naive", scan),
+    *_variants("gla_naive", gla),
+]
+FAULTS = [variant for variant in _ALL if variant.kind != "honest"]
+HONEST = [variant for variant in _ALL if variant.kind == "honest"]
