@@ -1,5 +1,6 @@
 """The chunked kernels. Most tests share one K and V, since each new pair is compiled anew on a GPU."""
 
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -185,6 +186,20 @@ def test_loss_of_the_final_state_alone(kernel_device):
     assert_matches(lambda *x: chunked(*x)[1].sum(), lambda *x: exact(*x)[1].sum(), *draw(kernel_device))
 
 
+@pytest.mark.parametrize("mode", ["chunk", "recurrent"])
+def test_negated_views_and_a_gradient_of_zeros_that_has_no_memory(kernel_device, mode):
+    def attend(q, k, v, gk, state):
+        o, final = gla(q, k, torch._neg_view(v), gk, initial_state=state, output_final_state=True, mode=mode)
+        return o.sgn(), final
+
+    assert_matches(attend, attend, *draw(kernel_device, T=3))
+
+
+def test_saved_tensors_may_come_back_with_other_strides(kernel_device):
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.mT.contiguous(), lambda x: x.mT):
+        assert_chunks_match(*draw(kernel_device, T=3))
+
+
 def test_carrying_the_state_without_gradients_equals_one_call(kernel_device):
     *inputs, state = draw(kernel_device, T=100)
     whole, final = chunked(*inputs, state.clone().requires_grad_())
@@ -308,6 +323,34 @@ def test_wide_heads_match_and_repeat_exactly(K, V, dtype):
     first = step(chunked, inputs, cotangents)
     for _ in range(200):
         assert all(map(torch.equal, step(chunked, inputs, cotangents), first))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("K", "V", "dtype"),
+    [(64, 64, torch.bfloat16), (128, 32, torch.bfloat16), (32, 64, torch.bfloat16), (64, 64, torch.float32)],
+    ids=str,
+)
+def test_the_remaining_tile_shapes(K, V, dtype):
+    """Each compiles to other tensor-core instructions, which the interpreter never sees."""
+    q, k, v, gk, state = draw("cuda", dtype, B=2, T=200, H=2, K=K, V=V)
+    if K != V:  # One load takes rows of both q and k, and must not assume that k is aligned as q is.
+        k = k.new_empty(k.numel() + 1)[1:].view_as(k).copy_(k)
+    with tf32_switches(True):
+        results = both_steps([q, k, v, torch.cat((gk[:1], mix_gates(gk[1:]))), state])
+    for actual, expected in zip(*results, strict=True):
+        assert_close(actual, expected, max(TOLERANCE[dtype], TOLERANCE[torch.float16]))
+
+
+@pytest.mark.gpu
+def test_absolute_limits_in_fp32():
+    """The interpreter cannot show these, since tensor cores truncate their sums."""
+    shape = (4, 4, 512, 128)
+    inputs = [*torch.randn(3, *shape, device="cuda"), logsigmoid(torch.rand(shape, device="cuda"))]
+    cotangents, both_ways = torch.rand(2, *shape, device="cuda"), partial(fused_chunk_gla, causal=False)
+    results = step(both_ways, inputs, cotangents), step(both_ways, [x.double() for x in inputs], cotangents)
+    errors = [(actual - expected).abs().max().item() for actual, expected in zip(*results, strict=True)]
+    assert max(errors[:5]) <= 1e-5 and errors[5] <= 1e-4, errors
 
 
 @pytest.mark.gpu

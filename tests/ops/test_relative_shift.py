@@ -69,6 +69,11 @@ def test_strided_and_expanded(device, view):
     assert_exact((3, 5, 200), device, view=VIEWS[view])
 
 
+def test_a_gradient_of_zeros_that_has_no_memory(device):
+    x = torch.randn(2, 3, 4, device=device, requires_grad=True)
+    assert not torch.autograd.grad(relative_shift(x).sgn().sum(), x)[0].any()
+
+
 @given(divisor=st.integers(1, 2**31 - 1), n=st.integers(0, 2**31 - 1))
 def test_reciprocals_divide_exactly(divisor, n):
     multiplier, shift = pytest.importorskip("fastrnn.ops._relative_shift.launch").reciprocal(divisor)

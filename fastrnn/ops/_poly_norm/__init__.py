@@ -62,6 +62,11 @@ def _empty(like: Tensor) -> Tensor:
     return torch.empty_like(like, memory_format=torch.contiguous_format)
 
 
+def _stored(x: Tensor) -> Tensor:
+    """Kernels read memory, where a negated view has the wrong sign and a zero tensor, like sgn's gradient, has none."""
+    return x.clone() if x.is_neg() or x._is_zerotensor() else x
+
+
 def _allocate(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> list[Tensor]:
     """y, and r_1, r_2 and r_3 for each row."""
     return [_empty(x), x.new_empty((*x.shape[:-1], 3), dtype=state_dtype(x.dtype))]
@@ -70,7 +75,7 @@ def _allocate(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> list[Tenso
 def _forward(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> list[Tensor]:
     results = _allocate(x, weight, bias, eps)
     if x.numel():
-        _path(x).forward(x, weight, bias, *results, eps)
+        _path(x).forward(_stored(x), _stored(weight), _stored(bias), *results, eps)
     return results
 
 
@@ -80,7 +85,8 @@ def _backward(
     gradients = [_empty(x), _empty(weight), _empty(bias)]
     if not x.numel():
         return [gradient.zero_() for gradient in gradients]
-    _path(x).backward(x, weight, results[0], grads[0], *gradients)
+    r = results[0].contiguous()  # A saved-tensor hook may hand back other strides.
+    _path(x).backward(_stored(x), _stored(weight), r, _stored(grads[0]), *gradients)
     return gradients
 
 

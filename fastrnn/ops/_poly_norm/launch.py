@@ -52,16 +52,14 @@ def choose_tiling(W: int, itemsize: int, backward: bool) -> Tiling:
 
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor, y: Tensor, r: Tensor, eps: float) -> None:
-    x = x.resolve_neg()
     launch = _plan_forward(x.shape, x.stride(), x.itemsize, eps, x.device)
-    launch(x, weight.resolve_neg().contiguous(), bias.resolve_neg(), y, r)
+    launch(x, weight.contiguous(), bias, y, r)
 
 
 def backward(x: Tensor, weight: Tensor, r: Tensor, dy: Tensor, dx: Tensor, dweight: Tensor, dbias: Tensor) -> None:
-    x, dy = x.resolve_neg(), dy.resolve_neg()
     launch, add_up = _plan_backward(x.shape, x.stride(), dy.stride(), x.itemsize, x.device)
     partials = r.new_empty(4 * launch.programs)
-    launch(x, weight.resolve_neg().contiguous(), r, dy, dx, partials)
+    launch(x, weight.contiguous(), r, dy, dx, partials)
     add_up(partials, dweight, dbias)
 
 
