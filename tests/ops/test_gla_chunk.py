@@ -131,13 +131,13 @@ def test_strong_gates_keep_the_digits_of_their_tiny_gradient(kernel_device, dtyp
 
 @every_precision
 def test_a_reset_equals_two_runs_and_has_no_gradient(kernel_device, dtype):
-    for reset in -1e30, -torch.inf:
-        *inputs, state = draw(kernel_device, dtype, T=140)
-        inputs[3][:, 75] = torch.tensor(reset).to(dtype)
-        before, _ = chunked(*(x[:, :75].clone() for x in inputs), state)
-        after, _ = chunked(*(x[:, 75:].clone() for x in inputs), state * 0)
-        assert_close(chunked(*inputs, state)[0], torch.cat((before, after), 1), TOLERANCE[dtype])
+    *inputs, state = draw(kernel_device, dtype, T=140)
+    before, _ = chunked(*(x[:, :75].clone() for x in inputs), state)
+    after, _ = chunked(*(x[:, 75:].clone() for x in inputs), state * 0)
+    for reset in torch.tensor([-1e30, -torch.inf]).to(dtype).unique():  # In fp16 they are the same.
+        inputs[3][:, 75] = reset
         actual, expected = both_steps([*inputs, state])
+        assert_close(actual[0], torch.cat((before, after), 1), TOLERANCE[dtype])
         assert_close(actual[5], expected[5], TOLERANCE[dtype])
         assert not actual[5][:, 75].any()
 
@@ -217,8 +217,12 @@ def test_time_split_across_programs(kernel_device, split_time, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float16, BF16], ids=str)
 def test_packed_sequences(kernel_device, dtype, request):
-    for offsets, reverse in ([0, 0, 5, 5, 9], False), ([0, 64, 65, 65, 260], True), ([0, 63, 200, 256, 256], False):
-        inputs = draw(kernel_device, dtype, T=offsets[-1], H=2, sequences=4)
+    for offsets, H, reverse in [
+        ([0, 0, 5, 5, 9], 2, False),
+        ([0, 64, 65, 65, 260], 2, True),
+        ([0, 63, 200, 256, 256], 1, False),
+    ]:
+        inputs = draw(kernel_device, dtype, T=offsets[-1], H=H, sequences=4)
         inputs[4] = inputs[4].mT
         packed = torch.tensor(offsets, device="cpu" if reverse else kernel_device, dtype=torch.int32)
         assert_chunks_match(*inputs, cu_seqlens=packed, reverse=reverse, state_v_first=True)

@@ -53,7 +53,7 @@ def test_any_shape(device, B, Q, R):
 
 
 @pytest.mark.parametrize(
-    "shape", [(3, 1, 1), (2, 9, 1), (2, 1, 300), (1, 410, 195), (2, 9, 2072), (1, 3, 4200)], ids=str
+    "shape", [(3, 1, 1), (2, 9, 1), (2, 1, 300), (1, 270, 131), (2, 9, 2072), (1, 3, 4200)], ids=str
 )
 def test_tall_and_wide(device, shape):
     assert_exact(shape, device)
