@@ -53,7 +53,7 @@ def test_any_shape(device, B, Q, R):
 
 
 @pytest.mark.parametrize(
-    "shape", [(3, 1, 1), (2, 9, 1), (2, 1, 300), (1, 410, 195), (2, 9, 2072), (1, 3, 4200)], ids=str
+    "shape", [(3, 1, 1), (2, 9, 1), (2, 1, 300), (1, 270, 131), (2, 9, 2072), (1, 3, 4200)], ids=str
 )
 def test_tall_and_wide(device, shape):
     assert_exact(shape, device)
@@ -67,6 +67,11 @@ def test_every_misalignment_in_every_dtype(device, dtype):
 @pytest.mark.parametrize("view", VIEWS)
 def test_strided_and_expanded(device, view):
     assert_exact((3, 5, 200), device, view=VIEWS[view])
+
+
+def test_a_gradient_of_zeros_that_has_no_memory(device):
+    x = torch.randn(2, 3, 4, device=device, requires_grad=True)
+    assert not torch.autograd.grad(relative_shift(x).sgn().sum(), x)[0].any()
 
 
 @given(divisor=st.integers(1, 2**31 - 1), n=st.integers(0, 2**31 - 1))
