@@ -31,20 +31,6 @@ def select(
     names: Sequence[str], implied: Sequence[str], controls: Sequence[str], options: Sequence[str], case: Case
 ) -> list[Contest]:
     """Sizes that a family cannot take are an error if the user named one of its runners, not if it is only implied."""
-    if any(":" in name for name in names):
-        import runpy
-        from pathlib import Path
-        from unittest import mock
-
-        loaded, plain = {}, []
-        for name in names:
-            if ":" in name:
-                path, creator = name.rpartition("=")[2].split(":")
-                name = name.partition("=")[0] if "=" in name else creator
-                loaded[name] = RNNRunner(name, runpy.run_path(path)[creator], source=Path(path))
-            plain.append(name)
-        with mock.patch.dict(nn_runners, loaded):
-            return select(plain, implied, controls, options, case)
     if "all" in names:
         names, implied = [name for name in names if name != "all"], [*nn_runners, *implied]
     known = resolve([*implied, *names], controls)
