@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-SIZES = {"seqLength": 100, "numLayers": 1, "inputSize": 512, "hiddenSize": 512, "miniBatch": 64, "numHeads": 4}
-DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+from .._defaults import DTYPE_NAMES
+from .._defaults import SIZES as SIZES
+
+DTYPES: dict[str, torch.dtype] = {ours: getattr(torch, theirs) for ours, theirs in DTYPE_NAMES.items()}
 
 
 def default_device() -> str:

@@ -10,12 +10,13 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from .._values import parse_count, parse_positive
 from ..ops import gla
 from ..ops._gla.reference import gla_reference
 from ._bundle import ModelDef, simple_backward, simple_backward_setup
 from ._case import Case
 from ._compilers import Function
-from ._family import Family, Option, Tensors, Work, parse_count, parse_positive
+from ._family import Family, Option, Tensors, Work
 from ._peers import flash_linear_attention
 from ._regimes import ODD, SHORT, TINY, few_tokens, long_memory, saturated, scaled, tiny
 from ._rounding import through_chunk_sums, truncated_to_tf32

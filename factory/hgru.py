@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._values import parse_bool
 from ..nn import Hgru1d
 from ..ops import linear_scan
 from ..ops._hgru.reference import Scan
@@ -14,7 +15,7 @@ from ..ops._scan.reference import scan_reference
 from ._bundle import ModelDef, simple_backward, simple_backward_setup
 from ._case import Case, draw_norm
 from ._compilers import Function, compiled, scripted, with_graph_for
-from ._family import Family, Option, Tensors, Work, parse_bool
+from ._family import Family, Option, Tensors, Work
 from ._peers import accelerated_scan
 from ._regimes import SIZE_REGIMES, TINY, long_memory, saturated, scaled, tiny
 from ._rounding import log_space_scan

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from .._unsupported import Unsupported
+from .._values import parse_bool
 from ..cells import lstm_cell
 from ..nn import LSTM
 from . import _lstm_loops as loops
 from ._bundle import ModelDef, flatten_list, lstm_backward_setup, simple_backward, tensors_in
 from ._case import Case
 from ._compilers import Function, compiled, scripted, with_graph_for
-from ._family import Family, Layout, Option, Tensors, Work, parse_bool
+from ._family import Family, Layout, Option, Tensors, Work
 from ._lstm_loops import State
 from ._regimes import SIZE_REGIMES, TINY, Regime, long_memory, saturated, scaled, tiny
 from ._rnn_reference import Forms, lstm_step

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .._unsupported import Unsupported
+from .._values import parse_positive
 from ..nn import PolyNorm
 from ..ops._checks import state_dtype
 from ..ops._poly_norm.reference import poly_norm_reference
 from ._bundle import ModelDef, simple_backward, simple_backward_setup
 from ._case import Case
 from ._compilers import Function, compiled
-from ._family import Family, Layout, Option, Tensors, elementwise_work, parse_positive
+from ._family import Family, Layout, Option, Tensors, elementwise_work
 from ._peers import liger_poly_norm
 from ._regimes import SIZE_REGIMES, TINY, few_tokens, saturated, scaled, tiny
 

@@ -6,7 +6,6 @@ import math
 
 from ._frames import Results
 
-FORMATS = (".png", ".pdf", ".svg")
 _COLUMNS = 3
 _DASHES = ("-", "--", "-.", ":")
 _FLOOR, _CEILING = 1e-3, 1e9  # for exact steps, and for NaN

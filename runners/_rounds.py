@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from .._defaults import BUDGET_SECONDS, WARM_CALL
 from ._clocks import Sampler
 from ._statistics import estimate, speedup
-from ._verification import WARM_CALL
 
 Samples = dict[str, list[float]]  # by phase
 
@@ -21,7 +21,7 @@ _TICK_MS = 1e-6  # A graph with nothing in it can end within one tick, and ratio
 class Sampling:
     warmup: int = WARM_CALL
     nloops: int | None = None
-    budget: float = 3.0  # seconds for a family's case, shared by the clocks
+    budget: float = BUDGET_SECONDS
 
 
 def run_rounds(

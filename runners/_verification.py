@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass, field, replace
 
+from .._defaults import WARM_CALL as WARM_CALL
 from ..factory._family import Tensors
 from ._calls import Manner
 from ._conduct import check_holds, check_not_cached, check_own_backward
@@ -12,8 +13,6 @@ from ._oracle import Oracle
 from ._runner import Instance
 from ._score import Check
 
-# TorchScript profiles, then rewrites, its forward and its backward over the first four calls.
-WARM_CALL = 5
 _POISONED_CALL = 1  # counted from 0
 MUTATED = "was changed by the call"
 

@@ -18,9 +18,9 @@ from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # so that it runs from a checkout
 
+from fastrnn._values import parse_count
 from fastrnn.factory import ModelDef
 from fastrnn.factory._case import Case, default_device
-from fastrnn.factory._family import parse_count
 from fastrnn.runners import RNNRunner, nn_runners
 from fastrnn.runners._checking import build, running
 from fastrnn.runners._clocks import DeviceClock, Sampler, wall_clock
