@@ -6,19 +6,15 @@ from functools import partial
 from pathlib import Path
 
 from . import _command_line
-from .factory._family import parse_count
-from .runners._outcome import FAILURES
-from .runners._profile_views import profile_frame, profile_text
-from .runners._profiling import TraceFolder, profile_contest
-from .runners._rounds import Sampling
+from ._defaults import WARM_CALL
+from ._values import parse_count
 
 __all__ = ["main"]
 
 
 def _parser() -> _command_line.Parser:
     parser = _command_line.Parser("profile", __doc__, ["cudnn", "aten", "jit"])
-    warmup = Sampling().warmup
-    parser.flag("--warmup", partial(parse_count, least=0), default=warmup, metavar="N", help="default: %(default)s")
+    parser.flag("--warmup", partial(parse_count, least=0), default=WARM_CALL, metavar="N", help="default: %(default)s")
     parser.flag("--nloops", parse_count, default=5, metavar="N", help="steps to trace (default: %(default)s)")
     parser.flag("--inference", action="store_true", help="profiles forward alone, without autograd")
     parser.flag("--top", parse_count, default=10, metavar="N", help="kernels to list (default: %(default)s)")
@@ -28,14 +24,19 @@ def _parser() -> _command_line.Parser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
-    flags, contests = parser.read(argv)
-    try:
+    flags = parser.read(argv)
+    # Only now, so that --help does not wait for torch.
+    from ._planning import script_settings, single_case
+    from .runners._outcome import FAILURES
+    from .runners._profile_views import profile_frame, profile_text
+    from .runners._profiling import TraceFolder, profile_contest
+
+    contests = single_case(parser, flags)
+    with parser.refusing():
         folder = TraceFolder(flags.out)
-    except ValueError as error:
-        parser.error(str(error))
 
     profiles = []
-    with _command_line.script_settings(flags).applied():
+    with script_settings(flags).applied():
         for contest in contests:
             for profile in profile_contest(contest, flags.warmup, flags.nloops, flags.inference, folder):
                 print(profile_text(profile, flags.top), end="\n\n", flush=True)

@@ -5,18 +5,15 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from . import _command_line
-from .factory._family import parse_bool
-from .runners._checking import check_contest
-from .runners._classic import assertEqual, test_rnns, test_vl_py
-from .runners._error_plot import FORMATS, error_plot
-from .runners._outcome import FAILURES, Outcome
-from .runners._repeating import repeat_command
+from ._defaults import PLOT_FORMATS
+from ._values import parse_bool
 from .runners._replacing import check_writable, replace_file
-from .runners._trials import check_regime_names
-from .runners._verdicts import check_frame, check_table
-from .runners._verification import Scope
+
+if TYPE_CHECKING:
+    from .runners._classic import assertEqual, test_rnns, test_vl_py
 
 __all__ = ["assertEqual", "main", "test_rnns", "test_vl_py"]
 
@@ -29,21 +26,32 @@ def _parser() -> _command_line.Parser:
     parser.flag("--inference", action="store_true", help="checks forward alone, without autograd and in eval mode")
     parser.flag("--regime", nargs="+", action="extend", default=[], metavar="NAME", help="default: all")
     parser.flag("--strict", action="store_true", help="exits 1 on an inconclusive verdict too")
-    parser.flag("--plot", _parse_plot, metavar="FILE", help=f"draws error against time step ({', '.join(FORMATS)})")
+    parser.flag(
+        "--plot", _parse_plot, metavar="FILE", help=f"draws error against time step ({', '.join(PLOT_FORMATS)})"
+    )
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
-    flags, contests = parser.read(argv)
-    try:
+    flags = parser.read(argv)
+    # Only now, so that --help does not wait for torch.
+    from ._planning import script_settings, single_case
+    from .runners._checking import check_contest
+    from .runners._error_plot import error_plot
+    from .runners._outcome import FAILURES, Outcome
+    from .runners._repeating import repeat_command
+    from .runners._trials import check_regime_names
+    from .runners._verdicts import check_frame, check_table
+    from .runners._verification import Scope
+
+    contests = single_case(parser, flags)
+    with parser.refusing():
         check_regime_names(flags.regime, [contest.family for contest in contests])
-    except ValueError as error:
-        parser.error(str(error))
     scope = Scope(flags.check_grad and not flags.inference, flags.inference, tuple(flags.regime), bool(flags.plot))
 
     results = []
-    with _command_line.script_settings(flags).applied():
+    with script_settings(flags).applied():
         for contest in contests:
             pending = check_contest(contest, scope, graphs=flags.verbose)
             outcomes: list[Outcome] = []
@@ -68,8 +76,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parse_plot(text: str) -> Path:
-    if Path(text).suffix.lower() not in FORMATS:
-        raise ValueError(f"expected a file that ends in {', '.join(FORMATS)}")
+    if Path(text).suffix.lower() not in PLOT_FORMATS:
+        raise ValueError(f"expected a file that ends in {', '.join(PLOT_FORMATS)}")
     check_writable(Path(text))
     return Path(text)
 
@@ -77,6 +85,15 @@ def _parse_plot(text: str) -> Path:
 def _switches(flags: argparse.Namespace) -> list[str]:
     values = {name: getattr(flags, name.replace("-", "_")) for name in _SWITCHES}
     return [f"--{name}={value}" for name, value in values.items() if value not in (None, "default")]
+
+
+def __getattr__(name: str) -> Any:
+    """The functions of fastrnns need torch, so they are loaded on first use."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .runners import _classic
+
+    return getattr(_classic, name)
 
 
 if __name__ == "__main__":

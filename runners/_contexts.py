@@ -9,9 +9,6 @@ import torch
 
 from ..factory._case import Case
 
-FUSERS = ("te", "old", "none", "default")
-EXECUTORS = ("profiling", "simple", "legacy", "default")
-
 
 class DummyContext(AbstractContextManager[None]):
     def __enter__(self) -> None:

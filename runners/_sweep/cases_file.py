@@ -4,8 +4,8 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
+from ..._values import parse_count
 from ...factory._case import DTYPES, SIZES
-from ...factory._family import parse_count
 from .._hints import unknown_name
 from .._registry import nn_runners
 from .._spreadsheet import Sheet, read_sheet

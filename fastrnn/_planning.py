@@ -1,0 +1,72 @@
+"""From a command's flags to its device, runners and cases."""
+
+import argparse
+from collections.abc import Sequence
+
+import torch
+
+from ._command_line import Parser
+from ._defaults import CPU_SIZES, SIZES
+from .factory._case import default_device
+from .runners._contexts import ScriptSettings
+from .runners._selection import Contest
+from .runners._sweep.grid import Row, cross
+from .runners._sweep.plan import Plan, has_tf32, make_plan
+from .runners._sweep.task import Selection
+
+_VARIABLE_LSTMS = ["vl_cudnn", "vl_jit", "vl_py", "vl_fused"]
+
+
+def single_case(parser: Parser, flags: argparse.Namespace) -> list[Contest]:
+    """Returns only if the whole command line can work."""
+    with parser.refusing():
+        device = local_device(flags.device)
+        plan = plan_of(flags, chosen_rnns(parser, flags), device, has_tf32(device), [Row()])
+    for notice in plan.notices:
+        parser.notice(notice)
+    return list(plan.contests.values())
+
+
+def chosen_rnns(parser: Parser, flags: argparse.Namespace) -> Selection:
+    implied = [*([] if flags.rnns else parser.default_runners), *(_VARIABLE_LSTMS if flags.variable_lstms else [])]
+    return Selection(tuple(flags.rnns), tuple(implied), tuple(flags.control))
+
+
+def plan_of(
+    flags: argparse.Namespace, selection: Selection, device: torch.device, tf32: bool, rows: Sequence[Row]
+) -> Plan:
+    """Raises ValueError. `tf32` says whether the device has it."""
+    on_cpu = device.type == "cpu"
+    given = {name: getattr(flags, name) for name in ("dtype", *SIZES) if getattr(flags, name)}
+    defaults = {"dtype": "tf32" if tf32 else "fp32", **SIZES, **(CPU_SIZES if on_cpu else {}), "seed": flags.seed}
+    points = cross({name: [value] for name, value in defaults.items()} | given, flags.option, rows)
+    for point in points:
+        if point.dtype == "tf32" and not tf32:
+            raise ValueError(f"{point.origin}--dtype tf32 needs an NVIDIA Ampere GPU or newer; on {device} use fp32")
+    plan = make_plan(points, selection, device)
+
+    notices = ["no CUDA GPU is available, so this runs on the CPU"] if on_cpu and not flags.device else []
+    in_every_row = set.intersection(*({*row.values, *row.options} for row in rows))
+    defaulted = {size for contest in plan.contests.values() for size in contest.family.sizes} - {*given, *in_every_row}
+    if on_cpu and (smaller := [f"{size}={value}" for size, value in CPU_SIZES.items() if size in defaulted]):
+        notices.append(f"on CPU, sizes default to {' '.join(smaller)}")
+    for name in [*given, *(option.partition("=")[0] for option in flags.option)]:
+        if name in in_every_row:
+            notices.append(f"every row of the cases file sets {name}, so its value on the command line is not used")
+    plan.notices[:0] = notices
+    return plan
+
+
+def script_settings(flags: argparse.Namespace) -> ScriptSettings:
+    pointwise = flags.cuda_pointwise_loop_level, flags.cuda_pointwise_block_count, flags.cuda_pointwise_block_size
+    return ScriptSettings(flags.fuser, flags.executor, *pointwise)
+
+
+def local_device(name: str | None) -> torch.device:
+    """Raises ValueError if this machine lacks it."""
+    name = name or default_device()
+    if name != "cpu" and not torch.cuda.is_available():
+        raise ValueError(f"argument --device: {name!r}: no CUDA GPU is available; use --device cpu")
+    if name != "cpu" and int(name.partition(":")[2] or 0) >= torch.cuda.device_count():
+        raise ValueError(f"argument --device: {name!r}: the last GPU here is cuda:{torch.cuda.device_count() - 1}")
+    return torch.device(name)
