@@ -51,10 +51,10 @@ def describe(error: BaseException, source: Path | None = None) -> str:
         return str(error)
     kind = type(error).__name__
     if isinstance(error, SyntaxError) and error.filename:
-        return f"{kind}: {error.msg} (at {_shown(error.filename)}:{error.lineno}: {(error.text or '').strip()})"
+        return f"{kind}: {error.msg} (at {shown(error.filename)}:{error.lineno}: {(error.text or '').strip()})"
     frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if Path(frame.filename) == source or _is_users(frame.filename)]
-    place = f" (at {_shown(theirs[-1].filename)}:{theirs[-1].lineno}: {theirs[-1].line})" if theirs else ""
+    theirs = [frame for frame in frames if Path(frame.filename) == source or is_users(frame.filename)]
+    place = f" (at {shown(theirs[-1].filename)}:{theirs[-1].lineno}: {theirs[-1].line})" if theirs else ""
     return f"{kind}: {gist(error)}".removesuffix(": ") + place
 
 
@@ -63,19 +63,19 @@ def defined_at(target: object) -> str:
     target = getattr(target, "func", getattr(target, "__func__", target))
     function = target if inspect.isfunction(target) else getattr(type(target), "forward", type(target).__call__)
     code = getattr(inspect.unwrap(function), "__code__", None)
-    return f" (at {_shown(code.co_filename)}:{code.co_firstlineno})" if code and _is_users(code.co_filename) else ""
+    return f" (at {shown(code.co_filename)}:{code.co_firstlineno})" if code and is_users(code.co_filename) else ""
 
 
 def called_from() -> str:
     """For a message: the innermost line of the user's that is running."""
-    theirs = [frame for frame in traceback.extract_stack() if _is_users(frame.filename)]
-    return f" (called at {_shown(theirs[-1].filename)}:{theirs[-1].lineno})" if theirs else ""
+    theirs = [frame for frame in traceback.extract_stack() if is_users(frame.filename)]
+    return f" (called at {shown(theirs[-1].filename)}:{theirs[-1].lineno})" if theirs else ""
 
 
-def _is_users(filename: str) -> bool:
+def is_users(filename: str) -> bool:
     return not filename.startswith("<") and not any(map(Path(filename).resolve().is_relative_to, _LIBRARIES))
 
 
-def _shown(filename: str) -> Path:
+def shown(filename: str) -> Path:
     path = Path(filename)
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
