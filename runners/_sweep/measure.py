@@ -18,8 +18,10 @@ from .._selection import Contest
 from .task import Loss, Settings, Tell
 
 
-def measure(contest: Contest, settings: Settings, lost: Mapping[str, Loss], progress: Tell, watch: Watch) -> Record:
-    """Runners in `lost` do not run, and get the status of their loss."""
+def measure(
+    contest: Contest, settings: Settings, lost: Mapping[str, Loss], progress: Tell, watch: Watch, unverified: str = ""
+) -> Record:
+    """Runners in `lost` do not run, and get the status of their loss. `unverified` is as a Task's."""
     outcomes = {
         runner.name: Outcome(runner, runner is contest.control, loss.status, [loss.note], traceback=loss.traceback)
         for runner in contest.runners
@@ -29,8 +31,11 @@ def measure(contest: Contest, settings: Settings, lost: Mapping[str, Loss], prog
         if contest.control.name in lost:  # It keeps its place, or the next runner would become the control.
             others.insert(0, replace(contest.control, creator=_decline, context=DummyContext))
         sampling, remaining = Sampling(**settings.sampling), replace(contest, runners=others)
+        verified = settings.verified and not unverified
         with ScriptSettings(**settings.script).applied():
-            measured = benchmark_contest(remaining, sampling, settings.inference, settings.verified, progress, watch)
+            measured = benchmark_contest(remaining, sampling, settings.inference, verified, progress, watch)
+        for outcome in measured if unverified else ():
+            outcome.notes.append(f"not verified: {unverified}")
         outcomes = {outcome.runner.name: outcome for outcome in measured} | outcomes
     watch(None)
 

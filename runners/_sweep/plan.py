@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ...factory._case import DTYPES, Case
-from .._registry import _RUNNERS, UnknownName, nn_runners
+from .._registry import BUILT_IN, UnknownName, nn_runners
 from .._selection import Contest, select, unreached
 from .task import Point, Selection, Task
 
@@ -26,7 +26,7 @@ def make_plan(points: Sequence[Point], selection: Selection, device: torch.devic
     by_options: dict[tuple[str, ...], list[Contest]] = {}
     may_be_skipped = set()
     # Before users' files are loaded, since whatever those register, a worker will have too.
-    added = {name for name, runner in nn_runners.items() if not any(runner is own for own in _RUNNERS)}
+    added = {name for name, runner in nn_runners.items() if runner is not BUILT_IN.get(name)}
     for point in points:
         if point.options not in by_options:
             by_options[point.options] = contests_at(point, selection, device)

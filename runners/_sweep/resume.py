@@ -1,7 +1,7 @@
 """Which saved cases stand for the ones that a run would measure."""
 
-import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from .._environment import environment, software
 from .._saved import Record
 from .._selection import Contest
 from .task import Settings, Task, Tell
+from .user_files import digest
 
 Conditions = dict[str, Any]
 
@@ -32,7 +33,7 @@ def conditions(contest: Contest, settings: Settings, device: torch.device) -> Co
         "control": contest.control.name,
         "runners": sorted(runner.name for runner in contest.runners),
         "creators": creators,
-        "files": {name: hashlib.sha256(path.read_bytes()).hexdigest()[:16] for name, path in files.items()},
+        "files": {name: digest(path) for name, path in files.items()},
         **settings.sampling,
         **({"budget": None} if settings.sampling["nloops"] else {}),
         **settings.script,
@@ -50,11 +51,12 @@ def reusable(
 ) -> dict[str, Record]:
     """By label. `accepted` has each family's conditions on each device that the run may use."""
     families = {task.label: task.family for task in tasks}
-    found, refused = {}, {}
+    found, refused, digest_now = {}, {}, functools.cache(digest)
     for record in records:
         label = str(record.get("case"))
         if label in families:
             changes = min((_changes(record, wanted, timeout) for wanted in accepted[families[label]]), key=len)
+            changes = changes or _edited(record, digest_now)
             if changes:
                 refused[label] = changes
             else:
@@ -72,3 +74,7 @@ def _changes(record: Record, wanted: Conditions, timeout: float | None) -> list[
     if record.get("timeout") != timeout and any(row.get("status") == "timeout" for row in record["rows"]):
         changes.append("timeout")
     return changes
+
+
+def _edited(record: Record, digest_now: Callable[[str], str | None]) -> list[str]:
+    return [path for path, then in record.get("imports", {}).items() if digest_now(path) != then]

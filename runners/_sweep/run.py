@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -67,7 +68,8 @@ class Run:
             bar.n = min(next(started), total)
             bar.set_description_str(activity)
 
-        with bar:
+        # What a runner prints stays out of the table and the JSON.
+        with bar, contextlib.redirect_stdout(sys.stderr):
             for task in plan.tasks:
                 guard = Guard(task, settings)
                 watch = (lambda name: None) if plan.script_runners else guard.watch
@@ -92,8 +94,13 @@ class Run:
         """Raises Refused if Slurm does not take the jobs."""
         tasks = [task for task in self._plan.tasks if task.label not in self._done]
         progress = SweepProgress(len(self._plan.tasks), len(self._done))
+        digests: dict[str, str] = {}
 
         def finished(record: Record) -> None:
+            for path, digest in record["imports"].items():
+                if digests.get(path, digest) != digest:
+                    self._notice(f"{path} was edited during the sweep, so earlier cases ran its old code")
+                digests[path] = digest
             if record["case"] not in self._done:
                 self._done[record["case"]] = record
                 if self._journal:

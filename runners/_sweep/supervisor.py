@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping
+from dataclasses import replace
 from multiprocessing.connection import Connection
 
 from .._saved import Record
@@ -16,6 +17,7 @@ from .task import Loss, Settings, Task, Tell
 
 _POLL_SECONDS = 0.1
 _STDERR = 2
+_SHARED = "in work that the runners share"
 
 
 class CannotWork(Exception):
@@ -56,8 +58,11 @@ class Supervisor:
             elif answer.status == "error" and not has_retried:
                 self._notice(f"{task.label}: {answer.note}; trying again in a new worker")
                 has_retried = True
+            elif self._settings.verified and not task.unverified:
+                task = replace(task, unverified=f"{answer.note}, {_SHARED}, such as the oracle")
+                self._notice(f"{task.label}: {task.unverified}; going on without verification")
             else:
-                shared = answer._replace(note=f"{answer.note}, in work that the runners share, such as the oracle")
+                shared = answer._replace(note=f"{answer.note}, {_SHARED}")
                 lost = dict.fromkeys(task.runners, shared) | lost
             answer = self._attempt(task, lost)
         return answer

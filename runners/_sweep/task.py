@@ -26,6 +26,7 @@ class Task:
     family: str
     runners: tuple[str, ...]
     point: Point
+    unverified: str = ""  # why verification had to be given up, if so
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 import torch
 
 from .._environment import environment, gpu_details, software
+from .._registry import BUILT_IN
 from .._saved import Record
 from .._selection import Contest
 from .._statistics import estimate
@@ -19,6 +20,7 @@ from .measure import measure
 from .plan import contests_at, has_tf32, moved
 from .resume import Conditions, conditions
 from .task import Loss, Settings, Task, Tell
+from .user_files import Imports
 
 
 def serve(channel: int, beacon: int) -> None:
@@ -39,14 +41,18 @@ class _Worker:
         self._device = torch.device(settings.device)
         # By options and family. Conditions are taken as a user's file is loaded, since it may be edited mid-sweep.
         self._loaded: dict[tuple[tuple[str, ...], str], tuple[Contest, Conditions]] = {}
+        self._imports = Imports()
 
     def answer(self, task: Task, lost: Mapping[str, Loss]) -> Record | Loss:
         guard = Guard(task, self._settings, self._beacon)
         try:
             contest, met = self._load(task)
             guard.watch(None)
-            record = measure(moved(contest, task.point), self._settings, lost, self._progress, guard.watch)
-            record = {"case": task.label, **record, "conditions": met, **self._circumstances(task, met)}
+            contest = moved(contest, task.point)
+            record = measure(contest, self._settings, lost, self._progress, guard.watch, task.unverified)
+            is_built_in = all(runner is BUILT_IN.get(runner.name) for runner in contest.runners)
+            depends_on = {"conditions": met, "imports": {} if is_built_in else self._imports.look()}
+            record = {"case": task.label, **record, **depends_on, **self._circumstances(task, met)}
             # The next case starts with all the memory that a fresh process would have.
             gc.collect()
             torch.cuda.empty_cache()
@@ -65,6 +71,7 @@ class _Worker:
             for contest in contests_at(task.point, self._settings.selection, self._device):
                 met = conditions(contest, self._settings, self._device)
                 self._loaded[task.point.options, contest.family.name] = contest, met
+            self._imports.look()
         return self._loaded[key]
 
     def _start_up(self) -> None:

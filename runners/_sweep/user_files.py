@@ -1,0 +1,34 @@
+"""Digests of the user's Python files, by which a saved case is known to be out of date."""
+
+import hashlib
+import sys
+from pathlib import Path
+
+from .._errors import is_users, shown
+
+
+def digest(path: Path | str) -> str | None:
+    try:
+        return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]
+    except OSError:
+        return None
+
+
+class Imports:
+    """The user's files that this process imports from now on: a creator's file often only wraps the kernel's."""
+
+    def __init__(self) -> None:
+        self._seen = set(sys.modules)
+        # What these load later is theirs too, such as the code that torch.compile generates.
+        self._earlier_packages = {name.partition(".")[0] for name in self._seen}
+        self._digests: dict[str, str] = {}
+
+    def look(self) -> dict[str, str]:
+        """By path. Each file is read once, since an edit does not reach a module that is already loaded."""
+        for name in sorted(sys.modules.keys() - self._seen):
+            self._seen.add(name)
+            file = str(getattr(sys.modules.get(name), "__dict__", {}).get("__file__"))
+            is_new = name.partition(".")[0] not in self._earlier_packages
+            if is_new and file.endswith(".py") and is_users(file) and (found := digest(file)):
+                self._digests[str(shown(file))] = found
+        return dict(self._digests)
