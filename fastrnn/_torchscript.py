@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +12,15 @@ from ._unsupported import Unsupported
 
 def script(target: Any) -> Any:
     """Compiles a function or module. Never returns it uncompiled."""
+    return _compiled(target, lambda: torch.jit.script(target))
+
+
+def trace(module: torch.nn.Module, *inputs: torch.Tensor) -> Any:
+    """As `script`, from one call."""
+    return _compiled(module, lambda: torch.jit.trace(module, inputs, check_trace=False))
+
+
+def _compiled(target: Any, build: Callable[[], Any]) -> Any:
     if sys.version_info >= (3, 14) or not hasattr(torch.jit, "script"):
         raise Unsupported("TorchScript is not available with this Python and PyTorch")
     if isinstance(target, torch.nn.Module):
@@ -19,7 +29,7 @@ def script(target: Any) -> Any:
         target.__class__ = type(kind.__name__, (kind,), {"__module__": kind.__module__})
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=r".*torch\.jit\.\w+.* is deprecated")
-        scripted = torch.jit.script(target)
+        scripted = build()
     if scripted is target:
         raise Unsupported("TorchScript is switched off (PYTORCH_JIT=0)")
     return scripted

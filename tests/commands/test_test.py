@@ -22,7 +22,7 @@ PEERS = {
     "gla_fla_recurrent": ("fla.ops.gla", "fla-core"),
     "polynorm_liger": ("liger_kernel.ops.poly_norm", "liger-kernel"),
 }
-PLAIN = [name for name in nn_runners if name not in (*COMPILED, *PEERS, "cudnn_layernorm")]
+PLAIN = [name for name, runner in nn_runners.items() if name not in (*COMPILED, *PEERS) and not runner.unverifiable]
 BOTH_WAYS = ["--option", "bidirectional=true"]
 
 
@@ -31,7 +31,7 @@ def verdicts(result):
 
 
 @pytest.mark.parametrize("layers", ["1", "3"])
-@pytest.mark.parametrize("family", sorted({runner.family.name for runner in nn_runners.values()}))
+@pytest.mark.parametrize("family", sorted({nn_runners[name].family.name for name in PLAIN}))
 def test_every_runner_passes(run, hardware, family, layers):
     names = [name for name in PLAIN if nn_runners[name].family.name == family]
     options = {"hgru": ["causal=false"], "gla": ["valueSize=3", "gateScale=8"]}.get(family) if layers == "3" else None
