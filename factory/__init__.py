@@ -33,6 +33,7 @@ from .lstm_dropout import dropoutlstm_creator, pytorch_dropoutlstm_creator
 from .lstm_layernorm import layernorm_pytorch_lstm_creator, lnlstm_creator
 from .polynorm import polynorm_compile_creator, polynorm_creator, polynorm_liger_creator, polynorm_torch_creator
 from .relshift import relshift_creator, relshift_torch_creator
+from .resnet import imagenet_cnn_creator
 from .scan import scan_accelerated_creator, scan_creator, scan_naive_creator
 from .vl_lstm import (
     varlen_fused_lstm_creator,
@@ -65,6 +66,7 @@ __all__ = [
     "hgru_creator",
     "hgru_jit_creator",
     "hgru_naive_creator",
+    "imagenet_cnn_creator",
     "layernorm_pytorch_lstm_creator",
     "lnlstm_creator",
     "lstm_backward_setup",

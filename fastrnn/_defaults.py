@@ -11,3 +11,4 @@ PLOT_FORMATS = (".png", ".pdf", ".svg")
 WARM_CALL = 5
 BUDGET_SECONDS = 3.0  # for a family's case, shared by the clocks
 SLURM_JOBS = 8
+CNNS = ("resnet18", "resnet50", "resnet18_jit", "resnet50_jit")

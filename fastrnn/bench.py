@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from . import _command_line, _sweep_flags
-from ._defaults import BUDGET_SECONDS, WARM_CALL
+from ._defaults import BUDGET_SECONDS, CNNS, WARM_CALL
 from ._values import parse_count, parse_positive
 
 if TYPE_CHECKING:

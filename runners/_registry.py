@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from functools import partial
 
-from ..factory import gla, gru, hgru, lstm, lstm_dropout, lstm_layernorm, polynorm, relshift, scan, vl_lstm
+from ..factory import gla, gru, hgru, lstm, lstm_dropout, lstm_layernorm, polynorm, relshift, resnet, scan, vl_lstm
 from ..factory._family import Family
 from ..factory._rnn_reference import Forms
 from . import _backends as ran
@@ -39,6 +39,7 @@ _gla = partial(RNNRunner, family=gla.FAMILY, yardsticks=(), uses_tf32=False)
 _fla = partial(RNNRunner, family=gla.FAMILY, backend=ran.flash_linear_attention)
 _polynorm = partial(RNNRunner, family=polynorm.FAMILY, uses_tf32=False)
 _relshift = partial(RNNRunner, family=relshift.FAMILY, uses_tf32=False)
+_resnet = partial(RNNRunner, family=resnet.FAMILY, unverifiable=resnet.TIMED_ONLY)
 
 _RUNNERS = [
     _cudnn("cudnn", lstm.pytorch_lstm_creator),
@@ -89,6 +90,10 @@ _RUNNERS = [
     _polynorm("polynorm_liger", polynorm.polynorm_liger_creator, layout=polynorm.SCALAR_BIAS, backend=ran.liger),
     _relshift("relshift_torch", relshift.relshift_torch_creator, backend=ran.eager),
     _relshift("relshift", relshift.relshift_creator, backend=ran.relative_shift),
+    _resnet("resnet18", resnet.torchvision_creator("resnet18", jit=False), backend=ran.eager),
+    _resnet("resnet50", resnet.torchvision_creator("resnet50", jit=False), backend=ran.eager),
+    _resnet("resnet18_jit", resnet.torchvision_creator("resnet18", jit=True)),
+    _resnet("resnet50_jit", resnet.torchvision_creator("resnet50", jit=True)),
 ]
 
 BUILT_IN = {runner.name: runner for runner in _RUNNERS}
