@@ -10,8 +10,9 @@ import torch
 from tqdm import tqdm
 
 from ._command_line import Parser
+from ._defaults import CNNS
 from ._place import place_of
-from ._planning import chosen_rnns, plan_of, script_settings
+from ._planning import plan_of, script_settings, selection_of
 from ._sweep_flags import needs_workers
 from .runners._classic import as_json, separated
 from .runners._environment import commit
@@ -24,7 +25,7 @@ from .runners._sweep.measure import frame_of, outcomes_of
 from .runners._sweep.plan import Plan
 from .runners._sweep.run import Run
 from .runners._sweep.slurm import Refused
-from .runners._sweep.task import Settings
+from .runners._sweep.task import Selection, Settings
 from .runners._tables import notes, result_table
 
 
@@ -32,7 +33,7 @@ def carry_out(parser: Parser, flags: argparse.Namespace, arguments: Sequence[str
     """Returns the exit status."""
     with parser.refusing():
         place = place_of(flags)
-        selection = chosen_rnns(parser, flags)
+        selection, left_out = _chosen(parser, flags)
         rows = read_cases(flags.cases) if flags.cases else [Row()]
         plan = plan_of(flags, selection, place.device, place.has_tf32, rows)
         _check(flags, plan)
@@ -56,7 +57,7 @@ def carry_out(parser: Parser, flags: argparse.Namespace, arguments: Sequence[str
 
     with parser.refusing():
         run = Run(plan, settings, notice, flags.save, flags.gpus, place.cluster)
-    for message in plan.notices:
+    for message in [*plan.notices, *left_out]:
         notice(message)
     try:
         if needs_workers(flags):
@@ -75,6 +76,19 @@ def carry_out(parser: Parser, flags: argparse.Namespace, arguments: Sequence[str
     failed = _write_results(parser, flags, plan, run.records) if run.records else False
     _tell_what_is_missing(parser, flags, plan, run)
     return int(bool(failed or run.unfinished or run.unsaved))
+
+
+def _chosen(parser: Parser, flags: argparse.Namespace) -> tuple[Selection, list[str]]:
+    """Also a notice for each list of names that --group leaves out."""
+    groups = flags.group or ["rnns", *([] if flags.cnns is None else ["cnns"])]
+    names = {"rnns": flags.rnns, "cnns": flags.cnns or []}
+    defaults = {"rnns": parser.default_runners, "cnns": CNNS}
+    named = [name for group in groups for name in names[group]]
+    implied = [name for group in groups if not names[group] for name in defaults[group]]
+    left_out = [group for group in names if names[group] and group not in groups]
+    return selection_of(flags, named, implied), [
+        f"--{group} is not used, as --group lacks {group}" for group in left_out
+    ]
 
 
 def _check(flags: argparse.Namespace, plan: Plan) -> None:

@@ -21,15 +21,16 @@ def single_case(parser: Parser, flags: argparse.Namespace) -> list[Contest]:
     """Returns only if the whole command line can work."""
     with parser.refusing():
         device = local_device(flags.device)
-        plan = plan_of(flags, chosen_rnns(parser, flags), device, has_tf32(device), [Row()])
+        selection = selection_of(flags, flags.rnns, [] if flags.rnns else parser.default_runners)
+        plan = plan_of(flags, selection, device, has_tf32(device), [Row()])
     for notice in plan.notices:
         parser.notice(notice)
     return list(plan.contests.values())
 
 
-def chosen_rnns(parser: Parser, flags: argparse.Namespace) -> Selection:
-    implied = [*([] if flags.rnns else parser.default_runners), *(_VARIABLE_LSTMS if flags.variable_lstms else [])]
-    return Selection(tuple(flags.rnns), tuple(implied), tuple(flags.control))
+def selection_of(flags: argparse.Namespace, named: Sequence[str], implied: Sequence[str]) -> Selection:
+    variable = _VARIABLE_LSTMS if flags.variable_lstms else ()
+    return Selection(tuple(named), (*implied, *variable), tuple(flags.control))
 
 
 def plan_of(

@@ -22,6 +22,8 @@ _DEFAULT_RUNNERS = [
 
 def _parser() -> _command_line.Parser:
     parser = _command_line.Parser("bench", __doc__, _DEFAULT_RUNNERS, sweeps=True)
+    parser.choice("--group", ["rnns", "cnns"], nargs="+", help="what to run (default: rnns, and cnns with --cnns)")
+    parser.choice("--cnns", CNNS, nargs="*", help="the ResNets to time (default: all)")
     parser.flag("--warmup", partial(parse_count, least=0), default=WARM_CALL, metavar="N", help="default: %(default)s")
     parser.flag("--nloops", parse_count, metavar="N", help="a fixed count of rounds, in place of --budget")
     parser.flag(

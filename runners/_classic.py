@@ -128,12 +128,15 @@ def assertEqual(tensor: Any, expected: Any, threshold: float = 0.001) -> None:
 
 
 def separated(results: Results, separator: str) -> str:
-    """The seven columns of `trainbench`."""
+    """The seven columns of `trainbench`. As in fastrnns, the samples' columns say None."""
 
     def cell(value: object) -> str:
-        if isinstance(value, Tensor):
-            return f"[{' '.join(map(cell, value.tolist()))}]"
-        return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+        if isinstance(value, str):
+            return '"' + value.replace('"', '""') + '"' if separator and separator in value else value
+        if isinstance(value, float):
+            return f"{value:.4g}"
+        # Between spaces, an empty cell would shift the ones after it.
+        return "" if value is None and separator.strip(" ") else "None"
 
     rows = [_summary(o.runner.name, o.samples.get("wall", {})) for _, outcomes in results for o in outcomes]
     return "\n".join(separator.join(map(cell, row)) for row in [BenchResult._fields, *rows])
