@@ -2,6 +2,7 @@
 
 import hashlib
 import sys
+from collections.abc import Collection
 from pathlib import Path
 
 from .._errors import is_users, shown
@@ -9,9 +10,13 @@ from .._errors import is_users, shown
 
 def digest(path: Path | str) -> str | None:
     try:
-        return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]
+        return _short_hash(Path(path).read_bytes())
     except OSError:
         return None
+
+
+def combined(digests: Collection[str | None]) -> str | None:
+    return _short_hash(" ".join(sorted(set(map(str, digests)))).encode()) if digests else None
 
 
 class Imports:
@@ -32,3 +37,7 @@ class Imports:
             if is_new and file.endswith(".py") and is_users(file) and (found := digest(file)):
                 self._digests[str(shown(file))] = found
         return dict(self._digests)
+
+
+def _short_hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

@@ -20,7 +20,7 @@ from .measure import measure
 from .plan import contests_at, has_tf32, moved
 from .resume import Conditions, conditions
 from .task import Loss, Settings, Task, Tell
-from .user_files import Imports
+from .user_files import Imports, combined
 
 
 def serve(channel: int, beacon: int) -> None:
@@ -51,8 +51,9 @@ class _Worker:
             contest = moved(contest, task.point)
             record = measure(contest, self._settings, lost, self._progress, guard.watch, task.unverified)
             is_built_in = all(runner is BUILT_IN.get(runner.name) for runner in contest.runners)
-            depends_on = {"conditions": met, "imports": {} if is_built_in else self._imports.look()}
-            record = {"case": task.label, **record, **depends_on, **self._circumstances(task, met)}
+            imports = {} if is_built_in else self._imports.look()
+            record = {"case": task.label, **record, "conditions": met, "imports": imports}
+            record |= self._circumstances(task, combined([*met["files"].values(), *imports.values()]))
             # The next case starts with all the memory that a fresh process would have.
             gc.collect()
             torch.cuda.empty_cache()
@@ -91,10 +92,9 @@ class _Worker:
         if self._settings.verified:
             importlib.import_module("torch._dynamo")  # for the oracle's checkpoints
 
-    def _circumstances(self, task: Task, met: Conditions) -> Record:
+    def _circumstances(self, task: Task, user_code: str | None) -> Record:
         settings = self._settings
         switches = {"tf32": task.point.dtype == "tf32", **settings.script}
-        user_code = " ".join(dict.fromkeys(met["files"].values())) or None
         # Reports part two runs of a case by the first entry that differs, so the incidental ones come last.
         telling = environment(self._device) | switches | software() | {"user_code": user_code, **settings.provenance}
         return {
