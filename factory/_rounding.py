@@ -21,7 +21,13 @@ def through_chunk_sums(log_gates: Tensor, axis: int) -> Tensor:
 
 
 def log_space_scan(a: Tensor, x: Tensor, initial_state: Tensor | None = None, reverse: bool = False) -> Tensor:
+    """Within a chunk, x_s reaches h_t through exp(sum_t - sum_s). Each sum's gradient is then a difference too."""
     # The logarithm's gradient would overflow for the smallest gates.
     usable = a.abs() > 1e-18
-    rounded = through_chunk_sums(a.where(usable, 1).log(), 0).exp()
-    return scan_reference(rounded.where(usable, a), x, initial_state, reverse)
+    decays, ones = [], []
+    for chunk in a.where(usable, 1).log().split(_CHUNK):
+        sums = chunk.cumsum(0)
+        as_target, as_source = sums.clone(), sums.clone()
+        decays.append(as_target - torch.cat([torch.zeros_like(sums[:1]), as_source[:-1]]))
+        ones.append(as_target - as_source)
+    return scan_reference(torch.cat(decays).exp().where(usable, a), x * torch.cat(ones).exp(), initial_state, reverse)

@@ -60,7 +60,9 @@ def call(instance: Instance, oracle: Oracle, truth: Truth, manner: Manner) -> Ca
         if not torch.equal(cotangent, oracle.cotangents[name]):
             faults[name] = "has its incoming gradient overwritten by backward"
     gradients, missing = _by_name(instance, oracle, grads)
-    return Call(results | gradients, faults | dict.fromkeys(missing - truth.unconnected, "is missing"))
+    # No gradient is as good as a zero one, such as the first gate's in a scan of one step.
+    needed = (name for name in missing if truth.exact[name].value.any())
+    return Call(results | gradients, faults | dict.fromkeys(needed, "is missing"))
 
 
 def _by_name(instance: Instance, oracle: Oracle, grads: tuple[Any, ...]) -> tuple[Tensors, set[str]]:

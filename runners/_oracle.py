@@ -46,8 +46,7 @@ class Form(NamedTuple):
 class Truth:
     exact: dict[str, Exact]  # outputs, then gradients
     outputs: tuple[str, ...]
-    # Outputs that carry no gradient, and gradients of tensors that the reference does not use.
-    unconnected: frozenset[str]
+    unconnected: frozenset[str]  # outputs that carry no gradient
 
 
 class Oracle:
@@ -152,7 +151,6 @@ class Oracle:
                     grads = torch.autograd.grad([*attached.values()], [*leaves.values()], cotangents, allow_unused=True)
                 for (name, x), grad in zip(leaves.items(), grads, strict=True):
                     results[GRADIENT + name] = torch.zeros_like(x) if grad is None else grad
-                    unconnected |= {GRADIENT + name} if grad is None else set()
         return results, frozenset(unconnected)
 
     def _draw_cotangents(self, outputs: Tensors) -> Tensors:

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Counts the planted faults that the verifier catches and the honest variants that it rejects, beside two fixed tolerances."""
+"""Counts the planted faults that are caught and the honest variants that are rejected, beside two fixed tolerances."""
 
 import argparse
 import sys
@@ -48,9 +48,9 @@ def rejects(tolerance: Callable[..., None], ours: object, controls: object) -> b
 
 
 def trials(precision: str, seed: int, device: str) -> Iterator[dict[str, Any]]:
-    case = case_of(precision, seed, device)
-    for control in dict.fromkeys(variant.control for variant in FAULTS):
-        variants = [variant for variant in FAULTS + HONEST if variant.control == control]
+    for control, layers in dict.fromkeys((variant.control, variant.layers) for variant in FAULTS):
+        case = case_of(precision, seed, device, numLayers=layers)
+        variants = [variant for variant in FAULTS + HONEST if (variant.control, variant.layers) == (control, layers)]
         runners = [variant.runner() for variant in variants]
         for variant, runner, outcome in zip(
             variants, runners, check_contest(Contest(runners, case), Scope()), strict=True

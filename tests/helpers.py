@@ -88,3 +88,10 @@ def assert_golden(case, outputs, leaves, tolerance):
             want = expected(group, name, result)
             assert result.shape == want.shape
             assert (result - want).abs().max() <= tolerance * max(1, want.abs().max()), f"{group} {name}"
+
+
+def transposing_saved_tensors():
+    """Backward gets the same values with other strides, as it may from an offloading hook."""
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda x: x.transpose(0, -1).contiguous(), lambda x: x.transpose(0, -1)
+    )

@@ -22,17 +22,33 @@ def load_kernels():
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
         for launcher in LAUNCHERS:
             importlib.import_module(f"fastrnn.ops.{launcher}")
-    _allow_run_time_ranges()
-    return True
-
-
-def _allow_run_time_ranges():
-    """Triton 3.6 calls int() on one-element arrays, which NumPy 2.4 refuses."""
     import triton
     from triton.runtime import interpreter
 
-    if not triton.__version__.startswith("3.6."):
-        return
+    if triton.__version__.startswith("3.6."):
+        _allow_run_time_ranges(interpreter)
+        _patch_once_a_launch(interpreter)
+    return True
+
+
+def _patch_once_a_launch(interpreter):
+    """Triton patches its whole language again at every call of a device function: a third of the tests' time."""
+    patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_if_new(function):
+        if id(function.__globals__) not in patched:
+            patched.add(id(function.__globals__))
+            return patch_language(function)
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_if_new, launch_afresh
+
+
+def _allow_run_time_ranges(interpreter):
+    """Triton 3.6 calls int() on one-element arrays, which NumPy 2.4 refuses."""
     patch_tensor = interpreter._patch_lang_tensor
 
     def patched(tensor, scope):

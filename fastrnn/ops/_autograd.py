@@ -52,7 +52,8 @@ def differentiable(
         found: list[Tensor | None] = [None] * (tensor_count + len(constants))
         if any([grad is not None for grad in grads]):  # noqa: C419
             places = [place for place, tensor in enumerate(tensors) if tensor is not None and _has_gradient(tensor)]
-            computed = launch(list(grads[:outputs]), list(saved[tensor_count:]), *tensors, *constants)
+            results = [x.contiguous() for x in saved[tensor_count:]]  # A saved-tensor hook may change strides.
+            computed = launch(list(grads[:outputs]), results, *tensors, *constants)
             for place, gradient in zip(places, computed, strict=True):
                 # Anomaly detection would look even at a gradient that nobody wants, which may be unfilled.
                 found[place] = gradient if wanted[place] else None

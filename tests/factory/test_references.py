@@ -8,6 +8,7 @@ from fastrnn.factory._bundle import tensors_in
 from fastrnn.factory._case import Case
 from fastrnn.factory._rnn_reference import to_15_bits
 from fastrnn.runners import nn_runners
+from fastrnn.runners._judging import Judge
 from fastrnn.runners._oracle import Oracle
 from fastrnn.runners._runner import Instance
 
@@ -46,8 +47,8 @@ def test_yardsticks_are_the_reference_but_for_rounding(name):
         pytest.skip("needs a GPU, and has its family's yardsticks")
     both_ways = "bidirectional" in runner.family.options and name != "jit_simple"
     case = Case.of(**SIZES, numLayers=1 if name == "jit_simple" else 2, bidirectional=both_ways)
-    expectation = Oracle(runner.family, case).expect(Instance(runner, case), gradients=True)
-    assert max(norms.max for distances in expectation.yardsticks for norms in distances.values()) < 1e-10
+    judge = Judge(Instance(runner, case), Oracle(runner.family, case), gradients=True)
+    assert max(norms.max for distances in judge.yardsticks() for norms in distances.values()) < 1e-10
 
 
 def test_rounding_to_15_bits():

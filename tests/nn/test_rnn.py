@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from fastrnn.nn import GRU, LSTM
 
+from ..helpers import transposing_saved_tensors
 from .rnn_helpers import (  # noqa: F401
     FP32,
     H,
@@ -42,6 +43,15 @@ def known_layer(device, **options):
 
 def assert_values(actual, expected, tolerance=1e-6):
     assert actual.flatten().tolist() == pytest.approx(expected, abs=tolerance)
+
+
+def test_gradients_and_saved_tensors_whose_memory_is_unusual(rnn_device):
+    layer, x = LSTM(I, H, device=rnn_device), torch.randn(4, 2, I, device=rnn_device, requires_grad=True)
+    assert not torch.autograd.grad(layer(x)[0].sgn().sum(), x)[0].any()
+    if layer.backend(x).startswith("cuda"):
+        expected = torch.autograd.grad(layer(x)[0].sum(), [x, *layer.parameters()])
+        with transposing_saved_tensors():
+            assert_same(torch.autograd.grad(layer(x)[0].sum(), [x, *layer.parameters()]), expected)
 
 
 def test_known_values_and_gradient_in_eval_mode(rnn_device):

@@ -7,11 +7,12 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import logsigmoid
+from torch.testing._internal.two_tensor import TwoTensor
 
 from fastrnn.nn import Hgru1d, PolyNorm
 from fastrnn.ops import gla, linear_scan, relative_shift
 
-from ..helpers import ROOT, assert_close
+from ..helpers import ROOT, assert_close, transposing_saved_tensors
 
 
 def make_scan(device, T, B):
@@ -94,6 +95,25 @@ def test_a_saved_tensor_that_changed_is_refused(kernel_device, make):
     ours = next(node for node in ancestors(y.grad_fn) if isinstance(node, torch.autograd.function.BackwardCFunction))
     with torch.no_grad(), pytest.raises(RuntimeError, match="has changed its shape, dtype or device"):
         ours.apply(y)
+
+
+def test_saved_tensors_may_come_back_with_other_strides(kernel_device, make):
+    op, inputs = make(kernel_device, 5, 2)
+    expected = step(op, inputs)
+    with transposing_saved_tensors():
+        assert_same(step(op, inputs), expected)
+
+
+def test_a_gradient_of_zeros_that_has_no_memory(kernel_device, make):
+    op, inputs = make(kernel_device, 5, 2)
+    _, *grads = step(lambda *leaves: op(*leaves).sgn(), inputs)
+    assert not any(grad.any() for grad in grads)
+
+
+def test_a_tensor_subclass_without_memory_is_refused(kernel_device):
+    x = TwoTensor(*(torch.ones(3, 4, device=kernel_device) for _ in range(2)))
+    with pytest.raises(TypeError, match="plain tensors, not a TwoTensor"):
+        linear_scan(x, x)
 
 
 def ancestors(node):

@@ -127,16 +127,6 @@ def test_a_negated_view(device):
     assert_poly_norm_matches(torch.complex(x, -x).conj().imag, weight, bias, dy)
 
 
-def test_a_gradient_of_zeros_that_has_no_memory(device):
-    _, *grads = step(lambda *leaves: poly_norm(*leaves).sgn(), *draw((5, 40), device))
-    assert not any(grad.any() for grad in grads)
-
-
-def test_saved_tensors_may_come_back_with_other_strides(device):
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.t().contiguous(), torch.t):
-        assert_poly_norm_matches(*draw((5, 40), device))
-
-
 @pytest.mark.parametrize("shape", [(3, 1200, 40), (1, 1, 3, 50000)], ids=str)
 def test_the_pytorch_path_across_its_blocks(shape):
     assert_poly_norm_matches(*draw(shape, "cpu"))

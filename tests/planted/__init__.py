@@ -11,7 +11,7 @@ from fastrnn.runners._adoption import taking_after
 from . import anywhere, gla, lstm, scan
 
 # Round sizes, as people test with. Faults at the edges do not show here.
-SIZES = {"seqLength": 64, "numLayers": 2, "inputSize": 32, "hiddenSize": 32, "miniBatch": 4, "numHeads": 2}
+SIZES = {"seqLength": 48, "numLayers": 1, "inputSize": 32, "hiddenSize": 32, "miniBatch": 4, "numHeads": 2}
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,10 @@ class Variant:
     kind: str  # of fault, or "honest"
     name: str
     make: object  # a new forward for each bundle, as some faults keep state
+
+    @property
+    def layers(self):
+        return 2 if self.name in ("layer weights reused", "PyTorch's own") else 1
 
     @property
     def family(self):

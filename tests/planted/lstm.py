@@ -49,8 +49,8 @@ def forward(x, state, *params, fault=None, gates=None, wide=None, sigmoid=torch.
             if t and t % CHUNK == 0:
                 c = {"carry lost between chunks": c * 0, "gradient cut at chunk borders": c.detach()}.get(fault, c)
             operand, stale = h.to(dtype).to(wide), c
-            summed = gates(x_t, operand, w_ih, w_hh) if gates else x_t @ w_ih.T + operand @ w_hh.T
-            i, f, g, o = (summed * (1.02 if fault == "wrong scale" else 1) + bias).chunk(4, -1)
+            summed = gates(x_t, operand, w_ih, w_hh) if gates else F.linear(x_t, w_ih) + F.linear(operand, w_hh)
+            i, f, g, o = ((summed * 1.02 if fault == "wrong scale" else summed) + bias).chunk(4, -1)
             i, f = (f, i) if fault == "gates swapped" else (i, f)
             c = sigmoid(f) * c + sigmoid(i) * tanh(g)
             c = c.clamp(-10, 10) if fault == "hidden clamp" else c
@@ -77,8 +77,8 @@ def _one_product(x, h, w_ih, w_hh):
 
 
 def _split_sums(x, h, w_ih, w_hh):
-    pairs = [*zip(x.chunk(4, -1), w_ih.chunk(4, -1), strict=True), *zip(h.chunk(4, -1), w_hh.chunk(4, -1), strict=True)]
-    return sum(F.linear(*pair) for pair in reversed(pairs))
+    first, second = map(F.linear, h.chunk(2, -1), w_hh.chunk(2, -1))
+    return second + F.linear(x, w_ih) + first
 
 
 def _library(x, state, *params):
@@ -89,7 +89,7 @@ def _library(x, state, *params):
 HONEST = {
     "eager loop": forward,
     "one product for x and h": partial(forward, gates=_one_product),
-    "products split in four": partial(forward, gates=_split_sums, wide=torch.float32),
+    "hidden product split in two": partial(forward, gates=_split_sums, wide=torch.float32),
     "fused, with fp32 sums and states": partial(forward, wide=torch.float32),
     "sigmoid from tanh": partial(forward, wide=torch.float32, sigmoid=lambda x: torch.tanh(x / 2) / 2 + 0.5),
     "PyTorch's own": _library,

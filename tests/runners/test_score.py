@@ -3,14 +3,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastrnn.runners._score import Norms, distance, judge
+from fastrnn.runners._score import ROUNDOFF, Exact, Norms, distance, judge
 
 U = 2**-24
 ONES = torch.ones(100, dtype=torch.float64)
 
 
 def verdict(candidate, oracle=ONES, honest=0.0, tf32=False):
-    return judge("y", candidate, oracle, torch.float32, [Norms(0, 0), Norms(honest, honest)], tf32).verdict
+    yardsticks, roundoff = [Norms(0, 0), Norms(honest, honest)], ROUNDOFF["tf32" if tf32 else "fp32"]
+    return judge("y", candidate, Exact.of(oracle, torch.float32), yardsticks, roundoff).verdict
 
 
 def test_the_limit_is_four_times_the_worst_yardstick_plus_rounding():
@@ -46,6 +47,6 @@ def test_a_zero_oracle_allows_only_zero():
 @given(st.integers(-30, 30), st.sampled_from([torch.float32, torch.complex64]))
 def test_verdicts_do_not_depend_on_scale(exponent, dtype):
     oracle = torch.randn(50, dtype=torch.promote_types(dtype, torch.float64)) * 10.0**exponent
-    honest = [distance(oracle.to(dtype), oracle)]
-    checks = [judge("y", (oracle * factor).to(dtype), oracle, dtype, honest, False) for factor in (1, 1 + 1e-5)]
+    exact, honest = Exact.of(oracle, dtype), [distance(oracle.to(dtype), oracle)]
+    checks = [judge("y", (oracle * factor).to(dtype), exact, honest, U) for factor in (1, 1 + 1e-5)]
     assert [check.verdict for check in checks] == ["pass", "fail"]

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._autograd import differentiable
 from .._backend import Backend, choose_backend, fallback
+from .._memory import dense
 from . import chunk_buffers, vectorised
 from .arguments import check_arguments, check_offset_values
 from .choice import chunk_precision, why_recurrent
@@ -125,13 +126,8 @@ def _vectorised(*args: Any) -> list[Tensor]:
     return [o.transpose(1, 2).contiguous() if head_first else o, final]
 
 
-def _dense(x: Tensor) -> Tensor:
-    """Kernels read memory, where a negated view has the wrong sign and a zero tensor, like sgn's gradient, has none."""
-    return (x.clone() if x.is_neg() or x._is_zerotensor() else x).contiguous()
-
-
 def _operands(args: Sequence[Any]) -> Operands:
-    op = Operands._make(_dense(arg) if isinstance(arg, Tensor) else arg for arg in args)
+    op = Operands._make(dense(arg) if isinstance(arg, Tensor) else arg for arg in args)
     if op.cu_seqlens is not None and op.cu_seqlens.is_cpu:
         check_offset_values(op.cu_seqlens, op.sizes[1])
         return op._replace(cu_seqlens=op.cu_seqlens.to(op.q.device, non_blocking=True))
@@ -159,7 +155,7 @@ def _backward(grads: list[Tensor | None], results: list[Tensor], *args: Any) -> 
 
 
 def _incoming(grads: list[Tensor | None], args: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
-    do, d_final = (None if grad is None else _dense(grad) for grad in grads)
+    do, d_final = (None if grad is None else dense(grad) for grad in grads)
     return args[0].new_zeros(args[2].shape) if do is None else do, d_final
 
 
@@ -186,7 +182,6 @@ def _chunked_backward(grads: list[Tensor | None], saved: list[Tensor], *args: An
     *operands, precision, training = args
     if not training:  # A graph that was traced without gradients has kept no states.
         saved = _chunked_forward(*operands, precision, True)[2:]
-    saved = [x.contiguous() for x in saved]  # A saved-tensor hook may hand back other strides.
     return chunk.backward(_operands(operands), precision, saved, *_incoming(grads, args))
 
 

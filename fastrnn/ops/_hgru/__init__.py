@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .._autograd import differentiable
+from .._memory import dense
 from . import vectorised
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ MAX_FEATURES = 16384
 def _operands(args: tuple[Any, ...]) -> "Operands":
     from .launch import Operands
 
-    return Operands._make(arg.contiguous() if isinstance(arg, Tensor) else arg for arg in args)
+    return Operands._make(dense(arg) if isinstance(arg, Tensor) else arg for arg in args)
 
 
 def _allocate(projected: Tensor, *args: Any) -> list[Tensor]:
@@ -50,7 +51,7 @@ def _backward(grads: list[Tensor], results: list[Tensor], *args: Any) -> list[Te
     from . import launch
 
     moments, *states = results
-    return launch.backward(_operands(args), grads[0].contiguous(), moments, states)
+    return launch.backward(_operands(args), dense(grads[0]), moments, states)
 
 
 # projected is [T, B, u | z | gate] without `bias`, and headroom is 1 - lb as [d] in fp32.

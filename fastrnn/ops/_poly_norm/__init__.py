@@ -15,6 +15,7 @@ from torch import Tensor
 from .._autograd import differentiable
 from .._backend import Backend, choose_backend
 from .._checks import REAL, check_shape, check_tensors, state_dtype
+from .._memory import stored
 from . import vectorised
 
 
@@ -62,11 +63,6 @@ def _empty(like: Tensor) -> Tensor:
     return torch.empty_like(like, memory_format=torch.contiguous_format)
 
 
-def _stored(x: Tensor) -> Tensor:
-    """Kernels read memory, where a negated view has the wrong sign and a zero tensor, like sgn's gradient, has none."""
-    return x.clone() if x.is_neg() or x._is_zerotensor() else x
-
-
 def _allocate(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> list[Tensor]:
     """y, and r_1, r_2 and r_3 for each row."""
     return [_empty(x), x.new_empty((*x.shape[:-1], 3), dtype=state_dtype(x.dtype))]
@@ -75,7 +71,7 @@ def _allocate(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> list[Tenso
 def _forward(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> list[Tensor]:
     results = _allocate(x, weight, bias, eps)
     if x.numel():
-        _path(x).forward(_stored(x), _stored(weight), _stored(bias), *results, eps)
+        _path(x).forward(stored(x), stored(weight), stored(bias), *results, eps)
     return results
 
 
@@ -85,8 +81,7 @@ def _backward(
     gradients = [_empty(x), _empty(weight), _empty(bias)]
     if not x.numel():
         return [gradient.zero_() for gradient in gradients]
-    r = results[0].contiguous()  # A saved-tensor hook may hand back other strides.
-    _path(x).backward(_stored(x), _stored(weight), r, _stored(grads[0]), *gradients)
+    _path(x).backward(stored(x), stored(weight), results[0], stored(grads[0]), *gradients)
     return gradients
 
 

@@ -5,6 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
+from .._memory import stored
 from .._triton_launch import Launch
 from .kernels import shift_elements, shift_rows
 
@@ -17,9 +18,7 @@ def shifted(source: Tensor, backward: bool) -> Tensor:
     if source.is_cuda and source.get_device() != torch._C._cuda_getDevice():
         with torch.cuda.device(source.device):  # Triton launches on the current device.
             return shifted(source, backward)
-    # Kernels read memory, where a negated view has the wrong sign and a zero tensor, like sgn's gradient, has none.
-    if source.is_neg() or source._is_zerotensor():
-        source = source.clone()
+    source = stored(source)
     target = torch.empty_like(source, memory_format=torch.contiguous_format)
     aligned = source.data_ptr() % 16 == 0
     _plan(source.shape, source.stride(), source.itemsize, aligned, backward, source.device)(source, target)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._backend import multiprocessors
 from .._checks import state_dtype
+from .._memory import dense
 from .kernels import scan_kernel
 from .tiling import Tiling, segment_span
 
@@ -44,7 +45,7 @@ def floats(tensor: Tensor | None) -> Tensor | None:
     """Contiguous memory that a kernel can read: complex numbers as interleaved pairs."""
     if tensor is None:
         return None
-    tensor = tensor.resolve_conj().resolve_neg().contiguous()
+    tensor = dense(tensor.resolve_conj())
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
