@@ -8,9 +8,7 @@ from fastrnn.factory._bundle import tensors_in
 from fastrnn.factory._case import Case
 from fastrnn.factory._rnn_reference import to_15_bits
 from fastrnn.runners import nn_runners
-from fastrnn.runners._judging import Judge
 from fastrnn.runners._oracle import Oracle
-from fastrnn.runners._runner import Instance
 
 from ..helpers import assert_close
 
@@ -38,17 +36,17 @@ def test_the_reference_is_torch_nn(control, kind, layers, bidirectional):
         assert_close(*pair, 1e-12)
 
 
-@pytest.mark.parametrize(
-    "name", [name for name, runner in nn_runners.items() if runner.yardsticks or runner.family.yardsticks]
-)
-def test_yardsticks_are_the_reference_but_for_rounding(name):
-    runner = nn_runners[name]
-    if name == "polynorm_liger":
-        pytest.skip("needs a GPU, and has its family's yardsticks")
-    both_ways = "bidirectional" in runner.family.options and name != "jit_simple"
-    case = Case.of(**SIZES, numLayers=1 if name == "jit_simple" else 2, bidirectional=both_ways)
-    judge = Judge(Instance(runner, case), Oracle(runner.family, case), gradients=True)
-    assert max(norms.max for distances in judge.yardsticks() for norms in distances.values()) < 1e-10
+YARDSTICKS = {}
+for runner in nn_runners.values():
+    for yardstick in (*runner.family.yardsticks, *(runner.yardsticks or ())):
+        YARDSTICKS.setdefault(runner.family, {})[yardstick] = None
+
+
+@pytest.mark.parametrize("family", YARDSTICKS, ids=lambda family: family.name)
+def test_yardsticks_are_the_reference_but_for_rounding(family):
+    case = Case.of(**SIZES | {"dtype": torch.float32}, numLayers=2, bidirectional="bidirectional" in family.options)
+    oracle = Oracle(family, case)
+    assert max(oracle.disagreement(yardstick)[1] for yardstick in YARDSTICKS[family]) < 1e-10
 
 
 def test_rounding_to_15_bits():

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import fastrnn
-from fastrnn.runners._frames import COLUMNS
+from fastrnn.runners._frames import RESULT_COLUMNS
 
 
 def running_sum(x):
@@ -126,7 +126,7 @@ def test_a_rounding_sized_failure_points_to_the_declarations_that_excuse_it():
     assert verdict.status == "fail"
     assert re.search("precision=.*yardsticks=", str(verdict))
     assert fastrnn.verify(in_bf16, F.linear, inputs, precision="bf16").passed
-    assert fastrnn.verify(in_bf16, F.linear, inputs, precision="tf32").status == "fail"
+    assert fastrnn.verify(lambda x, w: in_bf16(x, w) * 1.05, F.linear, inputs, precision="bf16").status == "fail"
     assert "precision=" not in str(fastrnn.verify(lambda x, w: -in_bf16(x, w), F.linear, inputs))
 
 
@@ -223,7 +223,7 @@ def test_bad_arguments(change, message):
 def test_benchmark_gives_a_wrong_function_a_time_but_no_speedup(hardware):
     functions = {"loop": running_sum, "mine": cumsum, "wrong": lambda x: cumsum(x) + 1}
     frame = fastrnn.benchmark(functions, (torch.randn(20, 4, device=hardware),), nloops=6, warmup=1)
-    assert list(frame.columns[: len(COLUMNS)]) == list(COLUMNS)
+    assert list(frame.columns[: len(RESULT_COLUMNS)]) == RESULT_COLUMNS
     assert set(frame["clock"]) == ({"wall", "device"} if hardware == "cuda" else {"wall"})
     for _, train in frame.query("phase == 'train'").groupby("clock"):
         assert train["status"].tolist() == ["ok", "ok", "wrong"]
