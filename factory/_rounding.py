@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..ops._checks import state_dtype
-from ..ops._scan.reference import scan_reference
+from ._steps import stepwise_scan
 
 _CHUNK = 64
 
@@ -30,4 +30,4 @@ def log_space_scan(a: Tensor, x: Tensor, initial_state: Tensor | None = None, re
         as_target, as_source = sums.clone(), sums.clone()
         decays.append(as_target - torch.cat([torch.zeros_like(sums[:1]), as_source[:-1]]))
         ones.append(as_target - as_source)
-    return scan_reference(torch.cat(decays).exp().where(usable, a), x * torch.cat(ones).exp(), initial_state, reverse)
+    return stepwise_scan(torch.cat(decays).exp().where(usable, a), x * torch.cat(ones).exp(), initial_state, reverse)

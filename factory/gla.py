@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from ..ops import gla
+from ..ops._checks import state_dtype
 from ..ops._gla.reference import gla_reference
 from ._bundle import ModelDef, simple_backward, simple_backward_setup
 from ._case import Case
@@ -19,6 +20,7 @@ from ._family import Family, Option, Tensors, Work, parse_count, parse_positive
 from ._peers import flash_linear_attention
 from ._regimes import ODD, SHORT, TINY, few_tokens, long_memory, saturated, scaled, tiny
 from ._rounding import through_chunk_sums, truncated_to_tf32
+from ._steps import stepwise_scan
 
 
 def gla_naive_creator(**keywords: Any) -> ModelDef:
@@ -74,10 +76,18 @@ def _draw(case: Case) -> Tensors:
 def _reference(tensors: Tensors, case: Case) -> Tensors:
     """Checkpointed every sqrt(T) steps: plain autograd would keep a [K, V] state for every token."""
     outputs, state = [], None
-    for span in zip(*(x.split(math.isqrt(case.seqLength), 1) for x in tensors.values()), strict=True):
-        o, state = checkpoint(gla_reference, *span, None, None, state, use_reentrant=False, preserve_rng_state=False)
+    for span in zip(*(x.transpose(0, 1).split(math.isqrt(case.seqLength)) for x in tensors.values()), strict=True):
+        o, state = checkpoint(_span, *span, state, use_reentrant=False, preserve_rng_state=False)
         outputs.append(o)
-    return {"o": torch.cat(outputs, 1)}
+    return {"o": torch.cat(outputs).transpose(0, 1)}
+
+
+def _span(q: Tensor, k: Tensor, v: Tensor, gk: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+    """o and the last state, for tokens with time first."""
+    dtype, scale = q.dtype, q.shape[-1] ** -0.5
+    q, k, v, gk = (x.to(state_dtype(dtype)) for x in (q, k, v, gk))
+    S = stepwise_scan(gk.exp()[..., None], k[..., None] * v[..., None, :], state)
+    return ((q[..., None] * S).sum(-2) * scale).to(dtype), S[-1].clone()
 
 
 def _like_chunks(tensors: Tensors, case: Case) -> Tensors:

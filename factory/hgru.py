@@ -10,7 +10,6 @@ from torch import Tensor
 from ..nn import Hgru1d
 from ..ops import linear_scan
 from ..ops._hgru.reference import Scan
-from ..ops._scan.reference import scan_reference
 from ._bundle import ModelDef, simple_backward, simple_backward_setup
 from ._case import Case, draw_norm
 from ._compilers import Function, compiled, scripted, with_graph_for
@@ -18,6 +17,7 @@ from ._family import Family, Option, Tensors, Work, parse_bool
 from ._peers import accelerated_scan
 from ._regimes import SIZE_REGIMES, TINY, long_memory, saturated, scaled, tiny
 from ._rounding import log_space_scan
+from ._steps import stepwise_scan
 
 
 def hgru_naive_creator(**keywords: Any) -> ModelDef:
@@ -89,7 +89,7 @@ def _draw_named(case: Case) -> Tensors:
     return {"x": x, **dict(layer.named_parameters())}
 
 
-def _reference(tensors: Tensors, case: Case, scan: Scan = scan_reference) -> Tensors:
+def _reference(tensors: Tensors, case: Case, scan: Scan = stepwise_scan) -> Tensors:
     with torch.device("meta"):
         layer: Any = Hgru1d(case.hiddenSize, causal=FAMILY.option(case, "causal"))
     layer.forward = partial(layer._around, scan)

@@ -16,6 +16,7 @@ from ._family import Family, Layout, Tensors, elementwise_work
 from ._peers import accelerated_scan
 from ._regimes import SIZE_REGIMES, TINY, few_tokens, long_memory, saturated, scaled, tiny
 from ._rounding import log_space_scan
+from ._steps import stepwise_scan
 
 
 def scan_naive_creator(**keywords: Any) -> ModelDef:
@@ -67,7 +68,7 @@ FAMILY = Family(
     control="scan_naive",
     sizes=("seqLength", "hiddenSize", "miniBatch"),
     draw=_draw,
-    reference=lambda tensors, case: {"h": scan_reference(tensors["a"], tensors["x"])},
+    reference=lambda tensors, case: {"h": stepwise_scan(tensors["a"], tensors["x"])},
     yardsticks=(lambda tensors, case: {"h": log_space_scan(tensors["a"], tensors["x"])},),
     may_cast=False,
     time_axes={"a": 0, "x": 0, "h": 0},

@@ -1,5 +1,7 @@
 """A yardstick that computed another function would widen the allowance, so each must be exact in float64."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch import nn
@@ -7,7 +9,7 @@ from torch import nn
 from fastrnn.factory._bundle import tensors_in
 from fastrnn.factory._case import Case
 from fastrnn.factory._rnn_reference import to_15_bits
-from fastrnn.runners import nn_runners
+from fastrnn.runners import nn_runners, reference_of
 from fastrnn.runners._oracle import Oracle
 
 from ..helpers import assert_close
@@ -34,6 +36,18 @@ def test_the_reference_is_torch_nn(control, kind, layers, bidirectional):
     actual = list(family.reference(tensors, case).values())
     for pair in zip(with_gradients(actual), with_gradients(expected), strict=True):
         assert_close(*pair, 1e-12)
+
+
+@pytest.mark.parametrize(
+    ("control", "options"),
+    [("scan_naive", {}), ("hgru_naive", {}), ("hgru_naive", {"causal": False}), ("gla_naive", {"valueSize": 3})],
+)
+@pytest.mark.parametrize("T", [1, 11])
+def test_a_written_out_backward_is_autograds(control, options, T):
+    runner = nn_runners[control]
+    case = Case.of(**SIZES | {"seqLength": T, "dtype": torch.float32}, numHeads=2, seed=0, **options)
+    plain = dataclasses.replace(runner.family, may_cast=True)
+    assert Oracle(plain, case).disagreement(reference_of(runner.creator))[1] < 1e-12
 
 
 YARDSTICKS = {}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._memory import dense
+from .._memory import stored
 from . import packing, passes, precision
 
 # Arguments starts with this many floating tensors.
@@ -78,10 +78,10 @@ def backward(grads: list[Tensor | None], results: list[Tensor], *values: Any) ->
     a = tuple.__new__(Arguments, values)
     x, (saved, layout, *_) = a.x, (*results, None)
     run = _prepared(passes.Backward, a.sizes(), a.precision or precision.current(x.dtype), x.device)
+    grads = [None if grad is None else stored(grad) for grad in grads]
     _held, given = _addresses((x if a.wants_dw else None, *values[3 : _FLOATING + 1], layout, saved, *grads, None))
     # A gradient that nobody wants is left unfilled.
-    found = [None if tensor is None else x.new_empty(tensor.shape) for tensor in values[:_FLOATING]]
-    places = [0 if gradient is None else gradient.data_ptr() for gradient in found]
+    found, places = _addresses([None if tensor is None else x.new_empty(tensor.shape) for tensor in values[:_FLOATING]])
     scratch = x.new_empty(run.scratch_elements)
     run(given, places, scratch.data_ptr(), a.wants_dx, a.wants_dw)
     return [gradient for gradient in found if gradient is not None]
@@ -94,5 +94,5 @@ def _prepared(kind: type[passes.Pass], sizes: tuple[Any, ...], declared: str, de
 
 def _addresses(tensors: Sequence[Tensor | None]) -> tuple[list[Tensor | None], list[int]]:
     """Contiguous tensors, which the caller must hold until its launches are queued, and their addresses or 0."""
-    held = [None if tensor is None else dense(tensor) for tensor in tensors]
+    held = [None if tensor is None else tensor.contiguous() for tensor in tensors]
     return held, [0 if tensor is None else tensor.data_ptr() for tensor in held]
