@@ -1,5 +1,6 @@
 """Users' own creators, controls and families on the command line."""
 
+import re
 import shlex
 import textwrap
 from xml.etree import ElementTree
@@ -170,3 +171,11 @@ def test_a_registered_family_has_its_own_regimes(run):
     assert set(result.frame.query("verdict == 'fail'")["regime"]) == {"large"}
     with pytest.raises(ValueError, match="built-in"):
         register(RNNRunner("cudnn", print))
+
+
+def test_the_manuals_python_runs(run, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT)
+    _, *blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "own-kernel.md").read_text(), re.DOTALL)
+    for block in blocks:
+        exec(block, {})
+    assert {"candidate: pass", "cumsum: pass"} <= set(re.findall(r"^\w+: \w+", capsys.readouterr().out, re.MULTILINE))
