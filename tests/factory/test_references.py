@@ -1,5 +1,7 @@
 """A yardstick that computed another function would widen the allowance, so each must be exact in float64."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch import nn
@@ -7,9 +9,8 @@ from torch import nn
 from fastrnn.factory._bundle import tensors_in
 from fastrnn.factory._case import Case
 from fastrnn.factory._rnn_reference import to_15_bits
-from fastrnn.runners import nn_runners
+from fastrnn.runners import nn_runners, reference_of
 from fastrnn.runners._oracle import Oracle
-from fastrnn.runners._runner import Instance
 
 from ..helpers import assert_close
 
@@ -38,16 +39,28 @@ def test_the_reference_is_torch_nn(control, kind, layers, bidirectional):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name, runner in nn_runners.items() if runner.yardsticks or runner.family.yardsticks]
+    ("control", "options"),
+    [("scan_naive", {}), ("hgru_naive", {}), ("hgru_naive", {"causal": False}), ("gla_naive", {"valueSize": 3})],
 )
-def test_yardsticks_are_the_reference_but_for_rounding(name):
-    runner = nn_runners[name]
-    if name == "polynorm_liger":
-        pytest.skip("needs a GPU, and has its family's yardsticks")
-    both_ways = "bidirectional" in runner.family.options and name != "jit_simple"
-    case = Case.of(**SIZES, numLayers=1 if name == "jit_simple" else 2, bidirectional=both_ways)
-    expectation = Oracle(runner.family, case).expect(Instance(runner, case), gradients=True)
-    assert max(norms.max for distances in expectation.yardsticks for norms in distances.values()) < 1e-10
+@pytest.mark.parametrize("T", [1, 11])
+def test_a_written_out_backward_is_autograds(control, options, T):
+    runner = nn_runners[control]
+    case = Case.of(**SIZES | {"seqLength": T, "dtype": torch.float32}, numHeads=2, seed=0, **options)
+    plain = dataclasses.replace(runner.family, may_cast=True)
+    assert Oracle(plain, case).disagreement(reference_of(runner.creator))[1] < 1e-12
+
+
+YARDSTICKS = {}
+for runner in nn_runners.values():
+    for yardstick in (*runner.family.yardsticks, *(runner.yardsticks or ())):
+        YARDSTICKS.setdefault(runner.family, {})[yardstick] = None
+
+
+@pytest.mark.parametrize("family", YARDSTICKS, ids=lambda family: family.name)
+def test_yardsticks_are_the_reference_but_for_rounding(family):
+    case = Case.of(**SIZES | {"dtype": torch.float32}, numLayers=2, bidirectional="bidirectional" in family.options)
+    oracle = Oracle(family, case)
+    assert max(oracle.disagreement(yardstick)[1] for yardstick in YARDSTICKS[family]) < 1e-10
 
 
 def test_rounding_to_15_bits():

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._memory import stored
 from . import packing, passes, precision
 
 # Arguments starts with this many floating tensors.
@@ -77,6 +78,7 @@ def backward(grads: list[Tensor | None], results: list[Tensor], *values: Any) ->
     a = tuple.__new__(Arguments, values)
     x, (saved, layout, *_) = a.x, (*results, None)
     run = _prepared(passes.Backward, a.sizes(), a.precision or precision.current(x.dtype), x.device)
+    grads = [None if grad is None else stored(grad) for grad in grads]
     _held, given = _addresses((x if a.wants_dw else None, *values[3 : _FLOATING + 1], layout, saved, *grads, None))
     # A gradient that nobody wants is left unfilled.
     found, places = _addresses([None if tensor is None else x.new_empty(tensor.shape) for tensor in values[:_FLOATING]])
