@@ -10,6 +10,7 @@ from fastrnn.runners import nn_runners
 from ..runners import faulty
 
 SMALL = ["--seqLength", "6", "--inputSize", "5", "--hiddenSize", "8", "--miniBatch", "3", "--device", "cpu"]
+BRIEFLY = ["--nloops", "1", "--warmup", "0", "--no-verify"]
 
 
 @pytest.fixture

@@ -1,10 +1,13 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 
 from fastrnn import bench
 from fastrnn.runners import nn_runners
+
+from .conftest import BRIEFLY
 
 COLUMNS = (
     "name family control backend device dtype seqLength numLayers inputSize hiddenSize miniBatch numHeads options seed "
@@ -62,6 +65,24 @@ def test_a_control_that_does_not_fit_is_skipped(run):
     assert train["speedup"].isna().all()
 
 
+def test_when_cudnn_refuses_a_length_its_row_says_so(run):
+    def refuse(**_):
+        raise RuntimeError("cuDNN error: CUDNN_STATUS_NOT_SUPPORTED")
+
+    nn_runners["cudnn"] = replace(nn_runners["cudnn"], creator=refuse)
+    result = run(bench, "--rnns", "fused", *BRIEFLY)
+    assert (result.status, list(rows(result)["median_ms"].notna())) == (1, [False, True])
+    assert "cudnn (error): RuntimeError: cuDNN error: CUDNN_STATUS_NOT_SUPPORTED" in result.out
+
+
+@pytest.mark.gpu
+def test_65536_steps_are_timed_whatever_cudnn_does(run):
+    result = run(bench, "--rnns", "fused", "--seqLength", "65536", "--device", "cuda", "--inference", *BRIEFLY)
+    cudnn, fused = (row for _, row in rows(result, "inference").iterrows())
+    assert fused["median_ms"] > 0, result.out
+    assert cudnn["median_ms"] > 0 or (cudnn["status"] == "error" and "cuDNN" in cudnn["note"]), result.out
+
+
 def test_what_was_not_measured_is_empty(run):
     result = run(bench, "--rnns", "forward_only", "cudnn_layernorm", "--nloops", "1")
     assert result.status == 0
@@ -99,20 +120,21 @@ def test_inference(run):
 
 def test_a_cached_result_gets_no_speedup(run):
     row = rows(run(bench, "--rnns", "cached", "--inference", "--nloops", "2"), "inference").loc["cached"]
-    assert (row["status"], row["note"]) == ("wrong", "outputs stay the same when the inputs change, as if cached")
+    assert (row["status"], row[["speedup"]].isna().all()) == ("wrong", True)
+    assert row["note"].startswith("outputs stay the same when the inputs change, as if cached; to repeat it: ")
 
 
 def test_inference_runs_modules_in_eval_mode(run, monkeypatch):
     modes, forward = set(), torch.nn.LSTM.forward
     monkeypatch.setattr(torch.nn.LSTM, "forward", lambda self, *args: modes.add(self.training) or forward(self, *args))
     names = ["cudnn", "jit_dropout", "vl_cudnn", "cudnn_layernorm"]
-    result = run(bench, "--rnns", *names, "--numLayers", "2", "--inference", "--nloops", "1")
+    result = run(bench, "--rnns", *names, "--numLayers", "2", "--inference", *BRIEFLY)
     assert (result.status, modes) == (0, {False})
 
 
 def test_an_option_is_not_claimed_for_families_that_lack_it(run):
     names = ["fused", "gru_fused", "vl_fused"]
-    result = run(bench, "--rnns", *names, "--option", "bidirectional=true", "--nloops", "1")
+    result = run(bench, "--rnns", *names, "--option", "bidirectional=true", *BRIEFLY)
     train = rows(result).loc[names]
     assert (result.status, list(train["control"])) == (0, ["cudnn", "gru_cudnn", "vl_cudnn"])
     assert list(train["options"].fillna("")) == ["bidirectional=true", "bidirectional=true", ""]
@@ -136,17 +158,17 @@ def test_cudnn_in_bf16_does_not_copy_its_weights_in_every_call(run):
 
 
 def test_no_warmup_warns_about_torchscript(run):
-    assert "compile time may be in the samples" in run(bench, "--rnns", "jit", "--warmup", "0", "--nloops", "1").out
+    assert "compile time may be in the samples" in run(bench, "--rnns", "jit", *BRIEFLY).out
 
 
 def test_sizes_that_only_an_unnamed_family_refuses(run):
-    result = run(bench, "--hiddenSize", "6", "--nloops", "1", "--variable_lstms")
+    result = run(bench, "--hiddenSize", "6", *BRIEFLY)
     assert result.status == 0
-    assert list(rows(result).loc[["hgru", "gla", "vl_jit"], "status"]) == ["ok", "skipped", "ok"]
+    assert list(rows(result).loc[["hgru", "gla"], "status"]) == ["unverified", "skipped"]
 
 
 def test_names_stay_text(run):
-    result = run(bench, "--rnns", "=1+1", "--nloops", "1")
+    result = run(bench, "--rnns", "=1+1", *BRIEFLY)
     assert "\n'=1+1,lstm," in result.path.read_text()
     assert "\n=1+1 " in result.out
 

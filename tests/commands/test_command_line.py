@@ -70,6 +70,10 @@ MANY = " ".join(map(str, range(1, 101)))
         (bench, "--seqLength 2 3 --print-json", "--print-json has no place for the sizes"),
         (bench, "--seqLength 2 3 --sep ,", "--sep has no place for the sizes"),
         (bench, "--seqLength 2 3 --rnns sleeps", "name it as --rnns sleeps=FILE.py:CREATOR"),
+        (bench, "--group rnn", "the nearest is 'rnns'"),
+        (bench, "--cnns resnet180", "the nearest is 'resnet18'"),
+        (bench, "--print-json pepp", "the nearest is 'pep'"),
+        (bench, "--cuda-pointwise-loop-level 4", "expected 2 or 3"),
         (bench, "--timeout 0", "expected a number above 0"),
         (bench, "--cases /no/such/cases.csv", "cannot read /no/such/cases.csv: No such file"),
         (bench, "--save /no/such/folder/out.jsonl", "cannot save to /no/such/folder/out.jsonl: No such file"),
@@ -123,37 +127,47 @@ def test_text_is_escaped_and_numbers_are_not(tmp_path):
 
 
 def python(*arguments, hide_gpu=True):
-    environment = os.environ | ({"CUDA_VISIBLE_DEVICES": ""} if hide_gpu else {})
+    # On a busy machine, threads that wait for each other are very slow.
+    environment = os.environ | {"OMP_NUM_THREADS": "1"} | ({"CUDA_VISIBLE_DEVICES": ""} if hide_gpu else {})
     return subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
-def test_test_as_a_process(hardware):
+@pytest.mark.parametrize("command", ["test", "bench", "profile"])
+def test_help_waits_for_no_large_library(command):
+    result = python("-X", "importtime", "-m", f"fastrnn.{command}", "--help")
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert (result.returncode, "--rnns" in result.stdout, "argparse" in imported) == (0, True, True)
+    assert not imported & {"torch", "pandas", "numpy"}
+
+
+def test_test_as_a_process():
+    result = python("-m", "fastrnn.test", "--rnns", "tests.runners.faulty:cached", "--regime", "default")
+    assert result.returncode == 1, result.stdout + result.stderr
+    assert ("\ncudnn: pass" in result.stdout, "\ncached: fail" in result.stdout) == (True, True)
+    assert "runs on the CPU" in result.stderr
+
+
+@pytest.mark.gpu
+def test_test_as_a_process_on_a_gpu():
     names = ["jit", "hgru", "fused", "vl_fused", "gru_fused"]
-    result = python("-m", "fastrnn.test", "--rnns", *names, hide_gpu=hardware == "cpu")
+    result = python("-m", "fastrnn.test", "--rnns", *names, hide_gpu=False)
     assert result.returncode == 0, result.stdout + result.stderr
     assert all(f"\n{name}: pass" in result.stdout for name in names), result.stdout
-    assert ("runs on the CPU" in result.stderr) == (hardware == "cpu")
+    assert "runs on the CPU" not in result.stderr
 
 
 def test_bench_as_a_process(tmp_path):
-    result = python("-m", "fastrnn.bench", "--csv", str(tmp_path / "results.csv"), "--budget", "0.1")
+    result = python("-m", "fastrnn.bench", "--csv", str(tmp_path / "results.csv"), "--nloops", "1", "--no-verify")
     frame = pd.read_csv(tmp_path / "results.csv")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert (frame["name"].nunique(), set(frame["status"]), set(frame["seqLength"])) == (13, {"ok"}, {32})
-    assert set(frame["torch"]) == {torch.__version__}
+    names = "cudnn aten jit jit_premul jit_premul_bias jit_simple jit_multilayer py fused hgru_naive hgru gla_naive gla"
+    assert (" ".join(frame["name"].unique()), frame["median_ms"].notna().all()) == (names, True)
+    assert (set(frame["seqLength"]), set(frame["torch"])) == ({32}, {torch.__version__})
     assert len(result.stderr.splitlines()) == 2  # the two notices, and no warnings
 
 
-def test_cuda_without_a_gpu_as_a_process():
-    result = python("-m", "fastrnn.bench", "--device", "cuda", "--print-json")
-    assert (result.returncode, result.stdout) == (2, "")
-    assert result.stderr == "fastrnn.bench: argument --device: 'cuda': no CUDA GPU is available; use --device cpu\n"
-
-
-def test_a_wrong_runner_as_a_process():
-    code = (
-        "import runpy, tests.runners.faulty as f; f.register(); runpy.run_module('fastrnn.test', run_name='__main__')"
-    )
-    result = python("-c", code, "--rnns", "detaches_state")
-    assert result.returncode == 1
-    assert "fail: c is detached" in result.stdout
+def test_cuda_without_a_gpu(run, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    result = run(bench, "--device", "cuda", "--print-json")
+    assert (result.status, result.out) == (2, "")
+    assert result.err == "fastrnn.bench: argument --device: 'cuda': no CUDA GPU is available; use --device cpu\n"

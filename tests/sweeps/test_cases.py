@@ -55,7 +55,7 @@ def test_a_cases_file_is_filled_in_and_crossed_by_the_flags(run, measured, tmp_p
     "text",
     [
         "hiddenSize,dtype,gateScale,valueSize\n1024,bf16,0.5,16\n8,fp32,1/16,\n",
-        "\ufeffFigure 3;;;\r\n\r\nHIDDENSIZE;Dtype;gatescale;valuesize\r\n1024;BF16;0,5;16,0\r\n;;;\r\n8;fp32;1/16;\r\n",
+        "\ufeffSizes;;;\r\n\r\nHIDDENSIZE;Dtype;gatescale;valuesize\r\n1024;BF16;0,5;16,0\r\n;;;\r\n8;fp32;1/16;\r\n",
         '--hiddenSize, --dtype, --option\n"1,024", bf16, gateScale=0.5 valueSize=16\n8.0, fp32, gateScale=1/16',
         "hiddenSize\tdtype\toptions\n1024\tbf16\tgateScale=0,5 valueSize=16\n8\tfp32\tgateScale=1/16\n",
     ],

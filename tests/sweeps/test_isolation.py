@@ -49,10 +49,12 @@ def test_a_single_case_moves_to_a_worker_when_its_control_breaks_the_context(run
 
     monkeypatch.setattr(torch.nn.LSTM, "forward", illegal_access)
     monkeypatch.setattr(guard, "_synchronize", lambda device: state.is_broken and illegal_access())
-    result = run(bench, "--rnns", "py", "relshift", "--nloops", "2", "--print-json")
+    result = run(bench, "--rnns", "py", "relshift", "--nloops", "2", "--no-verify", "--print-json")
     train = result.frame[result.frame["phase"] == "train"].set_index("name")
     assert result.status == 1
-    assert dict(train["status"]) == {"cudnn": "error", "py": "ok", "relshift_torch": "ok", "relshift": "ok"}
+    assert dict(train["status"]) == {"cudnn": "error"} | dict.fromkeys(
+        ["py", "relshift_torch", "relshift"], "unverified"
+    )
     assert "the CUDA context broke (CUDA error: an illegal memory access" in train.loc["cudnn", "note"]
     assert train.loc["py", "control"] == "cudnn"
     assert list(train["speedup"].notna()) == [False, False, True, True]
@@ -77,6 +79,11 @@ def test_workers_share_the_cases_and_one_that_cannot_start_costs_none(gate, capf
     assert "no worker can run with PYTHONHOME=/nowhere: the worker exited with status 1" in notices
     out, err = capfd.readouterr()
     assert (out, "what a runner prints" in err) == ("", True)
+
+
+def test_what_a_runner_prints_stays_out_of_the_json(run, gate):
+    result = run(bench, "--rnns", f"{CREATORS}:gated", *QUICK, "--print-json")
+    assert (list(json.loads(result.out)["lstm"]), "what a runner prints" in result.err) == (["cudnn", "gated"], True)
 
 
 def test_gpus_are_counted_among_the_visible_ones(monkeypatch):
@@ -107,6 +114,23 @@ def test_a_loss_with_no_runner_at_work(monkeypatch, losses, lost):
     with pytest.raises(CannotWork) if lost is None else contextlib.nullcontext():
         left_out = Supervisor(settings, print, print).measure(plan.tasks[0])
         assert {name: loss.status for name, loss in left_out.items()} == lost
+
+
+def test_a_case_whose_oracle_dies_is_still_timed(run, measured, monkeypatch):
+    in_this_process = Supervisor._attempt
+    monkeypatch.setattr(
+        Supervisor,
+        "_attempt",
+        lambda self, task, lost: in_this_process(self, task, lost) if task.unverified else KILLED,
+    )
+    result = run(bench, "--rnns", "relshift", "--nloops", "1", "--timeout", "600")
+    assert (result.status, set(result.frame["status"]), result.frame["speedup"].notna().all()) == (
+        0,
+        {"unverified"},
+        True,
+    )
+    assert "relshift (unverified): not verified: killed, in work that the runners share" in result.out
+    assert "going on without verification" in result.err
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from fastrnn.runners._saved import encode, read_records
 from fastrnn.runners._sweep import journal, resume
 from fastrnn.runners._sweep.journal import Journal
 from fastrnn.runners._sweep.measure import frame_of
+from fastrnn.runners._sweep.supervisor import Supervisor
 
 from ..helpers import ROOT
 from .support import CREATORS, QUICK, is_running, saved_lengths, statuses, wait_until
@@ -113,6 +114,38 @@ def test_what_is_measured_again(run, measured, tmp_path, monkeypatch):
         assert against_first() == (both, "hardware, torch")
     file.write_text(file.read_text() + "\n# edited\n")
     assert against_first() == (["lstm"], "files")
+
+
+WRAPPER = """
+def creator(**keywords):
+    import my_kernel
+    return my_kernel.create(script=False, **keywords)
+"""
+
+
+def test_an_edit_to_a_file_that_the_creator_imports(run, measured, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    kernel = tmp_path / "my_kernel.py"
+    kernel.write_text("from fastrnn.factory import lstm_creator as create\n")
+    (tmp_path / "wrapper.py").write_text(WRAPPER)
+    in_this_process = Supervisor._attempt
+
+    def in_a_new_worker(self, task, lost):
+        record = in_this_process(self, task, lost)
+        sys.modules.pop("my_kernel", None)
+        if task.family == "lstm" and len(measured) == 1:
+            kernel.write_text(kernel.read_text() + "# edited\n")
+        return record
+
+    monkeypatch.setattr(Supervisor, "_attempt", in_a_new_worker)
+    flags = ["--rnns", "wrapper.py:creator", "relshift", "--seqLength", "2", "3", "--save", "saved.jsonl", *QUICK]
+    first, second = run(bench, *flags), run(bench, *flags)
+    assert "my_kernel.py was edited during the sweep" in first.err
+    assert "1 of the saved cases will be measured again, as these have changed: my_kernel.py\n" in second.err
+    assert measured[4:] == measured[:1]
+    old, *_, new = (record["environment"]["user_code"] for record in read_records(tmp_path / "saved.jsonl"))
+    assert old != new
 
 
 def test_a_case_that_timed_out_runs_again_only_with_another_timeout(run, measured, tmp_path):
