@@ -1,5 +1,6 @@
 """A runner, and a runner built for one case."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -98,7 +99,10 @@ class Instance:
         return self.bundle.forward(*self.bundle.inputs)
 
     def backward_arguments(self, out: Any) -> Any:
-        return (out,) if self.bundle.backward_setup is None else self.bundle.backward_setup(out)
+        if self.bundle.backward_setup is not None:
+            return self.bundle.backward_setup(out)
+        # fastrnns unpacks the outputs, so a backward written for it has an argument for each.
+        return out if isinstance(out, tuple | list) and not _takes_one_argument(self.bundle.backward) else (out,)
 
     def backward(self, arguments: Any) -> None:
         assert self.bundle.backward is not None
@@ -116,6 +120,16 @@ class Instance:
 
 def is_floating(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _takes_one_argument(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        return False
+    except ValueError:  # A builtin may have no signature.
+        pass
+    return True
 
 
 def _well_formed(bundle: Any, creator: Creator) -> ModelDef:
