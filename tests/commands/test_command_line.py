@@ -12,6 +12,7 @@ from fastrnn import bench, test
 from fastrnn.runners._csv import write_csv
 
 from ..helpers import ROOT
+from .conftest import BRIEFLY
 
 
 @pytest.mark.parametrize("command", [test, bench], ids=["test", "bench"])
@@ -157,7 +158,7 @@ def test_test_as_a_process_on_a_gpu():
 
 
 def test_bench_as_a_process(tmp_path):
-    result = python("-m", "fastrnn.bench", "--csv", str(tmp_path / "results.csv"), "--nloops", "1", "--no-verify")
+    result = python("-m", "fastrnn.bench", "--csv", str(tmp_path / "results.csv"), *BRIEFLY)
     frame = pd.read_csv(tmp_path / "results.csv")
     assert result.returncode == 0, result.stdout + result.stderr
     names = "cudnn aten jit jit_premul jit_premul_bias jit_simple jit_multilayer py fused hgru_naive hgru gla_naive gla"

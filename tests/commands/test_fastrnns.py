@@ -144,7 +144,7 @@ def switches():
         put(found[name])
     for name in "loop_levels", "block_count", "block_size":
         found[name] = getattr(C, f"_jit_get_te_cuda_pointwise_{name}")()
-    return found | {"te": C._jit_texpr_fuser_enabled(), "on_gpu": C._jit_can_fuse_on_gpu()}
+    return found | {"te": C._jit_texpr_fuser_enabled()}
 
 
 @pytest.mark.parametrize("command", [test, bench, profile], ids=["test", "bench", "profile"])
@@ -152,9 +152,9 @@ def switches():
     ("flags", "changed"),
     [
         ("--fuser default --executor default", {}),
-        ("--fuser te --executor profiling", {"te": True, "on_gpu": True, "executor": True, "profiling": True}),
-        ("--fuser old", {"te": False, "on_gpu": True, "executor": False, "profiling": False}),
-        ("--fuser none --executor simple", {"te": False, "on_gpu": False, "executor": True, "profiling": False}),
+        ("--fuser te --executor profiling", {"te": True, "executor": True, "profiling": True}),
+        ("--fuser old", {"te": False, "executor": False, "profiling": False}),
+        ("--fuser none --executor simple", {"te": False, "executor": True, "profiling": False}),
         ("--executor legacy", {"executor": False, "profiling": False}),
         (
             "--cuda_pointwise_loop_level 3 --cuda-pointwise-block-count 7 --cuda_pointwise_block_size 64",

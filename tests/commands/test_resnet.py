@@ -11,6 +11,8 @@ from fastrnn.factory import resnet
 
 from .conftest import BRIEFLY
 
+# Outside pytest, torch hides those that come from its own code.
+pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 NAMES = ["resnet18", "resnet50", "resnet18_jit", "resnet50_jit"]
 
 

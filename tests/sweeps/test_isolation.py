@@ -63,7 +63,7 @@ def test_a_single_case_moves_to_a_worker_when_its_control_breaks_the_context(run
 
 def test_workers_share_the_cases_and_one_that_cannot_start_costs_none(gate, capfd):
     plan, settings = planned([f"{CREATORS}:gated"], range(2, 8))
-    workers = [{"CUDA_VISIBLE_DEVICES": "a"}, {"PYTHONHOME": "/nowhere"}, {"CUDA_VISIBLE_DEVICES": "b"}]
+    workers = [{"CUDA_VISIBLE_DEVICES": "a"}, {"PYTHONIOENCODING": "none"}, {"CUDA_VISIBLE_DEVICES": "b"}]
     records, notices = [], []
 
     def finished(record):
@@ -76,7 +76,7 @@ def test_workers_share_the_cases_and_one_that_cannot_start_costs_none(gate, capf
     assert sorted(record["case"] for record in records) == [task.label for task in plan.tasks]
     assert {row["status"] for record in records for row in record["rows"]} == {"unverified"}
     assert {gpu for *_, gpu in gate.visits()} == {"a", "b"}
-    assert "no worker can run with PYTHONHOME=/nowhere: the worker exited with status 1" in notices
+    assert "no worker can run with PYTHONIOENCODING=none: the worker exited with status 1" in notices
     out, err = capfd.readouterr()
     assert (out, "what a runner prints" in err) == ("", True)
 
