@@ -39,10 +39,13 @@ asserts = at(4, lambda x: x[torch.full((1,), 99, device=x.device)])
 def gated(**keywords):
     """Says where it runs, and waits while the test holds its seqLength back."""
     folder, length = Path(os.environ["FASTRNN_TEST_GATE"]), keywords["seqLength"]
-    job, gpu = (os.environ.get(name, "").replace(",", " ") for name in ("SLURM_JOB_ID", "CUDA_VISIBLE_DEVICES"))
+    job = "_".join(os.environ.get(f"SLURM_ARRAY_{part}_ID", "") for part in ("JOB", "TASK"))
+    gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ")
     print("what a runner prints")
     with (folder / "visits").open("a") as visits:
         visits.write(f"{length},{os.getpid()},{job},{gpu}\n")
+    deadline = time.monotonic() + 120  # so that a test that has gone wrong ends
     while (folder / f"closed-{length}").exists():
+        assert time.monotonic() < deadline, "the gate stayed closed"
         time.sleep(0.05)
     return lstm_creator(script=False, **keywords)
