@@ -46,7 +46,8 @@ def plan_of(
             raise ValueError(f"{point.origin}--dtype tf32 needs an NVIDIA Ampere GPU or newer; on {device} use fp32")
     plan = make_plan(points, selection, device)
 
-    notices = ["no CUDA GPU is available, so this runs on the CPU"] if on_cpu and not flags.device else []
+    where = f" in the partition {flags.slurm}" if getattr(flags, "slurm", None) else ""
+    notices = [f"no CUDA GPU is available{where}, so this runs on the CPU"] if on_cpu and not flags.device else []
     in_every_row = set.intersection(*({*row.values, *row.options} for row in rows))
     defaulted = {size for contest in plan.contests.values() for size in contest.family.sizes} - {*given, *in_every_row}
     if on_cpu and (smaller := [f"{size}={value}" for size, value in CPU_SIZES.items() if size in defaulted]):

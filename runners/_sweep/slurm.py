@@ -4,6 +4,7 @@ Jobs are followed through squeue, since submitit asks sacct, which a cluster wit
 """
 
 import contextlib
+import io
 import json
 import math
 import os
@@ -107,7 +108,8 @@ class JobArray:
             )
             # Jobs sent from inside an allocation must not inherit its shape, but they need the user's own settings.
             own = {name: value for name, value in os.environ.items() if name.startswith(("SLURM_CONF", "SBATCH_"))}
-            with submitit.helpers.clean_env():
+            # submitit prints a refusal as well as raising it.
+            with submitit.helpers.clean_env(), contextlib.redirect_stderr(io.StringIO()) as said:
                 os.environ.update(own)
                 jobs = executor.map_array(run_share, _deal(tasks, count), [settings] * count, paths)
         except (submitit.core.utils.FailedJobError, OSError) as error:
@@ -116,6 +118,8 @@ class JobArray:
             cause = "; ".join(line for line in str(error).splitlines() if line.strip() and not line.startswith("Try "))
             raise Refused(f"cannot submit the jobs: {cause}") from error
         self._offsets = dict.fromkeys(paths, 0)
+        for line in said.getvalue().splitlines():
+            self._notice(line)
         self._notice(f"submitted Slurm job {jobs[0].job_id.partition('_')[0]}, an array of {count}; see {self.folder}")
 
     def _follow(self, expected: int, finished: Callable[[Record], None], progress: Tell) -> None:
