@@ -35,7 +35,7 @@ class Sheet:
 
     def number(self, text: str) -> float:
         """A finite number, with a decimal point or comma. The ValueError leaves naming the line to the caller."""
-        if (mark := _EITHER_WAY.fullmatch(text)) and mark[1] not in self._decimal_marks:
+        if len(text) <= len("-100,000") and (mark := _EITHER_WAY.fullmatch(text)) and mark[1] not in self._marks:
             raise ValueError(_two_readings(text, mark[1]))
         if _PLAIN.fullmatch(text):
             digits = text
@@ -63,8 +63,8 @@ class Sheet:
         return int(value)
 
     @functools.cached_property
-    def _decimal_marks(self) -> str:
-        """Those that may start the fraction in a number such as 1,024, going by the rest of the file."""
+    def _marks(self) -> str:
+        """The marks that may start the fraction in a number such as 1,024, going by the rest of the file."""
         with_comma = (cell for record in self.records for cell in record if "," in cell)
         if any(_PLAIN.fullmatch(cell) and not _EITHER_WAY.fullmatch(cell) for cell in with_comma):
             return ","
@@ -114,6 +114,7 @@ def _parse(text: str, known: dict[str, str]) -> Sheet:
             raise ValueError(f"line {line}: values above the header, which is on line {header_line}")
 
     sheet = Sheet(columns, [], [], separator)
+    named = {0, *places}  # pandas and R put row numbers in a first column that has no name.
     has_gaps, is_short = len(places) < len(header), False
     for line, cells in records:
         # Files that were joined repeat their header.
@@ -121,7 +122,7 @@ def _parse(text: str, known: dict[str, str]) -> Sheet:
             continue
         is_short = len(cells) <= places[-1]
         if has_gaps or len(cells) != len(header):
-            if stray := [cell for place, cell in enumerate(cells) if cell and place not in places]:
+            if stray := [cell for place, cell in enumerate(cells) if cell and place not in named]:
                 raise ValueError(f"line {line}: {stray[0]!r} is in a column that has no name")
             cells = [cells[place] if place < len(cells) else "" for place in places]
         sheet.lines.append(line)

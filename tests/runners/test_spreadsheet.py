@@ -38,6 +38,7 @@ def read(tmp_path):
         CLEAN.replace("name,seqLength,median_ms", '"NAME",Seq Length ,median (ms)'),
         "Times by name, March\n\n" + CLEAN + "# the end\n",
         CLEAN + CLEAN.splitlines()[0],
+        ",name,seqLength,median_ms\n0,λ,8,1.5\n1,b,16,\n",
     ],
 )
 def test_a_saved_sheet_reads_like_the_clean_one(read, content):

@@ -1,0 +1,91 @@
+"""Turns saved or exported results into tables and plots, and compares them with a baseline."""
+
+import io
+import math
+import sys
+import traceback
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from ._parser import PlainParser, run
+from .runners._replacing import replace_file
+from .runners._report.columns import CHOICES, MEASURES
+from .runners._report.outputs import check_outputs
+from .runners._report.reading import read_results
+from .runners._report.request import Request, make_report
+
+__all__ = ["main", "read_results"]
+
+_OUTPUTS = {
+    "csv": "writes every phase and clock",
+    "markdown": "writes the table as Markdown",
+    "latex": "writes the table for booktabs",
+    "plot": "draws to a .pdf, .png or .svg file",
+}
+
+
+def _parser() -> PlainParser:
+    parser = PlainParser("report", __doc__)
+    parser.add_argument("files", nargs="*", type=Path, metavar="FILE", help="from bench --save or --csv")
+    for name, purpose in _OUTPUTS.items():
+        parser.flag(f"--{name}", type=Path, metavar="FILE", help=purpose)
+    parser.choice("--phase", CHOICES["phase"], help="default: train, or inference if there is no train")
+    parser.choice("--clock", CHOICES["clock"], help="default: wall")
+    several = partial(parser.flag, nargs="+", action="extend", default=[])
+    several("--where", metavar="COLUMN=VALUE", help="keeps the rows with this value, or with any of A,B")
+    parser.flag("--x", metavar="COLUMN", help="goes across the plot and the table")
+    parser.choice("--y", list(MEASURES), default="time", help="for the plot, and the table with --x (default: time)")
+    several("--label", metavar="NAME=TEXT", help="shows TEXT for a runner, family, column or hardware")
+    several("--control", metavar="NAME", help="takes its family's speedups again from the saved rounds")
+    parser.flag("--baseline", type=Path, metavar="FILE", help="an earlier run to compare with")
+    parser.flag("--fail-slower", _parse_percent, metavar="PERCENT", help="exits 1 on a regression beyond this")
+    parser.flag("--verbose", action="store_true", help="shows tracebacks")
+    return parser
+
+
+def _parse_percent(text: str) -> float:
+    try:
+        percent = float(text.removesuffix("%"))
+    except ValueError:
+        percent = math.nan
+    if not 0 <= percent < math.inf:
+        raise ValueError("expected a percentage of at least 0, such as 5")
+    return percent
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    flags = vars(parser.parse(argv, "put the files together, before the flags"))
+    if not flags["files"]:
+        parser.error("expected a FILE from bench --save or --csv, before the flags")
+    if flags["fail_slower"] is not None and not flags["baseline"]:
+        parser.error("--fail-slower needs --baseline FILE")
+    is_verbose = flags.pop("verbose")
+    outputs = {name: path for name in _OUTPUTS if (path := flags.pop(name))}
+    request = Request(outputs=outputs, **flags)
+    try:
+        check_outputs(outputs, [*request.files, *filter(None, [request.baseline])])
+        report = make_report(request)
+    except ValueError as error:
+        if is_verbose:
+            traceback.print_exc()
+        parser.error(str(error))
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name that the terminal cannot show costs no table.
+    print(report.text, end="", flush=True)
+    has_failed = report.has_regressed
+    for name, content in report.files.items():
+        try:
+            replace_file(outputs[name], content)
+        except OSError as error:
+            parser.notice(f"cannot write {outputs[name]}: {error.strerror}")
+            has_failed = True
+    for notice in report.notices:
+        parser.notice(notice)
+    return int(has_failed)
+
+
+if __name__ == "__main__":
+    run(main)

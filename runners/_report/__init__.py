@@ -1,0 +1,1 @@
+"""From saved results to tables, plots and comparisons. Nothing here imports torch."""

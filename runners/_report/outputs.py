@@ -1,0 +1,32 @@
+"""Which files a report may write."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from .._replacing import check_writable, is_stream
+
+PLOT_KINDS = ["pdf", "png", "svg"]
+
+
+def plot_kind(path: Path) -> str:
+    kind = path.suffix.lower().removeprefix(".")
+    if kind not in PLOT_KINDS:
+        raise ValueError(f"--plot {path}: expected a name that ends in .pdf, .png or .svg")
+    return kind
+
+
+def check_outputs(outputs: dict[str, Path], inputs: Sequence[Path]) -> None:
+    """`outputs` is by flag. Raises ValueError if one cannot be written, or would replace results or another output."""
+    taken = [(path, "is an input") for path in inputs]
+    for flag, path in outputs.items():
+        if flag == "plot":
+            plot_kind(path)
+        check_writable(path)
+        if is_stream(path):
+            continue
+        for other, use in taken:
+            if path.resolve() == other.resolve() or (path.exists() and other.exists() and path.samefile(other)):
+                raise ValueError(f"--{flag} {path}: that file {use}; choose another name")
+        if path.suffix.lower() == ".jsonl":
+            raise ValueError(f"--{flag} {path}: .jsonl is for saved runs, which a report never replaces")
+        taken.append((path, f"is also written by --{flag}"))

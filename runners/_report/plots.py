@@ -1,0 +1,164 @@
+"""A figure with a panel for each family and case, or for each sweep over one column."""
+
+import io
+import textwrap
+from dataclasses import dataclass
+
+import matplotlib.style
+import pandas as pd
+from matplotlib.figure import Figure
+
+from .columns import MEASURES, SIZES, distinct_texts, group_numbers, texts
+from .doubts import standings
+from .drawing import draw_bars, draw_sweep, runner_styles
+from .text import one_line
+from .view import View
+
+_MOST_PANELS, _MOST_REMARKS = 12, 6
+_PANEL_WIDTH, _SWEEP_HEIGHT = 3.4, 2.3  # inches; one panel fills a column of a two-column paper
+_CHARACTERS_AN_INCH = 20
+_STYLE = {
+    "font.size": 8,
+    "axes.titlesize": 8,
+    "legend.fontsize": 7,
+    "xtick.labelsize": 7,
+    "ytick.labelsize": 7,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.linewidth": 0.6,
+    "axes.axisbelow": True,
+    "grid.color": "0.9",
+    "grid.linewidth": 0.5,
+    "hatch.linewidth": 0.4,
+    "text.parse_math": False,
+    "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
+    "svg.fonttype": "none",
+    "svg.hashsalt": "fastrnn",
+}
+# Without dates, the same results give the same file.
+_METADATA = {"pdf": {"CreationDate": None}, "svg": {"Date": None}, "png": {}}
+
+
+@dataclass
+class _Panel:
+    rows: pd.DataFrame
+    x: str | None  # None for bars
+    title: str = ""
+    x_label: str = ""
+
+
+def as_plot(view: View, x: str | None, measure: str, kind: str) -> bytes:
+    with matplotlib.style.context(["default", _STYLE]):
+        content = io.BytesIO()
+        make_figure(view, x, measure).savefig(content, format=kind, dpi=300, metadata=_METADATA[kind])
+    return content.getvalue()
+
+
+def make_figure(view: View, x: str | None, measure: str) -> Figure:
+    panels = [panel for _, rows in view.rows.groupby("family", sort=False) for panel in _panels(view, rows, x)]
+    if len(panels) > _MOST_PANELS:
+        narrowing = ", ".join(name for name in ["family", *view.varying] if view.rows[name].nunique() > 1)
+        raise ValueError(
+            f"the plot would have {len(panels)} panels; choose {_MOST_PANELS} at most with --where on {narrowing}"
+        )
+    across = min(len(panels), 2)
+    bands = [panels[start : start + across] for start in range(0, len(panels), across)]
+    heights = [max(_height(panel, measure) for panel in band) for band in bands]
+    width = _PANEL_WIDTH * across
+    footer = [
+        line
+        for remark in [f"{view.setting}.", *_remarks(view, panels, measure)]
+        for line in textwrap.wrap(one_line(remark), int(width * _CHARACTERS_AN_INCH))
+    ]
+    footer_height = 0.11 * len(footer) + 0.06
+    height = sum(heights) + footer_height
+
+    figure = Figure((width, height))
+    figure.set_layout_engine("constrained", rect=(0, footer_height / height, 1, 1 - footer_height / height))
+    figure.text(0.06 / width, 0.04 / height, "\n".join(footer), fontsize=6, color="0.25", va="bottom")
+    grid = figure.add_gridspec(len(bands), across, height_ratios=heights)
+    styles = runner_styles(view.rows)
+    for place, panel in enumerate(panels):
+        axes = figure.add_subplot(grid[divmod(place, across)])
+        axes.set_title(textwrap.fill(one_line(panel.title), 50), loc="left")
+        controls = ", ".join(map(view.label, distinct_texts(panel.rows["control"]))) or "the control"
+        quantity = "time (ms)" if measure == "time" else one_line(f"speedup over {controls}")
+        if panel.x:
+            draw_sweep(axes, view, panel.rows, panel.x, measure, styles)
+            axes.set(xlabel=one_line(panel.x_label), ylabel=textwrap.fill(quantity, 30))
+        else:
+            draw_bars(axes, view, panel.rows, measure)
+            axes.set_xlabel(textwrap.fill(quantity, 36))
+    return figure
+
+
+def _panels(view: View, rows: pd.DataFrame, x: str | None) -> list[_Panel]:
+    """Of one family. By default `x` is the size or option with the most values."""
+    varying = [name for name in view.varying if rows[name].nunique(dropna=False) > 1]
+    numeric = [name for name in varying if name in [*SIZES, *view.cases.options] and rows[name].dtype.kind in "if"]
+    x = x or max(reversed(numeric), key=lambda name: rows[name].nunique(), default=None)
+    if x not in varying:
+        x = None
+    # Sizes that follow x, such as an input as wide as the state, are part of the sweep.
+    tied = [name for name in numeric if x in numeric and name != x and _follows(rows, name, x)]
+    others = [name for name in varying if name != x and name not in tied]
+    rows = rows.assign(_lacks_x=rows[x].isna() if x else True)
+
+    panels = []
+    for _, part in rows.groupby(group_numbers(rows, [*others, "_lacks_x"])):
+        is_sweep = x is not None and part[x].nunique() > 1
+        named = [name for name in view.varying if not (is_sweep and name in [x, *tied])]
+        values = {name: view.shown(part[name].iloc[:1])[0] for name in named}
+        title = [view.label(part["family"].iloc[0])] if view.rows["family"].nunique() > 1 else []
+        title += [
+            value if name in ("hardware", "dtype", "options") else f"{view.label(name)}={value}"
+            for name, value in values.items()
+            if value
+        ]
+        panels.append(_Panel(part, x if is_sweep else None, ", ".join(title)))
+        if x and is_sweep:
+            equal = [name for name in tied if part[name].equals(part[x])]
+            panels[-1].x_label = " = ".join(map(view.label, [x, *equal]))
+            if along := [view.label(name) for name in tied if name not in equal]:
+                panels[-1].x_label += f" (with {', '.join(along)} varying)"
+    return panels
+
+
+def _follows(rows: pd.DataFrame, name: str, x: str | None) -> bool:
+    return len(rows[[x, name]].drop_duplicates()) == rows[x].nunique(dropna=False)
+
+
+def _height(panel: _Panel, measure: str) -> float:
+    title = 0.15 * len(textwrap.wrap(panel.title, 50))
+    if not panel.x:
+        return title + 0.5 + 0.2 * len(panel.rows)
+    entries = len(set(zip(panel.rows["name"], standings(panel.rows, measure), strict=True)))
+    return title + _SWEEP_HEIGHT + 0.07 * entries
+
+
+def _remarks(view: View, panels: list[_Panel], measure: str) -> list[str]:
+    """What the marks mean, the points that a sweep lacks, and the rows' notes."""
+    has_intervals = view.rows[MEASURES[measure][1]].notna().any()
+    missing: dict[str, list[str]] = {}
+    for panel in panels:
+        if panel.x:
+            rows = panel.rows[panel.rows[MEASURES[measure][0]].isna()]
+            for name, standing, value in zip(rows["name"], standings(rows, measure), texts(rows[panel.x]), strict=True):
+                reason = "no ratio" if standing == "ok" else standing
+                missing.setdefault(f"{view.label(name)} ({reason}) at {view.label(panel.x)}", []).append(value)
+    remarks = [f"Medians{' with 95% intervals' * bool(has_intervals)}; {view.timing}."]
+    if missing:
+        remarks.append(f"Not drawn: {'; '.join(f'{what} {_listed(values)}' for what, values in missing.items())}.")
+    noted = view.rows[(view.rows["note"] != "") & view.rows["median_ms"].notna()]
+    notes = [
+        textwrap.shorten(f"{_listed([view.label(name) for name in rows['name']])}: {note}", 160, placeholder="…")
+        for note, rows in noted.groupby("note", sort=False)
+    ]
+    if len(notes) > _MOST_REMARKS:
+        notes[_MOST_REMARKS - 1 :] = [f"The table has {len(notes) - _MOST_REMARKS + 1} more notes."]
+    return remarks + notes
+
+
+def _listed(values: list[str]) -> str:
+    distinct = list(dict.fromkeys(values))
+    return ", ".join(distinct[:6]) + (f" and {len(distinct) - 6} more" if len(distinct) > 6 else "")

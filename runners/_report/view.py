@@ -1,0 +1,157 @@
+"""The rows of one phase and clock that a table or plot shows, in order, and the words that describe them."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from .._hints import unknown_name
+from .cases import Cases
+from .columns import CHOICES, NUMBERS, SIZES, VERSIONS, distinct_texts, texts
+from .doubts import find_best
+
+_PHASES = {"train": "forward plus backward", "forward": "forward", "backward": "backward", "inference": "inference"}
+_CLOCKS = {"wall": "wall clock", "device": "device clock"}
+
+
+@dataclass
+class View:
+    rows: pd.DataFrame  # with `_best`
+    cases: Cases
+    varying: list[str]
+    labels: dict[str, str]
+
+    def label(self, name: str) -> str:
+        return self.labels.get(name, name)
+
+    def shown(self, cells: pd.Series) -> list[str]:
+        return [self.labels.get(text, text) for text in texts(cells)] if self.labels else texts(cells)
+
+    def runner_names(self, rows: pd.DataFrame) -> list[str]:
+        """For where no backend is shown. On a CPU, "cudnn" alone would name a library that did not run."""
+        pairs = zip(rows["name"].tolist(), rows["backend"].tolist(), strict=True)
+        return [
+            f"{self.label(name)} ({backend})" if backend in ("oneDNN", "MIOpen") else self.label(name)
+            for name, backend in pairs
+        ]
+
+    @property
+    def timing(self) -> str:
+        first = self.rows.iloc[0]
+        return f"{_PHASES[first['phase']]}, {_CLOCKS[first['clock']]}"
+
+    @property
+    def controls(self) -> str:
+        names = self.rows.loc[self.rows["speedup"].notna(), "control"]
+        return ", ".join(map(self.label, distinct_texts(names))) or "the control"
+
+    @property
+    def setting(self) -> str:
+        """The hardware, the libraries, and what all rows have in common."""
+        machine = self._listed("hardware", " and ") or "Unknown hardware"
+        on_cpu = (self.rows["device"] == "cpu").all()
+        if on_cpu and (threads := self._listed("threads", " or ")):
+            machine += f", {threads} thread{'s' * (threads != '1')}"
+        libraries = [
+            f"{title} {versions}"
+            for name, title in VERSIONS.items()
+            if (versions := self._listed(name, " or ")) and (name == "torch" or not on_cpu)
+        ]
+        common = [
+            value if name in ("dtype", "options") else f"{self.label(name)}={value}"
+            for name in ["dtype", *SIZES, *self.cases.options]
+            if name not in self.varying and (value := self._listed(name, ""))
+        ]
+        return "; ".join(filter(None, [machine, ", ".join(libraries), ", ".join(common)]))
+
+    def unshown_differences(self) -> list[str]:
+        return [name for name in self.cases.environment if name not in self.varying and self.rows[name].nunique() > 1]
+
+    def _listed(self, name: str, joint: str) -> str:
+        return joint.join(map(self.label, distinct_texts(self.rows[name]))) if name in self.rows else ""
+
+
+def where(frame: pd.DataFrame, conditions: Sequence[str]) -> pd.DataFrame:
+    """Each is COLUMN=VALUE, or COLUMN=A,B for either. Naming a column again also means either."""
+    allowed: dict[str, list[str]] = {}
+    for condition in conditions:
+        name, equals, value = condition.partition("=")
+        if not equals:
+            raise ValueError(f"--where {condition!r}: expected COLUMN=VALUE")
+        allowed.setdefault(column_named(name, frame, "--where"), []).append(value)
+    kept = pd.Series(True, frame.index)
+    for name, values in allowed.items():
+        cells = pd.Series(texts(frame[name]), frame.index)
+        present = list(cells.unique())
+        wanted = [part for value in values for part in ([value] if value in present else value.split(","))]
+        kept &= cells.isin([_value_among(present, value.strip(), name) for value in wanted])
+    if not kept.any():
+        raise ValueError(f"no row has all of {' '.join(conditions)}")
+    return frame[kept]
+
+
+def column_named(name: str, frame: pd.DataFrame, flag: str) -> str:
+    columns = {column.lower(): column for column in frame.columns if not column.startswith("_")}
+    if name.lower() not in columns:
+        raise ValueError(f"{flag}: {unknown_name('column', name, columns.values())}")
+    return columns[name.lower()]
+
+
+def one_timing(frame: pd.DataFrame, phase: str | None, clock: str | None) -> pd.DataFrame:
+    """By default train on the wall clock, or else the next that the rows have."""
+    for name, wanted in ("phase", phase), ("clock", clock):
+        present = [choice for choice in CHOICES[name] if choice in set(frame[name].unique())]
+        if wanted and wanted not in present:
+            raise ValueError(f"--{name} {wanted}: these results have only {', '.join(present)}")
+        frame = frame[frame[name] == (wanted or present[0])]
+    return frame
+
+
+def read_labels(frame: pd.DataFrame, assignments: Sequence[str]) -> dict[str, str]:
+    """NAME is a runner, a column, a family or a piece of hardware. It may hold = itself, and so may TEXT."""
+    if not assignments:
+        return {}
+    known = [
+        text for name in ("name", "control", "family", "hardware") if name in frame for text in frame[name].unique()
+    ]
+    known += [name for name in frame.columns if not name.startswith("_")]
+    labels = {}
+    for assignment in assignments:
+        if "=" not in assignment:
+            raise ValueError(f"--label {assignment!r}: expected NAME=TEXT")
+        name = max((name for name in known if assignment.startswith(f"{name}=")), key=len, default="")
+        if not name:
+            raise ValueError(f"--label: {unknown_name('name', assignment.partition('=')[0], known)}")
+        labels[name] = assignment[len(name) + 1 :]
+    return labels
+
+
+def make_view(cases: Cases, rows: pd.DataFrame, labels: dict[str, str], x: str | None) -> View:
+    varying = cases.varying(rows)
+    if x and x not in varying:
+        if x in [*NUMBERS, "name", "family", "phase", "clock", "status", "backend", "samples", "note"]:
+            raise ValueError(f"--x {x}: expected a size, an option, dtype or a column of the environment")
+        if not distinct_texts(rows[x]):
+            raise ValueError(f"--x {x}: no row has a value for it")
+        varying.append(x)
+    keys = [ranks(rows[name]) for name in ["family", *varying]]
+    keys += [rows["_contest"].to_numpy(), (rows["name"] != rows["control"]).to_numpy()]
+    rows = rows.iloc[np.lexsort(keys[::-1])]
+    return View(rows.assign(_best=find_best(rows)), cases, varying, labels)
+
+
+def ranks(cells: pd.Series) -> np.ndarray:
+    """Numbers rise, and texts keep the order in which they came."""
+    return pd.factorize(cells, sort=pd.api.types.is_numeric_dtype(cells))[0]
+
+
+def _value_among(present: list[str], value: str, column: str) -> str:
+    spellings = [value, *(text for text in present if text.lower() == value.lower())]
+    with contextlib.suppress(ValueError):
+        spellings.append(f"{float(value):.15g}")
+    for spelling in spellings:
+        if spelling in present:
+            return spelling
+    raise ValueError(f"--where {column}: {unknown_name('value', value, filter(None, present))}")
