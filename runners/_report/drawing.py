@@ -1,4 +1,4 @@
-"""The marks in one panel. Filled marks and unbroken colour are kept for rows beyond doubt."""
+"""The marks in one panel. Filled marks and bands are kept for rows beyond doubt."""
 
 import textwrap
 from typing import Any, NamedTuple
@@ -62,7 +62,7 @@ def draw_sweep(
             # Stops without a point stay NaN, which breaks the line there.
             middle, low, high = points.set_index(x)[MEASURES[measure]].reindex(stops).to_numpy(float).T
             line = _draw_series(axes, places + shift, middle, low, high, style, int(points["_own"].iloc[0]), is_numeric)
-            entries.append((line, one_line(f"{runner}" if standing == "ok" else f"{runner}: {standing}")))
+            entries.append((line, one_line(str(runner) if standing == "ok" else f"{runner}: {standing}")))
 
     if is_numeric and places[0] > 0 and places[-1] >= 4 * places[0] and np.ptp(np.diff(places)) > 0:
         axes.set_xscale("log")
@@ -71,15 +71,21 @@ def draw_sweep(
     axes.xaxis.set_minor_locator(ticker.NullLocator())
     if not is_numeric:
         axes.set_xlim(-0.5, len(stops) - 0.5)
-    values = drawn[MEASURES[measure][0]]
-    if len(values) and values.max() > 5 * values.min():
-        axes.set_yscale("log")
-        _plain_ticks(axes.yaxis, values.max() / values.min())
-    else:
-        axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
     axes.grid(True)
     if entries:
         _legend(axes, entries)
+
+
+def scale_to(axes: Axes, rows: pd.DataFrame, measure: str) -> None:
+    """Logarithmic if the values are far apart, and else from zero."""
+    figures = rows[MEASURES[measure]]
+    least, most = float(figures.min().min()), float(figures.max().max())
+    if most > 5 * least:
+        margin = (most / least) ** 0.05
+        axes.set(yscale="log", ylim=(least / margin, most * margin))
+        _plain_ticks(axes.yaxis, most / least)
+    elif most > 0:
+        axes.set_ylim(0, 1.08 * most)
 
 
 def draw_bars(axes: Axes, view: View, rows: pd.DataFrame, measure: str) -> None:
@@ -107,7 +113,7 @@ def draw_bars(axes: Axes, view: View, rows: pd.DataFrame, measure: str) -> None:
         axes.annotate(label, (ends[place], place), (3, 0), textcoords="offset points", va="center", size=7, **font)
     if measure == "speedup":
         axes.axvline(1, color="0.6", linewidth=0.5, zorder=0.5)
-    axes.set_yticks(range(len(rows)), [_fitted(name, 28) for name in view.runner_names(rows)])
+    axes.set_yticks(range(len(rows)), [textwrap.fill(one_line(name), 28) for name in view.runner_names(rows)])
     axes.tick_params("y", length=0)
     axes.set(xlim=(0, 1.15 * ends.max() or 1), ylim=(len(rows) - 0.5, -0.5))
 
@@ -125,9 +131,9 @@ def _draw_series(
     look: dict[str, Any] = {"color": style.colour, "marker": style.marker, "markersize": 3.5, "linewidth": 1.1}
     look["linestyle"] = style.dashes
     if doubts:
-        look |= {"markerfacecolor": "white", "markersize": 4.5, "markeredgewidth": 0.7, "linestyle": (0, (1, 2))}
+        look |= {"markerfacecolor": "none", "markersize": 5.5, "markeredgewidth": 0.7, "linestyle": (0, (1, 2))}
     if doubts & int(Doubt.WRONG):
-        look |= {"marker": "x", "markeredgewidth": 1.1}
+        look |= {"marker": "x", "markersize": 4.5, "markeredgewidth": 1.1}
     if not is_joined or doubts & int(Doubt.WRONG):
         look["linestyle"] = "none"
 
@@ -167,7 +173,7 @@ def _legend(axes: Axes, entries: list[tuple[Any, str]]) -> None:
         ncols=min(max(46 // (longest + 5), 1), 3),
         loc="upper center",
         bbox_to_anchor=(0.5, 0),
-        borderaxespad=4,
+        borderaxespad=4.7,
         borderpad=0,
         frameon=False,
         handlelength=2.8,
@@ -177,7 +183,3 @@ def _legend(axes: Axes, entries: list[tuple[Any, str]]) -> None:
     # Set afterwards, since a legend leaves out a label that starts with an underscore.
     for label, (_, text) in zip(legend.get_texts(), entries, strict=True):
         label.set_text(textwrap.fill(text, 44))
-
-
-def _fitted(name: str, width: int) -> str:
-    return textwrap.fill(one_line(name), width)

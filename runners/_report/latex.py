@@ -9,6 +9,7 @@ from .text import decorated, one_line
 
 _LINES_A_PAGE = 36
 _FLOATS_IN_WAITING = 10  # LaTeX stops when too many floats wait for a page.
+_COLUMNS_AT_EASE = 7  # With more, headers take two lines.
 _LONGEST_NOTE = 300
 
 _COMMANDS = {
@@ -40,6 +41,9 @@ _FIT = r"""\small\sbox0{\body}%
 def as_latex(table: Table) -> str:
     """A `table` float for each page's worth of lines."""
     columns = [decorated(column, escaped, r"\textbf{{{}}}", r"\textsuperscript{{{}}}") for column in table.columns]
+    for cells, column in zip(columns, table.columns, strict=True):
+        if column.is_signed:
+            cells[:] = [cell.replace("-", "$-$").replace("%", r"\%") for cell in cells]
     lines = [" & ".join(cells) + r" \\" for cells in zip(*columns, strict=True)]
     pieces = [r"% Written by fastrnn.report. Needs \usepackage{booktabs}."]
     for number, page in enumerate(_pages(table.groups)):
@@ -83,7 +87,11 @@ def _pages(groups: list[int]) -> list[list[list[int]]]:
 
 def _float(table: Table, caption: str, page: list[list[int]], lines: list[str], remarks: list[str]) -> str:
     alignment = "".join("r" if column.to_right else "l" for column in table.columns)
-    header = " & ".join(escaped(column.header) for column in table.columns)
+    headers = [escaped(column.header) for column in table.columns]
+    header = " & ".join(headers)
+    if len(headers) > _COLUMNS_AT_EASE and any(" " in text for text in headers):
+        uppers, _, lowers = zip(*(text.rpartition(" ") for text in headers), strict=True)
+        header = " \\\\\n".join([" & ".join(uppers), " & ".join(lowers)])
     body = "\n\\addlinespace\n".join("\n".join(lines[line] for line in group) for group in page)
     marked = [column.marks for column in table.columns if column.marks]
     used = {mark for marks in marked for group in page for line in group for mark in marks[line].split(",") if mark}

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from .columns import MEASURES, SIZES, distinct_texts, group_numbers, texts
 from .doubts import standings
-from .drawing import draw_bars, draw_sweep, runner_styles
+from .drawing import draw_bars, draw_sweep, runner_styles, scale_to
 from .text import one_line
 from .view import View
 
@@ -85,6 +85,8 @@ def make_figure(view: View, x: str | None, measure: str) -> Figure:
         quantity = "time (ms)" if measure == "time" else one_line(f"speedup over {controls}")
         if panel.x:
             draw_sweep(axes, view, panel.rows, panel.x, measure, styles)
+            # One scale for a family's panels, so that equal heights mean equal values.
+            scale_to(axes, view.rows[view.rows["family"] == panel.rows["family"].iloc[0]], measure)
             axes.set(xlabel=one_line(panel.x_label), ylabel=textwrap.fill(quantity, 30))
         else:
             draw_bars(axes, view, panel.rows, measure)
@@ -149,11 +151,15 @@ def _remarks(view: View, panels: list[_Panel], measure: str) -> list[str]:
     remarks = [f"Medians{' with 95% intervals' * bool(has_intervals)}; {view.timing}."]
     if missing:
         remarks.append(f"Not drawn: {'; '.join(f'{what} {_listed(values)}' for what, values in missing.items())}.")
-    noted = view.rows[(view.rows["note"] != "") & view.rows["median_ms"].notna()]
-    notes = [
-        textwrap.shorten(f"{_listed([view.label(name) for name in rows['name']])}: {note}", 160, placeholder="…")
-        for note, rows in noted.groupby("note", sort=False)
-    ]
+    notes = []
+    for note, rows in view.rows[(view.rows["note"] != "") & view.rows["median_ms"].notna()].groupby("note", sort=False):
+        places = [
+            f"{view.label(name)} {_listed(view.shown(rows[name]))}"
+            for name in view.varying
+            if rows[name].notna().all() and rows[name].nunique() < view.rows[name].nunique()
+        ]
+        subject = " at ".join(filter(None, [_listed(view.shown(rows["name"])), ", ".join(places)]))
+        notes.append(textwrap.shorten(f"{subject}: {note}", 200, placeholder="…"))
     if len(notes) > _MOST_REMARKS:
         notes[_MOST_REMARKS - 1 :] = [f"The table has {len(notes) - _MOST_REMARKS + 1} more notes."]
     return remarks + notes

@@ -21,6 +21,7 @@ class Column:
     cells: list[str]
     is_figure: bool = False  # The report wrote the cells itself, so they need no escaping.
     to_right: bool = False
+    is_signed: bool = False
     best: Sequence[bool] = ()
     marks: Sequence[str] = ()  # each cell's keys into the table's notes, joined by commas
 
@@ -44,7 +45,7 @@ def long_table(view: View, compact: bool) -> Table:
     columns = [*_case_columns(view, rows, view.varying), _runner_column(view, rows, compact)]
     for measure, header in ("time", "time (ms)"), ("speedup", "speedup"):
         values, intervals = _figures(rows, measure)
-        columns.append(Column(header, values, True, True, _best(rows, measure)))
+        columns.append(Column(header, values, True, True, best=_best(rows, measure)))
         columns.append(Column("95% interval", intervals, True))
     peaks = ["" if np.isnan(peak) else f"{peak:.{int(peak < 100)}f}" for peak in rows["peak_mib"].tolist()]
     columns.append(Column("peak MiB", peaks, True, True))
@@ -89,7 +90,7 @@ def wide_table(view: View, x: str, measure: str) -> Table:
 
     columns = [*_case_columns(view, firsts, others), _runner_column(view, firsts, compact=True)]
     for head, cells, best, marks in by_x.values():
-        columns.append(Column(head or "not set", cells, True, True, best, marks))
+        columns.append(Column(head or "not set", cells, True, True, best=best, marks=marks))
     letters = {wording.letter: wording.meaning for wording in WORDING.values() if wording in wordings(_union(doubts))}
     what = "Median time in ms" if measure == "time" else f"Speedup over {view.controls}"
     caption = f"{what} ({view.timing}) by {view.label(x)}. {view.setting}."
@@ -103,11 +104,14 @@ def comparison_table(view: View, comparison: pd.DataFrame, remarks: list[str], c
     columns.append(Column("judged on", [{"time": "time (ms)"}.get(basis, basis) for basis in comparison["judged_on"]]))
     for side in "before", "now":
         parts = comparison[[side, f"_{side}_low", f"_{side}_high", f"_{side}_doubts"]].to_numpy(float).tolist()
-        cells = [_guarded(figure(value, low, high)[0], doubts > 0) for value, low, high, doubts in parts]
+        cells = [
+            _guarded("1" if low == high == 1 else figure(value, low, high)[0], doubts > 0)
+            for value, low, high, doubts in parts
+        ]
         columns.append(Column(side, cells, True, True))
-    changes = [percentages(*change) for change in comparison[["change", "change_low", "change_high"]].to_numpy()]
-    columns.append(Column("change in time", [value for value, _ in changes], to_right=True))
-    columns.append(Column("95% interval", [interval for _, interval in changes], True))
+    changes = [percentages(*row) for row in comparison[["change", "change_low", "change_high"]].to_numpy().tolist()]
+    columns.append(Column("change in time", [value for value, _ in changes], True, True, is_signed=True))
+    columns.append(Column("95% interval", [interval for _, interval in changes], True, is_signed=True))
     marks, notes = _numbered(comparison["reason"].tolist(), _row_notes(rows, with_backend=True))
     columns.append(Column("verdict", comparison["verdict"].tolist(), marks=marks))
     statuses = standings(rows)

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import textwrap
 import unicodedata
 from collections.abc import Callable
 
@@ -25,8 +26,10 @@ def as_text(table: Table) -> str:
     for column in columns:
         column.insert(1, "-" * _width(column[0]))
     lines = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
+    sentences = one_line(table.caption_with("Starred"))
+    caption = textwrap.wrap(sentences, 120, break_long_words=False, break_on_hyphens=False)
     notes = [*(f"^{mark} {note}" for mark, note in table.notes.items()), *table.remarks]
-    return _paragraphs([one_line(table.caption_with("Starred"))], lines, list(map(one_line, notes)))
+    return _paragraphs(caption, lines, list(map(one_line, notes)))
 
 
 def as_markdown(table: Table) -> str:
