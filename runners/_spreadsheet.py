@@ -35,7 +35,7 @@ class Sheet:
 
     def number(self, text: str) -> float:
         """A finite number, with a decimal point or comma. The ValueError leaves naming the line to the caller."""
-        if len(text) <= len("-100,000") and (mark := _EITHER_WAY.fullmatch(text)) and mark[1] not in self._marks:
+        if (mark := _EITHER_WAY.fullmatch(text)) and mark[1] not in self._marks:
             raise ValueError(_two_readings(text, mark[1]))
         if _PLAIN.fullmatch(text):
             digits = text

@@ -14,7 +14,7 @@ from .reading import Results
 NOISE = 2.0  # percent. Two runs of the same code drift apart by more than their intervals admit.
 SAME = 5.0  # percent
 _IDENTITY = ["family", "name", *CASE, "phase", "clock"]
-_MACHINE = ["hardware", "threads", "host", "processor"]
+_MACHINE = ["hardware", "threads", "host"]
 _BROKEN = ["wrong", "error", "oom", "timeout"]
 _FEWEST_ROUNDS, _MOST_ROUNDS = 6, 300
 
@@ -41,8 +41,8 @@ def compare(rows: pd.DataFrame, run: Run, baseline: Run, limit: float | None) ->
 
     reason = _obstacles(rows, old, found, on_time, result)
     ratios = _from_intervals(result, on_time)
-    # Equal to the last digit, they are one measurement, whose distance from itself is known exactly.
-    is_identical = (rows[TIME] == old[TIME]).all(axis=1) & on_time
+    # Equal in every digit that a spreadsheet keeps, they are one measurement, whose distance from itself is known.
+    is_identical = on_time & np.isclose(rows[TIME], old[TIME], rtol=1e-12, atol=0).all(axis=1)
     has_rounds = (rows["_record"] >= 0) & (old["_record"] >= 0) & (reason == "") & ~is_identical
     sides = [_costs(source[has_rounds], on_time[has_rounds], of) for source, of in ((old, baseline), (rows, run))]
     for place, before, now in zip(np.flatnonzero(has_rounds), *sides, strict=True):
@@ -57,7 +57,8 @@ def compare(rows: pd.DataFrame, run: Run, baseline: Run, limit: float | None) ->
     verdict = np.select(list(verdicts.values()), list(verdicts), "unclear")
     reason = reason.mask((reason == "") & np.isnan(low), "fewer than six samples give no interval")
     reason = reason.mask(
-        _moved_with_control(rows, verdict) & on_time, "so is its control; the machine may be the cause"
+        _moved_with_control(rows, verdict) & on_time,
+        "its control changed the same way, so the machine may be the cause",
     )
     broke = found & rows["status"].isin(_BROKEN) & old["median_ms"].notna() & (old["status"] != "wrong")
     regressed = broke | ((verdict == "slower") & (change > (limit or 0)))

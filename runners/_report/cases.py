@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from .columns import CASE, SIZES, environment_columns, group_numbers
+from .columns import CASE, INCIDENTAL, SIZES, environment_columns, group_numbers
 
 _LONGEST_SETTING = 48  # characters that still fit a table's column; a commit has 40
 
@@ -39,7 +39,7 @@ def find_cases(results: pd.DataFrame) -> Cases:
     # A sweep over several GPUs or days differs in much that does not matter. So the rest of the environment is a key
     # only where it parts two results for the same case.
     frame["_row"] = group_numbers(frame, ["family", *keys, *CASE, "name", "phase", "clock"])
-    for name in [*environment, "device"]:
+    for name in [*(name for name in environment if name not in INCIDENTAL), "device"]:
         if frame["_row"].is_unique:
             break
         finer = group_numbers(frame, ["_row", name])

@@ -1,110 +1,130 @@
 """Turns the cells of a results file into typed columns, and refuses those that no run could have written."""
 
+import contextlib
+import itertools
 import json
 import math
 import re
-from collections.abc import Callable
-from typing import Any
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
+from .._csv import unescaped
 from .._hints import unknown_name
 from .._spreadsheet import Sheet
-from .columns import CHOICES, COMPARISON, MEASURES, NUMBERS, RESULT, VERSIONS, WHOLE_NUMBERS
+from .columns import CHOICES, COMPARISON, MEASURES, NUMBERS, RESULT, WHOLE_NUMBERS
 
+_Row = TypeVar("_Row")
+_BATCH = 60
 _REQUIRED = ["name", "phase", "clock", "status", "median_ms"]
 _EMPTY = {"", "na", "nan", "<na>"}  # The last three as R and pandas may write them.
-ALWAYS_TEXT = {*VERSIONS, "commit", "driver", "hardware", "host"} - {"cudnn"}
+ALWAYS_TEXT = {"torch", "cuda", "triton", "commit", "driver", "hardware", "host", "fastrnn_code"}
 
 
 class BadRow(Exception):
     """Its arguments are the row's place in its file, and the cause."""
 
 
-def saved_number(name: str) -> Callable[[Any], float]:
-    def number(cell: Any) -> float:
-        if type(cell) not in (int, float) or (name in WHOLE_NUMBERS and cell % 1):
-            raise ValueError(f"{cell!r} is not a {'whole ' * (name in WHOLE_NUMBERS)}number")
-        return cell
-
-    return number
+def batches(rows: Iterable[_Row]) -> Iterator[list[_Row]]:
+    """Small enough to stay in the processor's cache while their cells are sorted into columns."""
+    remaining = iter(rows)
+    while batch := list(itertools.islice(remaining, _BATCH)):
+        yield batch
 
 
-def exported_number(sheet: Sheet) -> Callable[[str], Callable[[str], float | None]]:
-    def of_column(name: str) -> Callable[[str], float | None]:
-        parse = sheet.whole_number if name in WHOLE_NUMBERS else sheet.number
-
-        def number(text: str) -> float | None:
-            try:
-                return parse(text)
-            except ValueError:
-                if name == "max_error" and text.lower() == "inf":
-                    return math.inf
-                if text.lower() in _EMPTY:
-                    return None
-                raise
-
-        return number
-
-    return of_column
+def extend_columns(columns: Iterable[list[Any]], batch: Sequence[Sequence[Any]]) -> None:
+    """A cell that fills a column of the batch, as most of the environment does, is kept once."""
+    for column, cells in zip(columns, zip(*batch, strict=True), strict=True):
+        is_constant = cells[0] == cells[-1] and cells.count(cells[0]) == len(cells)
+        column.extend(cells[:1] * len(cells) if is_constant else cells)
 
 
-def checked_frame(
-    cells: dict[str, np.ndarray],
-    number_of: Callable[[str], Callable[[Any], float | None]],
-    restore: Callable[[str], str] = str,
-) -> pd.DataFrame:
+def checked_frame(cells: dict[str, Any], sheet: Sheet | None) -> pd.DataFrame:
+    """A column is a list of `sheet`'s texts, of JSON values if there is no sheet, or an array of floats."""
     if missing := [name for name in _REQUIRED if name not in cells]:
         raise BadRow(0, f"there is no column {missing[0]!r}; expected results from fastrnn.bench")
-    empty = np.full(len(cells["name"]), None)
+    empty = ["" if sheet else None] * len(cells["name"])
     columns: dict[str, Any] = {}
     for name in [*RESULT, *(name for name in cells if name not in RESULT and name not in COMPARISON)]:
         raw = cells.get(name, empty)
         if name in WHOLE_NUMBERS:
-            columns[name] = _converted(name, raw, number_of(name), None, "Int64")
+            columns[name] = _converted(name, raw, partial(_number, name, sheet), "Int64")
         elif name in NUMBERS:
-            columns[name] = _converted(name, raw, number_of(name), None, "float64")
+            plain = _plain_numbers(raw)
+            columns[name] = _converted(name, raw, partial(_number, name, sheet), float) if plain is None else plain
         else:
-            columns[name] = _converted(name, raw, _text_of(name, restore), "", object)
+            columns[name] = _converted(name, raw, _text_of(name, unescaped if sheet else str), None)
     frame = pd.DataFrame(columns)
 
     _refuse(frame["name"] == "", "name is empty")
+    for name in [name for name in NUMBERS if name != "max_error"]:
+        _refuse(frame[name].abs() == math.inf, f"{name} is infinite")
     for name, choices in CHOICES.items():
         _refuse(frame[name] == "", f"{name} is empty; expected one of {', '.join(choices)}")
     for columns_of_measure in MEASURES.values():
         middle, low, high = (frame[name] for name in columns_of_measure)
         for column in middle, low, high:
-            _refuse((column <= 0) | np.isinf(column), f"{column.name} is not a positive number")
+            _refuse(column <= 0, f"{column.name} is not a positive number")
         _refuse((low > middle) | (middle > high), f"{middle.name} is not between {low.name} and {high.name}")
         _refuse(low.isna() != high.isna(), f"only one of {low.name} and {high.name} is given")
     return frame
 
 
-def _converted(name: str, raw: np.ndarray, convert: Callable[[Any], Any], empty: Any, dtype: Any) -> Any:
+def _plain_numbers(raw: list[Any] | np.ndarray) -> np.ndarray | None:
+    """A whole column at once, or None if some cell needs a closer look."""
+    if isinstance(raw, np.ndarray):
+        return raw
+    with contextlib.suppress(OverflowError):
+        if set(map(type, raw)) <= {float, int, type(None)}:
+            return np.array(raw, float)
+    return None
+
+
+def _number(name: str, sheet: Sheet | None, cell: Any) -> float | None:
+    is_whole = name in WHOLE_NUMBERS
+    if cell is None or (sheet and cell.lower() in _EMPTY):
+        return None
+    if sheet and name == "max_error" and cell.lower() == "inf":
+        return math.inf
+    if sheet:
+        cell = sheet.whole_number(cell) if is_whole else sheet.number(cell)
+    if type(cell) not in (int, float) or (is_whole and cell % 1):
+        raise ValueError(f"{cell!r} is not a {'whole ' * is_whole}number")
+    if type(cell) is int or is_whole:
+        if abs(cell) >= 2**63:
+            raise ValueError("the number is too large")
+        return int(cell)
+    return cell
+
+
+def _converted(name: str, raw: list[Any], convert: Callable[[Any], Any], dtype: Any) -> Any:
     """Converts each distinct cell once."""
     try:
-        codes, distinct = pd.factorize(raw)
-    except TypeError:  # A list or an object in JSON.
-        flat = [json.dumps(cell) if isinstance(cell, list | dict) else cell for cell in raw]
-        codes, distinct = pd.factorize(np.array(flat, object))
+        places = dict.fromkeys(raw, 0)
+    except TypeError:
+        raw = [json.dumps(cell) if isinstance(cell, list | dict) else cell for cell in raw]
+        places = dict.fromkeys(raw, 0)
     values: list[Any] = []
-    try:
-        values.extend(map(convert, distinct))
-        return pd.Series([*values, empty], dtype=None if dtype is object else dtype).array[codes]
-    except ValueError as error:
-        raise BadRow(int(np.argmax(codes == len(values))), f"{name}: {error}") from None
-    except (OverflowError, TypeError):
-        largest = max(range(len(values)), key=lambda place: abs(values[place] or 0))
-        raise BadRow(int(np.argmax(codes == largest)), f"{name} is too large") from None
+    for cell in places:
+        places[cell] = len(values)
+        try:
+            values.append(convert(cell))
+        except ValueError as error:
+            raise BadRow(raw.index(cell), f"{name}: {error}") from None
+    codes = np.fromiter(map(places.__getitem__, raw), int, len(raw)) if len(values) > 1 else np.zeros(len(raw), int)
+    return pd.Series(values, dtype=dtype).array[codes]
 
 
 def _text_of(name: str, restore: Callable[[str], str]) -> Callable[[Any], str]:
     def text(cell: Any) -> str:
-        return restore(str(cell))
+        return "" if cell is None else restore(unicodedata.normalize("NFC", str(cell)).strip())
 
     def choice(cell: Any) -> str:
-        if (word := str(cell).lower()) and word not in CHOICES[name]:
+        if (word := text(cell).lower()) and word not in CHOICES[name]:
             raise ValueError(unknown_name("value", str(cell), CHOICES[name]))
         return word
 

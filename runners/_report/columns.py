@@ -19,6 +19,8 @@ RESULT = [
 WHOLE_NUMBERS = [*SIZES, "seed", "samples"]
 NUMBERS = [*TIME, "mean_ms", "std_ms", *SPEEDUP, *_FIGURES]
 COMPARISON = ["verdict", "judged_on", "before", "now", "change", "change_low", "change_high", "regressed", "reason"]
+# These change within any sweep, or follow from the case.
+INCIDENTAL = ["gpu_uuid", "sm_mhz", "memory_mhz", "command", "tf32"]
 VERSIONS = {"torch": "PyTorch", "cuda": "CUDA", "cudnn": "cuDNN", "triton": "Triton"}
 
 TIMED = ["ok", "unverified", "inconclusive", "wrong"]

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 
 from .columns import MEASURES
-from .digits import figure
+from .digits import figures
 from .doubts import Doubt, doubts_about, standings
 from .text import one_line
 from .view import View
@@ -78,8 +78,8 @@ def draw_sweep(
 
 def scale_to(axes: Axes, rows: pd.DataFrame, measure: str) -> None:
     """Logarithmic if the values are far apart, and else from zero."""
-    figures = rows[MEASURES[measure]]
-    least, most = float(figures.min().min()), float(figures.max().max())
+    estimates = rows[MEASURES[measure]]
+    least, most = float(estimates.min().min()), float(estimates.max().max())
     if most > 5 * least:
         margin = (most / least) ** 0.05
         axes.set(yscale="log", ylim=(least / margin, most * margin))
@@ -91,11 +91,12 @@ def scale_to(axes: Axes, rows: pd.DataFrame, measure: str) -> None:
 def draw_bars(axes: Axes, view: View, rows: pd.DataFrame, measure: str) -> None:
     """One case. Each bar starts at zero and is labelled with its figure, or with the reason that it has none."""
     middle, low, high = rows[MEASURES[measure]].to_numpy(float).T
+    values, _ = figures(rows[MEASURES[measure]].to_numpy(float))
     is_control = (rows["name"] == rows["control"]).tolist()
     ends = np.nan_to_num(np.fmax(middle, high))
     parts = zip(standings(rows, measure), doubts_about(rows, measure).tolist(), rows["_best"].tolist(), strict=True)
     for place, (standing, doubts, is_best) in enumerate(parts):
-        value = figure(middle[place], low[place], high[place])[0]
+        value = values[place]
         if value and measure == "speedup":
             value = "1×" if is_control[place] else f"{value}×"
         if not value:

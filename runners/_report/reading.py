@@ -2,7 +2,8 @@
 
 import contextlib
 import gc
-import itertools
+import io
+import json
 import math
 import os
 import re
@@ -15,10 +16,10 @@ import numpy as np
 import pandas as pd
 
 from .._csv import unescaped
-from .._saved import read_records
-from .._spreadsheet import read_sheet
-from .cells import ALWAYS_TEXT, BadRow, checked_frame, exported_number, saved_number
-from .columns import COMPARISON, RESULT, VERSIONS, environment_columns
+from .._spreadsheet import Sheet, read_sheet
+from .cells import ALWAYS_TEXT, BadRow, batches, checked_frame, extend_columns
+from .columns import COMPARISON, NUMBERS, RESULT, VERSIONS, environment_columns
+from .saved import line_of, read_columns
 
 
 @dataclass
@@ -26,17 +27,19 @@ class Results:
     """In `frame`, the environment is text, and `_record` is a row's place in `samples`, or -1 if it is from a CSV."""
 
     frame: pd.DataFrame
-    samples: list[dict[str, Any]]
+    samples: list[Any]  # for each saved case; JSON text until they are first needed
 
     def rounds(self, record: int, name: str, clock: str, phase: str) -> list[float]:
         """Milliseconds in round order. Empty where none were saved."""
         if record < 0:
             return []
         try:
+            if isinstance(self.samples[record], bytes):
+                self.samples[record] = json.loads(self.samples[record])
             times = self.samples[record].get(name, {}).get(clock, {}).get(phase) or []
-            if all(0 < time < math.inf for time in times):
+            if not times or (min(times) > 0 and math.isfinite(sum(times))):
                 return times
-        except (AttributeError, TypeError):
+        except (AttributeError, TypeError, ValueError, KeyError):
             pass
         raise ValueError(f"the saved rounds of {name!r} in case {record + 1} are not lists of positive times")
 
@@ -56,10 +59,10 @@ def read_results(path: str | os.PathLike[str]) -> pd.DataFrame:
 
 def load(paths: Sequence[Path]) -> Results:
     frames = []
-    samples: list[dict[str, Any]] = []
+    samples: list[Any] = []
     with _without_collection():
         for path in {path.resolve(): path for path in paths}.values():
-            frames.append(_read_saved(path, samples) if _is_saved(path) else _read_exported(path))
+            frames.append(_read_saved(path, samples) if _is_saved(path) else _read_csv(path))
     frame = pd.concat(frames, ignore_index=True)
     if len(frames) > 1:
         frame = frame.fillna(dict.fromkeys(environment_columns(frame), ""))
@@ -88,39 +91,56 @@ def _is_saved(path: Path) -> bool:
     return path.suffix.lower() == ".jsonl"
 
 
-def _read_saved(path: Path, samples: list[dict[str, Any]]) -> pd.DataFrame:
-    records = read_records(path)
-    rows = [row for record in records for row in record["rows"]]
-    if not rows:
+def _read_saved(path: Path, samples: list[Any]) -> pd.DataFrame:
+    saved = read_columns(path)
+    if not saved.owners:
         raise ValueError(f"{path} holds no finished case")
-    owners = np.repeat(np.arange(len(records)), [len(record["rows"]) for record in records])
-    table = pd.DataFrame(rows, dtype=object)
-    cells = {name: table[name].to_numpy() for name in table.columns}
-    for name, by_record in pd.DataFrame([record["environment"] for record in records], dtype=object).items():
-        cells.setdefault(str(name), by_record.to_numpy()[owners])
     try:
-        frame = checked_frame(cells, saved_number)
+        frame = checked_frame(saved.cells, None)
     except BadRow as error:
         place, cause = error.args
-        with path.open("rb") as lines:
-            filled = (number for number, line in enumerate(lines, 1) if line.strip())
-            line = next(itertools.islice(filled, owners[place], None), owners[place] + 1)
-        raise ValueError(f"{path}, line {line}: {cause}") from None
-    frame["_record"] = owners + len(samples)
-    samples += [record["samples"] for record in records]
+        raise ValueError(f"{path}, line {line_of(path, saved.owners[place])}: {cause}") from None
+    frame["_record"] = np.array(saved.owners) + len(samples)
+    samples += saved.samples
     return frame
 
 
-def _read_exported(path: Path) -> pd.DataFrame:
+def _read_csv(path: Path) -> pd.DataFrame:
+    try:
+        frame = _read_untouched(path)
+    except (OSError, ValueError, BadRow):  # The tolerant reader takes the file, or names the line that it cannot.
+        frame = _read_any_sheet(path)
+    return frame.assign(_record=-1)
+
+
+def _read_untouched(path: Path) -> pd.DataFrame:
+    """A file as --csv wrote it, which pandas reads several times as fast."""
+    data = path.read_bytes() if path.is_file() else b""
+    header = data[: data.find(b"\n")].decode().split(",")
+    is_plain = all(re.fullmatch(r"[a-z][a-z0-9_-]*", name) for name in header[len(RESULT) :])
+    if header[: len(RESULT)] != RESULT or not is_plain or len(set(header)) < len(header) or not data.endswith(b"\n"):
+        raise ValueError("not as --csv writes it")
+    types: Any = {name: float if name in NUMBERS else object for name in header}
+    table = pd.read_csv(
+        io.BytesIO(data), dtype=types, keep_default_na=False, na_values={name: [""] for name in NUMBERS}
+    )
+    if table.empty or not isinstance(table.index, pd.RangeIndex):
+        raise ValueError("no rows, or rows longer than the header")
+    cells = {name: table[name].to_numpy() if name in NUMBERS else table[name].tolist() for name in header}
+    return checked_frame(cells, Sheet(header, [], [], ","))
+
+
+def _read_any_sheet(path: Path) -> pd.DataFrame:
     sheet = read_sheet(path, [*RESULT, *COMPARISON, *VERSIONS, "hardware", "threads", "python", "fastrnn"])
     if not sheet.records:
         raise ValueError(f"{path} holds a header and no results")
-    table = np.array(sheet.records, object)
     # Other columns can be matched across files only in one letter case.
     names = [name if name in RESULT else unescaped(name).lower() for name in sheet.columns]
+    columns: list[list[str]] = [[] for _ in names]
+    for batch in batches(sheet.records):
+        extend_columns(columns, batch)
     try:
-        frame = checked_frame(dict(zip(names, table.T, strict=True)), exported_number(sheet), unescaped)
+        return checked_frame(dict(zip(names, columns, strict=True)), sheet)
     except BadRow as error:
         place, cause = error.args
         raise ValueError(f"{path}, line {sheet.lines[place]}: {cause}") from None
-    return frame.assign(_record=-1)

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from .columns import MEASURES, distinct_texts, group_numbers, texts
-from .digits import figure, percentages
+from .digits import figures, percentages
 from .doubts import WORDING, Doubt, doubts_about, standings, wordings
 from .view import View, ranks
 
@@ -103,15 +103,11 @@ def comparison_table(view: View, comparison: pd.DataFrame, remarks: list[str], c
     columns = [*_case_columns(view, rows, view.varying), _runner_column(view, rows, compact=True)]
     columns.append(Column("judged on", [{"time": "time (ms)"}.get(basis, basis) for basis in comparison["judged_on"]]))
     for side in "before", "now":
-        parts = comparison[[side, f"_{side}_low", f"_{side}_high", f"_{side}_doubts"]].to_numpy(float).tolist()
-        cells = [
-            _guarded("1" if low == high == 1 else figure(value, low, high)[0], doubts > 0)
-            for value, low, high, doubts in parts
-        ]
-        columns.append(Column(side, cells, True, True))
-    changes = [percentages(*row) for row in comparison[["change", "change_low", "change_high"]].to_numpy().tolist()]
-    columns.append(Column("change in time", [value for value, _ in changes], True, True, is_signed=True))
-    columns.append(Column("95% interval", [interval for _, interval in changes], True, is_signed=True))
+        estimates = comparison[[side, f"_{side}_low", f"_{side}_high"]].to_numpy(float)
+        columns.append(Column(side, _guarded(estimates, comparison[f"_{side}_doubts"])[0], True, True))
+    changes, intervals = percentages(comparison[["change", "change_low", "change_high"]].to_numpy(float))
+    columns.append(Column("change in time", changes, True, True, is_signed=True))
+    columns.append(Column("95% interval", intervals, True, is_signed=True))
     marks, notes = _numbered(comparison["reason"].tolist(), _row_notes(rows, with_backend=True))
     columns.append(Column("verdict", comparison["verdict"].tolist(), marks=marks))
     statuses = standings(rows)
@@ -136,18 +132,20 @@ def _runner_column(view: View, rows: pd.DataFrame, compact: bool) -> Column:
 
 
 def _figures(rows: pd.DataFrame, measure: str) -> tuple[list[str], list[str]]:
-    is_own_ratio = (rows["name"] == rows["control"]) & (rows["speedup"] == 1) & (measure == "speedup")
-    parts = *(rows[name] for name in MEASURES[measure]), is_own_ratio, doubts_about(rows, measure) > 0
-    values, intervals = [], []
-    for middle, low, high, is_one, in_doubt in zip(*(part.tolist() for part in parts), strict=True):
-        value, interval = ("1", "") if is_one else figure(middle, low, high)
-        values.append(_guarded(value, in_doubt))
-        intervals.append(interval)
+    estimates = rows[MEASURES[measure]].to_numpy(float, copy=True)
+    if measure == "speedup":
+        estimates[(rows["name"] == rows["control"]) & (rows["speedup"] == 1)] = 1
+    return _guarded(estimates, doubts_about(rows, measure))
+
+
+def _guarded(estimates: np.ndarray, doubts: pd.Series) -> tuple[list[str], list[str]]:
+    """Values, in parentheses if they are in doubt, and their intervals."""
+    values, intervals = figures(estimates)
+    for place in np.flatnonzero((estimates == 1).all(axis=1)).tolist():  # a control's speedup, which is exact
+        values[place], intervals[place] = "1", ""
+    for place in np.flatnonzero(doubts > 0).tolist():
+        values[place] = values[place] and f"({values[place]})"
     return values, intervals
-
-
-def _guarded(value: str, in_doubt: bool) -> str:
-    return f"({value})" if value and in_doubt else value
 
 
 def _best(rows: pd.DataFrame, measure: str) -> list[bool]:

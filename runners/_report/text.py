@@ -55,14 +55,12 @@ def decorated(column: Column, escape: Callable[[str], str], bold: str, mark: str
 
 def _padded(column: Column, escape: Callable[[str], str], bold: str, mark: str) -> list[str]:
     cells = [escape(column.header), *decorated(column, escape, bold, mark)]
-    widths = list(map(_width, cells))
+    widths = list(map(len if "".join(cells).isascii() else _width, cells))
     widest, pad = max(widths), str.rjust if column.to_right else str.ljust
     return [pad(cell, widest + len(cell) - width) for cell, width in zip(cells, widths, strict=True)]
 
 
 def _width(text: str) -> int:
-    if text.isascii():
-        return len(text)
     return sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text if not unicodedata.combining(char))
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from .._hints import unknown_name
 from .cases import Cases
-from .columns import CHOICES, NUMBERS, SIZES, VERSIONS, distinct_texts, texts
+from .columns import CHOICES, INCIDENTAL, NUMBERS, SIZES, VERSIONS, distinct_texts, texts
 from .doubts import find_best
 
 _PHASES = {"train": "forward plus backward", "forward": "forward", "backward": "backward", "inference": "inference"}
@@ -67,7 +67,8 @@ class View:
         return "; ".join(filter(None, [machine, ", ".join(libraries), ", ".join(common)]))
 
     def unshown_differences(self) -> list[str]:
-        return [name for name in self.cases.environment if name not in self.varying and self.rows[name].nunique() > 1]
+        unshown = [name for name in self.cases.environment if name not in [*self.varying, *INCIDENTAL]]
+        return [name for name in unshown if self.rows[name].nunique() > 1]
 
     def _listed(self, name: str, joint: str) -> str:
         return joint.join(map(self.label, distinct_texts(self.rows[name]))) if name in self.rows else ""

@@ -1,0 +1,101 @@
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from fastrnn.report import read_results
+from fastrnn.runners._report.baseline import _from_rounds
+
+from .made_up import record, save
+
+BEFORE = {"cudnn": 8, "quicker": 4, "slowed": 4, "steady": 4}
+NOW = {"cudnn": 8, "quicker": 3, "slowed": 5, "steady": 4}
+
+
+@pytest.fixture(params=["jsonl", "csv"])
+def compare(request, report):
+    def compare(before, now, *flags):
+        old, new = (Path(f"{name}.{request.param}") for name in ("old", "new"))
+        result = report(save(new, *now), "--baseline", save(old, *before), *flags)
+        result.verdicts = [line["verdict"].partition("^")[0] for line in result.lines]
+        return result
+
+    return compare
+
+
+def test_one_machine_is_judged_on_time(compare):
+    result = compare([record(BEFORE)], [record(NOW, torch="2.14.0")])
+    assert (result.status, result.verdicts) == (0, ["same", "faster", "slower", "same"])
+    assert float(result.lines[2]["change in time"].strip("%")) == pytest.approx(25, abs=1.5)
+    assert "Changed: torch from 2.13.0 to 2.14.0." in result.out
+
+
+@pytest.mark.parametrize("machine", [{"hardware": "Slow GPU"}, {"threads": 1}, {"host": "b"}])
+def test_another_machine_is_judged_on_speedup(compare, machine):
+    slow = record({name: 3 * time for name, time in NOW.items()}, **{"host": "a"} | machine)
+    result = compare([record(BEFORE, host="a")], [slow])
+    assert result.verdicts == ["unclear", "faster", "slower", "same"]
+    assert float(result.lines[2]["change in time"].strip("%")) == pytest.approx(25, abs=1.5)
+
+
+@pytest.mark.parametrize(
+    "control", [{"other": 20}, {"cudnn": {"ms": 20, "status": "wrong"}}, {"cudnn": {"status": "oom"}}]
+)
+def test_another_machine_needs_the_same_sound_control(compare, control):
+    result = compare([record(BEFORE)], [record(control | {"steady": 4}, hardware="Other")])
+    assert result.verdicts == ["unclear", "unclear"]
+    assert "the machines differ, and" in result.out
+
+
+@pytest.mark.parametrize(("limit", "status"), [("10", 1), ("10%", 1), ("30", 0)])
+def test_fail_slower(compare, limit, status):
+    result = compare([record(BEFORE)], [record(NOW, draw=1)], "--fail-slower", limit)
+    assert (result.status, "regression: slowed is 2" in result.err) == (status, bool(status))
+
+
+def test_a_limit_below_the_noise_floor_counts(compare):
+    runs = [record({"a": 100}, noise=1e-4)], [record({"a": 101.5}, noise=1e-4)]
+    assert (compare(*runs).verdicts, compare(*runs, "--fail-slower", "1").status) == (["same"], 1)
+
+
+@pytest.mark.parametrize("now", [{"ms": 1, "status": "wrong"}, {"status": "error"}, {"status": "timeout"}])
+def test_a_runner_that_broke_has_regressed_and_is_never_faster(compare, now):
+    result = compare([record({"cudnn": 8, "a": 4})], [record({"cudnn": 8, "a": now})], "--fail-slower", "50")
+    assert (result.status, result.verdicts[1]) == (1, "unclear")
+    assert f"a has status {now['status']}" in result.err
+
+
+@pytest.mark.parametrize("sampling", [{"rounds": 3}, {"rounds": 6, "noise": 0.4}])
+def test_weak_evidence_is_unclear_and_fails_nothing(compare, sampling):
+    result = compare([record({"a": 4}, **sampling)], [record({"a": 4.5}, draw=1, **sampling)], "--fail-slower", "1")
+    assert (result.status, result.verdicts) == (0, ["unclear"])
+    assert "unclear, and so not failed: 1 of 1" in result.err
+
+
+def test_a_run_is_the_same_as_itself(compare):
+    assert compare([record(BEFORE, noise=0.3)], [record(BEFORE, noise=0.3)]).verdicts == ["same"] * 4
+
+
+def test_rows_meet_their_own_case_and_the_most_alike_environment(compare):
+    before = [record({"a": 4}, hardware="A", torch="1.0.0"), record({"a": 8}, hardware="A", torch="2.0.0")]
+    before += [record({"a": 16}, hardware="B"), record({"gone": 1}, seqLength=7)]
+    now = [record({"a": 4}, hardware="A", torch="1.0.0", draw=1), record({"a": 8}, hardware="A", torch="3.0.0")]
+    result = compare(before, [*now, record({"a": 4}, hardware="C", options="bidirectional=true")])
+    assert result.verdicts == ["same", "same", "unclear"]
+    assert "not in the baseline" in result.out and "Only in the baseline: 1 of its rows, of gone." in result.out
+
+
+def test_the_export_has_a_verdict_for_every_row_and_reads_back(compare):
+    compare([record(BEFORE)], [record(NOW, draw=1)], "--csv", "out.csv")
+    assert pd.read_csv("out.csv").query("name == 'slowed'")["verdict"].tolist() == ["slower"] * 6
+    assert "verdict" not in read_results("out.csv")
+
+
+@pytest.mark.parametrize(("counts", "trials"), [((6, 6), 1000), ((9, 40), 1000), ((700, 20), 300)])
+def test_the_interval_from_rounds_holds_the_true_ratio_95_times_in_100(counts, trials):
+    draw = np.random.default_rng(0)
+    intervals = [
+        _from_rounds(draw.lognormal(size=counts[0]), 1.5 * draw.lognormal(size=counts[1])) for _ in range(trials)
+    ]
+    assert 0.93 <= np.mean([low <= 1.5 <= high for _, low, high in intervals]) <= 0.98

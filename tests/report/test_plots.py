@@ -1,0 +1,98 @@
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+from fastrnn.runners._report import plots
+
+from .made_up import MIXED, record, save
+
+
+@pytest.fixture
+def draw(report, monkeypatch):
+    """The panels that the command would save."""
+
+    def draw(records, *flags):
+        made = []
+        monkeypatch.setattr(plots.Figure, "savefig", lambda figure, *_, **__: made.append(figure))
+        assert report(save(Path("run.jsonl"), *records), "--plot", "plot.png", *flags).status == 0
+        return made[0].axes
+
+    return draw
+
+
+def series(axes):
+    lines = [line for line in axes.lines if line.get_zorder() == 3]
+    return dict(zip((text.get_text() for text in axes.get_legend().get_texts()), lines, strict=True))
+
+
+def test_only_sound_bars_are_filled(draw):
+    (axes,) = draw([record(MIXED, noise=0)])
+    bars = [(bar.get_width(), bool(bar.get_hatch())) for bar in axes.patches]
+    assert bars == [(8, False), (4, False), (1, True), (1.5, True), (2, True), (2.5, True), (0.5, True)]
+    labels = [text.get_text() for text in axes.texts]
+    assert labels[2:4] + labels[-2:] == ["(1.000) wrong", "(1.500) unverified", "skipped", "oom"]
+    assert [text.get_text() for text in axes.texts if text.get_weight() == "bold"] == ["4.000"]
+
+
+def test_a_line_breaks_at_every_point_in_doubt(draw):
+    ours = {8: {"ms": 1}, 16: {"ms": 2, "status": "wrong"}, 32: {"ms": 3}, 64: {"ms": 4, "backend": "pytorch (x)"}}
+    ours[128] = {"status": "oom"}
+    records = [record({"cudnn": 12, "_ours": own}, noise=0, seqLength=length) for length, own in ours.items()]
+    (axes,) = draw(records[::-1])
+    lines = series(axes)
+    assert list(lines) == ["cudnn", "_ours", "_ours: wrong", "_ours: fell back"]
+    np.testing.assert_array_equal(lines["_ours"].get_xydata().T, [list(ours), [1, np.nan, 3, np.nan, np.nan]])
+    assert (lines["_ours: wrong"].get_marker(), lines["_ours: fell back"].get_markerfacecolor()) == ("x", "none")
+    assert "_ours (oom) at seqLength 128" in axes.figure.texts[0].get_text()
+
+    (axes,) = draw(records, "--y", "speedup")
+    np.testing.assert_array_equal(series(axes)["_ours"].get_ydata(), [12, np.nan, 4, np.nan, np.nan])
+
+
+def test_bands_are_the_intervals(draw):
+    records = [record({"cudnn": length}, noise=0.1, seqLength=length) for length in (1, 2)]
+    (axes,) = draw(records)
+    ends = {row[end] for saved in records for row in saved["rows"][4:5] for end in ("low_ms", "high_ms")}
+    assert set(axes.collections[0].get_paths()[0].vertices[:, 1]) == ends
+
+
+def test_lines_differ_without_their_colours(draw):
+    (axes,) = draw([record({f"r{n}": n + 1 for n in range(12)}, seqLength=length) for length in (1, 2)])
+    assert len({(line.get_marker(), str(line._unscaled_dash_pattern)) for line in series(axes).values()}) == 12
+
+
+def test_panels_part_what_must_not_share_a_line(draw):
+    records = [
+        record({"cudnn": width}, inputSize=width, hiddenSize=width, hardware=hardware)
+        for hardware, widths in {"A": [8, 16], "B": [32, 64]}.items()
+        for width in widths
+    ]
+    panels = draw([*records, record({"gla": 1}, family="gla", inputSize=None, hardware="A")])
+    assert [axes.get_title("left") for axes in panels] == ["lstm, A", "lstm, B", "gla, A, hiddenSize=512"]
+    assert [axes.get_xlabel() for axes in panels] == ["hiddenSize = inputSize"] * 2 + ["time (ms)"]
+    assert panels[0].get_ylim() == panels[1].get_ylim()
+
+
+def test_text_goes_across_as_separate_points(draw):
+    (axes,) = draw([record({"cudnn": 1}, dtype=dtype) for dtype in ("tf32", "bf16")], "--x", "dtype")
+    assert [label.get_text() for label in axes.get_xticklabels()] == ["tf32", "bf16"]
+    assert series(axes)["cudnn"].get_linestyle() == "None"
+
+
+def test_files_are_repeatable_and_names_stay_text(report):
+    names = ["=1+1", "a_b&c%", "x|y", "$x", r"$\oops{$"]
+    path = save(Path("run.csv"), *(record(dict.fromkeys(names, 1), seqLength=length) for length in (1, 2)))
+    for name, opening in ("a.svg", b"<?xml"), ("b.PNG", b"\x89PNG"), ("c.pdf", b"%PDF"), ("d.pdf", b"%PDF"):
+        assert report(path, "--plot", name).status == 0
+        assert Path(name).read_bytes().startswith(opening)
+    assert Path("c.pdf").read_bytes() == Path("d.pdf").read_bytes()
+    assert set(names) <= {element.text for element in ElementTree.parse("a.svg").iter()}
+
+
+@pytest.mark.parametrize("lengths", [[1], [1, 2]])
+def test_a_run_without_any_time_is_still_drawn(report, lengths):
+    path = save(Path("run.csv"), *(record({"a": {"status": "error"}}, seqLength=length) for length in lengths))
+    assert report(path, "--plot", "a.svg").status == 0
+    assert "error" in Path("a.svg").read_text(encoding="utf-8")
