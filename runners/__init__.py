@@ -5,10 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ._contexts import DisableCuDNN, DummyContext
-    from ._registry import get_nn_runners, nn_runners
+    from ._own_family import family_of, reference_of
+    from ._registry import get_nn_runners, nn_runners, register
     from ._runner import RNNRunner
 
-__all__ = ["DisableCuDNN", "DummyContext", "RNNRunner", "get_nn_runners", "nn_runners"]
+__all__ = [
+    "DisableCuDNN",
+    "DummyContext",
+    "RNNRunner",
+    "family_of",
+    "get_nn_runners",
+    "nn_runners",
+    "reference_of",
+    "register",
+]
 
 # Loaded on first use, because they import torch, which reading saved results does not need.
 _HOMES = {
@@ -17,6 +27,9 @@ _HOMES = {
     "RNNRunner": "._runner",
     "get_nn_runners": "._registry",
     "nn_runners": "._registry",
+    "register": "._registry",
+    "family_of": "._own_family",
+    "reference_of": "._own_family",
 }
 
 
