@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .runners._api import Verdict, assert_matches, benchmark, verify
+    from .runners._report.reading import read_results
 
 __version__ = "0.1.0"
-__all__ = ["Verdict", "__version__", "assert_matches", "benchmark", "verify"]
+__all__ = ["Verdict", "__version__", "assert_matches", "benchmark", "read_results", "verify"]
 
 # In a checkout, factory/ and runners/ sit beside this package; an install puts them inside it.
 _root = _Path(__file__).resolve().parent.parent
@@ -17,6 +18,7 @@ if (_root / "setup.cfg").is_file() and (_root / "runners").is_dir():
 
 # Loaded on first use: a model that only wants a layer needs neither pandas nor the runners.
 _HOMES = dict.fromkeys(["Verdict", "assert_matches", "benchmark", "verify"], ".runners._api")
+_HOMES["read_results"] = ".runners._report.reading"
 
 
 def __getattr__(name: str) -> Any:

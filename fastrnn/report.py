@@ -12,10 +12,9 @@ from ._parser import PlainParser, run
 from .runners._replacing import replace_file
 from .runners._report.columns import CHOICES, MEASURES
 from .runners._report.outputs import check_outputs
-from .runners._report.reading import read_results
 from .runners._report.request import Request, make_report
 
-__all__ = ["main", "read_results"]
+__all__ = ["main"]
 
 _OUTPUTS = {
     "csv": "writes every phase and clock",

@@ -104,7 +104,8 @@ def comparison_table(view: View, comparison: pd.DataFrame, remarks: list[str], c
     columns.append(Column("judged on", [{"time": "time (ms)"}.get(basis, basis) for basis in comparison["judged_on"]]))
     for side in "before", "now":
         estimates = comparison[[side, f"_{side}_low", f"_{side}_high"]].to_numpy(float)
-        columns.append(Column(side, _guarded(estimates, comparison[f"_{side}_doubts"])[0], True, True))
+        is_exact = (rows["name"] == rows["control"]) & (comparison["judged_on"] == "speedup") & (comparison[side] == 1)
+        columns.append(Column(side, _guarded(estimates, comparison[f"_{side}_doubts"], is_exact)[0], True, True))
     changes, intervals = percentages(comparison[["change", "change_low", "change_high"]].to_numpy(float))
     columns.append(Column("change in time", changes, True, True, is_signed=True))
     columns.append(Column("95% interval", intervals, True, is_signed=True))
@@ -132,16 +133,15 @@ def _runner_column(view: View, rows: pd.DataFrame, compact: bool) -> Column:
 
 
 def _figures(rows: pd.DataFrame, measure: str) -> tuple[list[str], list[str]]:
-    estimates = rows[MEASURES[measure]].to_numpy(float, copy=True)
-    if measure == "speedup":
-        estimates[(rows["name"] == rows["control"]) & (rows["speedup"] == 1)] = 1
-    return _guarded(estimates, doubts_about(rows, measure))
+    estimates = rows[MEASURES[measure]].to_numpy(float)
+    is_exact = (rows["name"] == rows["control"]) & (rows["speedup"] == 1) & (measure == "speedup")
+    return _guarded(estimates, doubts_about(rows, measure), is_exact)
 
 
-def _guarded(estimates: np.ndarray, doubts: pd.Series) -> tuple[list[str], list[str]]:
+def _guarded(estimates: np.ndarray, doubts: pd.Series, is_exact: pd.Series) -> tuple[list[str], list[str]]:
     """Values, in parentheses if they are in doubt, and their intervals."""
     values, intervals = figures(estimates)
-    for place in np.flatnonzero((estimates == 1).all(axis=1)).tolist():  # a control's speedup, which is exact
+    for place in np.flatnonzero(is_exact).tolist():  # a control's speedup
         values[place], intervals[place] = "1", ""
     for place in np.flatnonzero(doubts > 0).tolist():
         values[place] = values[place] and f"({values[place]})"

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fastrnn.report import read_results
+from fastrnn import read_results
 from fastrnn.runners._report.baseline import _from_rounds
 
 from .made_up import record, save
@@ -33,8 +33,8 @@ def test_one_machine_is_judged_on_time(compare):
 
 @pytest.mark.parametrize("machine", [{"hardware": "Slow GPU"}, {"threads": 1}, {"host": "b"}])
 def test_another_machine_is_judged_on_speedup(compare, machine):
-    slow = record({name: 3 * time for name, time in NOW.items()}, **{"host": "a"} | machine)
-    result = compare([record(BEFORE, host="a")], [slow])
+    slow = record({name: 3 * time for name, time in NOW.items()}, noise=0.003, **{"host": "a"} | machine)
+    result = compare([record(BEFORE, noise=0.003, host="a")], [slow])
     assert result.verdicts == ["unclear", "faster", "slower", "same"]
     assert float(result.lines[2]["change in time"].strip("%")) == pytest.approx(25, abs=1.5)
 

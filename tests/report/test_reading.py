@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastrnn.report import read_results
+from fastrnn import read_results
 from fastrnn.runners._csv import write_csv
 from fastrnn.runners._frames import RESULT_COLUMNS
 from fastrnn.runners._saved import read_records
