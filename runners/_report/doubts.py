@@ -40,11 +40,13 @@ def with_doubts(frame: pd.DataFrame) -> pd.DataFrame:
     """Adds `_doubts`, and empties figures that a row's status rules out. Needs whole contests, so filter afterwards."""
     status, backend, note = frame["status"], frame["backend"], frame["note"]
     cudnn_refused = _matches(frame["name"], "cudnn") & (backend == "ATen")
+    # On a CPU, PyTorch is the path that our operations are meant to take.
+    off_the_kernels = _matches(backend, r"(?:^|\+ )pytorch\b(?! \(cpu\))|triton interpreter")
     signs = {
         Doubt.WRONG: status == "wrong",
         Doubt.INCONCLUSIVE: status == "inconclusive",
         Doubt.UNVERIFIED: status == "unverified",
-        Doubt.FELL_BACK: _matches(backend, r"(?:^|\+ )pytorch\b|triton interpreter") | cudnn_refused,
+        Doubt.FELL_BACK: off_the_kernels | cudnn_refused,
         Doubt.TOO_FAST: _matches(note, "beats the roofline"),
     }
     doubts = np.sum([int(doubt) * sign.to_numpy() for doubt, sign in signs.items()], axis=0)

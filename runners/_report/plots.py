@@ -12,7 +12,7 @@ from .columns import MEASURES, SIZES, distinct_texts, group_numbers, texts
 from .doubts import standings
 from .drawing import draw_bars, draw_sweep, runner_styles, scale_to
 from .text import one_line
-from .view import View
+from .view import View, sizes_equal_to
 
 _MOST_PANELS, _MOST_REMARKS = 12, 6
 _PANEL_WIDTH, _SWEEP_HEIGHT = 3.4, 2.3  # inches; one panel fills a column of a two-column paper
@@ -119,7 +119,7 @@ def _panels(view: View, rows: pd.DataFrame, x: str | None) -> list[_Panel]:
         ]
         panels.append(_Panel(part, x if is_sweep else None, ", ".join(title)))
         if x and is_sweep:
-            equal = [name for name in tied if part[name].equals(part[x])]
+            equal = sizes_equal_to(x, part, tied)
             panels[-1].x_label = " = ".join(map(view.label, [x, *equal]))
             if along := [view.label(name) for name in tied if name not in equal]:
                 panels[-1].x_label += f" (with {', '.join(along)} varying)"

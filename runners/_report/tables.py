@@ -9,7 +9,7 @@ import pandas as pd
 from .columns import MEASURES, distinct_texts, group_numbers, texts
 from .digits import figures, percentages
 from .doubts import WORDING, Doubt, doubts_about, standings, wordings
-from .view import View, ranks
+from .view import View, ranks, sizes_equal_to
 
 _MOST_COLUMNS = 40
 _BEST = "the fastest verified runner of each case, with any whose interval overlaps its own"
@@ -64,7 +64,8 @@ def long_table(view: View, compact: bool) -> Table:
 def wide_table(view: View, x: str, measure: str) -> Table:
     """A line for each runner, and a column for each value of `x`."""
     rows = view.rows
-    others = [name for name in view.varying if name != x]
+    equal = sizes_equal_to(x, rows, view.varying)
+    others = [name for name in view.varying if name not in [x, *equal]]
     rows = rows.assign(_x=ranks(rows[x]), _runner=view.runner_names(rows))
     rows = rows.iloc[np.lexsort([ranks(rows[name]) for name in reversed(["family", *others])])]
     line_of = group_numbers(rows, ["family", *others, "name", "_runner"])
@@ -93,7 +94,7 @@ def wide_table(view: View, x: str, measure: str) -> Table:
         columns.append(Column(head or "not set", cells, True, True, best=best, marks=marks))
     letters = {wording.letter: wording.meaning for wording in WORDING.values() if wording in wordings(_union(doubts))}
     what = "Median time in ms" if measure == "time" else f"Speedup over {view.controls}"
-    caption = f"{what} ({view.timing}) by {view.label(x)}. {view.setting}."
+    caption = f"{what} ({view.timing}) by {' = '.join(map(view.label, [x, *equal]))}. {view.setting}."
     return Table(caption, columns, group_numbers(firsts, ["family", *others]).tolist(), letters | notes)
 
 

@@ -14,6 +14,7 @@ from .doubts import find_best
 
 _PHASES = {"train": "forward plus backward", "forward": "forward", "backward": "backward", "inference": "inference"}
 _CLOCKS = {"wall": "wall clock", "device": "device clock"}
+_STAND_INS = {"oneDNN": "oneDNN", "MIOpen": "MIOpen", "pytorch (cpu)": "CPU path"}
 
 
 @dataclass
@@ -33,7 +34,7 @@ class View:
         """For where no backend is shown. On a CPU, "cudnn" alone would name a library that did not run."""
         pairs = zip(rows["name"].tolist(), rows["backend"].tolist(), strict=True)
         return [
-            f"{self.label(name)} ({backend})" if backend in ("oneDNN", "MIOpen") else self.label(name)
+            f"{self.label(name)} ({_STAND_INS[backend]})" if backend in _STAND_INS else self.label(name)
             for name, backend in pairs
         ]
 
@@ -146,6 +147,12 @@ def make_view(cases: Cases, rows: pd.DataFrame, labels: dict[str, str], x: str |
 def ranks(cells: pd.Series) -> np.ndarray:
     """Numbers rise, and texts keep the order in which they came."""
     return pd.factorize(cells, sort=pd.api.types.is_numeric_dtype(cells))[0]
+
+
+def sizes_equal_to(x: str, rows: pd.DataFrame, names: list[str]) -> list[str]:
+    """Those that were swept along with `x`, in every family that has them."""
+    others = [name for name in names if x in SIZES and name in SIZES and name != x and rows[name].notna().any()]
+    return [name for name in others if (rows[name] == rows[x]).all(skipna=True)]
 
 
 def _value_among(present: list[str], value: str, column: str) -> str:

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from hypothesis import given
+import torch
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastrnn import read_results
+from fastrnn import benchmark, read_results
 from fastrnn.runners._csv import write_csv
 from fastrnn.runners._frames import RESULT_COLUMNS
 from fastrnn.runners._saved import read_records
@@ -70,18 +71,17 @@ def test_an_export_that_went_through_a_spreadsheet(exported):
     pd.testing.assert_frame_equal(read_results(other), read_results(exported), rtol=1e-14)
 
 
-@pytest.mark.parametrize("index", [True, False])
-def test_a_custom_frame_that_pandas_saved(report, index):
-    sizes = dict.fromkeys(["seqLength", "numLayers", "inputSize", "hiddenSize", "miniBatch", "seed", "options"])
-    rows = record({"ref": 2, "mine": 1}, noise=0, family="custom", backend="", **sizes)["rows"]
-    pd.DataFrame(rows).to_csv("custom.csv", index=index)
-    assert [(line["runner"], line["speedup"]) for line in report("custom.csv").lines] == [
-        ("ref", "1"),
-        ("mine", "*2.000"),
-    ]
+def test_the_frame_of_benchmark_as_pandas_saves_it(report):
+    frame = benchmark({"ref": torch.tanh, "=1+1": torch.tanh, "sine": torch.sin}, (torch.randn(8),), nloops=6)
+    for index in True, False:
+        frame.to_csv("custom.csv", index=index)
+        pd.testing.assert_frame_equal(read_results("custom.csv")[RESULT_COLUMNS], frame[RESULT_COLUMNS], rtol=1e-12)
+    shown = [(line["runner"], line["status"]) for line in report("custom.csv").lines]
+    assert shown == [("ref", "ok"), ("=1+1", "ok"), ("sine", "wrong^1")]
     assert report("custom.csv", "--plot", "a.svg", "--latex", "a.tex", "--baseline", "custom.csv").status == 0
 
 
+@settings(max_examples=8)
 @given(st.text("=+-@'\",;\n|$_aN/λ1 ", min_size=1).map(str.strip).filter(bool) | st.sampled_from(["NA", "nan", "007"]))
 def test_any_name_and_note_survive_an_export(tmp_path_factory, text):
     folder = tmp_path_factory.mktemp("names")

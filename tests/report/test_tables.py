@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastrnn.report import read_results
+from fastrnn import read_results
 from fastrnn.runners._report.digits import figures
 
 from .made_up import MIXED, record, save
@@ -75,13 +75,27 @@ def test_a_table_across_a_size_keeps_the_doubts(report):
     assert "^u not verified" in result.out
 
 
-@pytest.mark.parametrize("control", [{"status": "wrong"}, {"backend": "ATen"}, {"backend": "inductor + pytorch (cpu)"}])
+@pytest.mark.parametrize("control", [{"status": "wrong"}, {"backend": "ATen"}, {"backend": "a + pytorch (float64)"}])
 def test_a_ratio_over_a_doubtful_control_is_in_doubt_even_without_its_row(report, control):
     path = save(Path("run.jsonl"), record({"cudnn": {"ms": 8} | control, "a": 4, "b": 2}, noise=0))
     assert cells(report(path, "--where", "name=a,b").lines, "time (ms)", "speedup", "status") == [
         ("4.000", "(2.000)", "doubtful control"),
         ("*2.000", "(4.000)", "doubtful control"),
     ]
+
+
+def test_sizes_swept_together_make_one_line_a_runner(report):
+    sweep = [record({"cudnn": size}, noise=0, inputSize=size, hiddenSize=size) for size in (2, 4)]
+    other = record({"gla": 3}, noise=0, family="gla", inputSize=None, hiddenSize=2)
+    result = report(save(Path("run.jsonl"), *sweep, other), "--x", "hiddenSize")
+    assert cells(result.lines, "runner", "2", "4") == [("cudnn", "2.000", "4.000"), ("gla", "3.000", "")]
+    assert "by hiddenSize = inputSize." in result.out
+
+
+def test_the_cpu_path_is_named_and_is_no_fallback(report):
+    runners = {"cudnn": {"ms": 2, "backend": "oneDNN"}, "fused": {"ms": 1, "backend": "pytorch (cpu)"}}
+    result = report(save(Path("run.jsonl"), record(runners, noise=0, device="cpu")), "--x", "seqLength")
+    assert cells(result.lines, "runner", "100") == [("cudnn (oneDNN)", "2.000"), ("fused (CPU path)", "*1.000")]
 
 
 def test_runners_that_cannot_be_told_apart_are_all_best(report):
