@@ -17,7 +17,7 @@ from .view import View, sizes_equal_to
 _MOST_PANELS, _MOST_REMARKS = 12, 6
 _PANEL_WIDTH, _SWEEP_HEIGHT = 3.4, 2.3  # inches; one panel fills a column of a two-column paper
 _CHARACTERS_AN_INCH = 20
-_STYLE = {
+STYLE = {
     "font.size": 8,
     "axes.titlesize": 8,
     "legend.fontsize": 7,
@@ -48,7 +48,7 @@ class _Panel:
 
 
 def as_plot(view: View, x: str | None, measure: str, kind: str) -> bytes:
-    with matplotlib.style.context(["default", _STYLE]):
+    with matplotlib.style.context(["default", STYLE]):
         content = io.BytesIO()
         make_figure(view, x, measure).savefig(content, format=kind, dpi=300, metadata=_METADATA[kind])
     return content.getvalue()

@@ -51,7 +51,7 @@ def long_table(view: View, compact: bool) -> Table:
     columns.append(Column("peak MiB", peaks, True, True))
     if not compact:
         columns.append(Column("backend", texts(rows["backend"])))
-    marks, notes = _numbered(_row_notes(rows, with_backend=compact))
+    marks, notes = numbered(_row_notes(rows, with_backend=compact))
     statuses = standings(rows)
     if notes or not compact or set(statuses) != {"ok"}:
         columns.append(Column("status", statuses, marks=marks))
@@ -77,7 +77,7 @@ def wide_table(view: View, x: str, measure: str) -> Table:
     values, _ = _figures(rows, measure)
     doubts = [doubt if value else 0 for doubt, value in zip(doubts_about(rows, measure).tolist(), values, strict=True)]
     reasons = ["no ratio" if standing == "ok" else standing for standing in standings(rows, measure)]
-    numbers, notes = _numbered(_row_notes(rows, with_backend=True))
+    numbers, notes = numbered(_row_notes(rows, with_backend=True))
     lines = len(firsts)
     by_x = {
         rank: (head, [""] * lines, [False] * lines, [""] * lines)
@@ -110,7 +110,7 @@ def comparison_table(view: View, comparison: pd.DataFrame, remarks: list[str], c
     changes, intervals = percentages(comparison[["change", "change_low", "change_high"]].to_numpy(float))
     columns.append(Column("change in time", changes, True, True, is_signed=True))
     columns.append(Column("95% interval", intervals, True, is_signed=True))
-    marks, notes = _numbered(comparison["reason"].tolist(), _row_notes(rows, with_backend=True))
+    marks, notes = numbered(comparison["reason"].tolist(), _row_notes(rows, with_backend=True))
     columns.append(Column("verdict", comparison["verdict"].tolist(), marks=marks))
     statuses = standings(rows)
     if not compact or set(statuses) != {"ok"}:
@@ -159,7 +159,7 @@ def _row_notes(rows: pd.DataFrame, with_backend: bool) -> list[str]:
     return [f"ran as {backend}{'; ' * bool(note)}{note}" if fell else note for note, backend, fell in parts]
 
 
-def _numbered(*kinds: list[str]) -> tuple[list[str], dict[str, str]]:
+def numbered(*kinds: list[str]) -> tuple[list[str], dict[str, str]]:
     """Each row's marks, and the note behind each mark."""
     numbers: dict[str, str] = {}
     marks = [
