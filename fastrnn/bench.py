@@ -1,20 +1,16 @@
 """Verifies runners, then times them against their family's control in interleaved rounds."""
 
-import itertools
 import sys
 from collections.abc import Sequence
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from tqdm import tqdm
+from . import _command_line, _sweep_flags
+from ._defaults import BUDGET_SECONDS, CNNS, WARM_CALL
+from ._values import parse_count, parse_positive
 
-from . import _command_line
-from .factory._family import parse_count, parse_positive
-from .runners._benchmark import benchmark_contest, steps
-from .runners._classic import BenchResult, as_json, separated, trainbench
-from .runners._frames import result_frame
-from .runners._outcome import FAILURES
-from .runners._rounds import Sampling
-from .runners._tables import notes, result_table
+if TYPE_CHECKING:
+    from .runners._classic import BenchResult, trainbench
 
 __all__ = ["BenchResult", "main", "trainbench"]
 
@@ -25,16 +21,13 @@ _DEFAULT_RUNNERS = [
 
 
 def _parser() -> _command_line.Parser:
-    parser = _command_line.Parser("bench", __doc__, _DEFAULT_RUNNERS)
-    defaults = Sampling()
-    parser.flag(
-        "--warmup", partial(parse_count, least=0), default=defaults.warmup, metavar="N", help="default: %(default)s"
-    )
+    parser = _command_line.Parser("bench", __doc__, _DEFAULT_RUNNERS, sweeps=True)
+    parser.flag("--warmup", partial(parse_count, least=0), default=WARM_CALL, metavar="N", help="default: %(default)s")
     parser.flag("--nloops", parse_count, metavar="N", help="a fixed count of rounds, in place of --budget")
     parser.flag(
         "--budget",
         parse_positive,
-        default=defaults.budget,
+        default=BUDGET_SECONDS,
         metavar="SECONDS",
         help="for a family (default: %(default)s)",
     )
@@ -42,44 +35,27 @@ def _parser() -> _command_line.Parser:
     parser.flag("--no-verify", action="store_true", help="skips verification; rows have status unverified")
     parser.flag("--sep", metavar="S", help="prints fastrnns' seven columns to stderr in place of the table")
     parser.choice("--print-json", ["oss", "pep"], nargs="?", const="oss", help="prints only JSON to stdout")
+    _sweep_flags.add_to(parser)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
-    flags, contests = parser.read(argv)
-    sampling = Sampling(flags.warmup, flags.nloops, flags.budget)
+    flags = parser.read(argv)
+    with parser.refusing():
+        _sweep_flags.check(flags)
+    from ._benching import carry_out  # only now, so that --help does not wait for torch
 
-    look = "{percentage:3.0f}%|{bar:20}| {elapsed} {desc}"
-    bar = tqdm(total=sum(map(steps, contests)), leave=False, disable=None, bar_format=look)
-    started = itertools.count()
+    return carry_out(parser, flags, sys.argv[1:] if argv is None else argv)
 
-    def progress(activity: str) -> None:
-        bar.n = next(started)
-        bar.set_description_str(activity)
 
-    with bar, _command_line.script_settings(flags).applied():
-        results = [
-            (contest, benchmark_contest(contest, sampling, flags.inference, not flags.no_verify, progress))
-            for contest in contests
-        ]
-    outcomes = [outcome for _, outcomes in results for outcome in outcomes]
-    frame = result_frame(results, flags.inference)
+def __getattr__(name: str) -> Any:
+    """The functions of fastrnns need torch, so they are loaded on first use."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .runners import _classic
 
-    if flags.verbose:
-        sys.stderr.writelines(outcome.traceback for outcome in outcomes)
-    if flags.print_json or flags.sep is not None:
-        # Neither format has a place for a status.
-        sys.stderr.writelines(f"{line}\n" for line in notes(frame))
-        if flags.sep is not None:
-            print(separated(results, flags.sep), file=sys.stderr)
-        if flags.print_json:
-            print(as_json(results, flags.print_json))
-    else:
-        print(result_table(frame), flush=True)
-    if flags.csv:
-        parser.save(frame, flags.csv)
-    return int(any(outcome.status in FAILURES for outcome in outcomes))
+    return getattr(_classic, name)
 
 
 if __name__ == "__main__":
