@@ -19,7 +19,10 @@ from .scoreboard_table import split_page, table_of
 
 _ROOT = Path(__file__).resolve().parent.parent
 # These would change what a row is, or be overwritten by each call of bench.
-_NOT_FOR_BENCH = {"--cases", "--rnns", "--control", "--option", "--inference", "--variable-lstms", "--group", "--csv"}
+_NOT_FOR_BENCH = {
+    *("--rnns", "--cnns", "--group", "--variable-lstms", "--control"),
+    *("--cases", "--option", "--inference", "--csv"),
+}
 
 
 def _parser() -> PlainParser:

@@ -14,7 +14,7 @@ from matplotlib.patches import Patch
 
 from fastrnn.runners._report.plots import STYLE
 
-from .scoreboard_scores import FLOOR, GOAL, Score
+from .scoreboard_scores import FLOOR, GOAL, SLOWER_ON_WALL, Score
 from .scoreboard_table import card_of
 
 _SOUND = {"facecolor": "#9CC7E6", "edgecolor": "#1F5F8B", "linewidth": 0.5}
@@ -26,7 +26,7 @@ _WALL = {"marker": "o", "color": "black", "markerfacecolor": "white", "markersiz
 def as_picture(scores: Sequence[Score]) -> bytes:
     with matplotlib.style.context(["default", STYLE]):
         content = io.BytesIO()
-        make_figure(scores).savefig(content, format="png", dpi=170)
+        make_figure(scores).savefig(content, format="png", dpi=150, bbox_inches="tight")
     return content.getvalue()
 
 
@@ -55,13 +55,14 @@ def _draw_panel(axes: Axes, scores: Sequence[Score]) -> None:
     for place, score in enumerate(scores):
         ratio = score.judged.median
         is_sound = score.mark in (FLOOR, GOAL) and not score.doubts
-        words = [verdict for verdict in score.verdicts if verdict not in (FLOOR, GOAL)]
+        brief = {SLOWER_ON_WALL: f"wall {score.ratios['wall'].median:.2f}×"}
+        words = [brief.get(verdict, verdict) for verdict in score.verdicts if verdict not in (FLOOR, GOAL)]
         if not math.isnan(ratio):
             axes.barh(place, ratio - 1, 0.62, left=1, **(_SOUND if is_sound else _SHORT))
             words.insert(0, f"{ratio:.2f}×")
         axes.plot(score.row.floor, place, **_FLOOR)
         axes.plot(score.ratios["wall"].median, place, **_WALL)
-        label = textwrap.fill(", ".join(words), 36, max_lines=2, placeholder="…")
+        label = textwrap.fill(", ".join(words), 32, max_lines=2, placeholder="…")
         text = {"va": "center", "size": 6 if "\n" in label else 7.5, "style": "normal" if is_sound else "italic"}
         axes.annotate(label, (max(1, *_points(score)), place), (5, 0), textcoords="offset points", **text)
     titles = [f"{row.title}, {row.dtype}" + ", wall" * (row.match.clock == "wall") for row in (s.row for s in scores)]

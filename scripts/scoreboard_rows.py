@@ -79,7 +79,7 @@ ROWS = [
     Row("lstm-layers", "LSTM T35 B20 H650, 2 layers", LSTM, rnn(35, 20, 650, layers=2), "tf32", 2.5, 5),
     Row("gru-tf32", "GRU T100 B64 H512", GRU, rnn(100, 64, 512), "tf32", 3.5, 7),
     Row("gru-fp16", "GRU T100 B64 H512", GRU, rnn(100, 64, 512), "fp16", 2.3, 5),
-    Row("vl_lstm", "Variable-length LSTM T100 B64 H512", VL_LSTM, rnn(100, 64, 512), "tf32", 3, 6),
+    Row("vl_lstm", "Packed LSTM T≤100 B64 H512", VL_LSTM, rnn(100, 64, 512), "tf32", 3, 6),
     Row("gla-large", "GLA T4096 B8 16×128", GLA, heads(4096, 8, 16), "bf16", 2.8, 4.5),
     Row("gla-gates", "GLA T4096 B8 16×128, gateScale 8", GLA, heads(4096, 8, 16), "bf16", 1.3, 2.5, "gateScale=8.0"),
     Row("gla-long", "GLA T32768 B1 4×128, V256", GLA, heads(32768, 1, 4), "bf16", 2, 4, "valueSize=256"),

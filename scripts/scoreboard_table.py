@@ -58,7 +58,7 @@ def card_of(score: Score) -> str:
 
 def _cells(score: Score) -> dict[str, str]:
     row, judged, wall = score.row, score.judged, score.ratios["wall"]
-    peaks = [_number(side.get("peak_mib"), ".0f") for side in (wall.peer, wall.ours)]
+    peaks = [_number(side.get("peak_mib"), ".0f") for side in (judged.peer, judged.ours)]
     return {
         "row": f"{row.title}, {row.dtype}" + " (wall clock)" * (row.match.clock == "wall"),
         "peer": judged.peer.get("name", row.match.peers[0]),

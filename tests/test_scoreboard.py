@@ -6,9 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from fastrnn import bench, read_results
+from fastrnn.factory._case import DTYPES, Case
 from fastrnn.runners._frames import result_frame
 from fastrnn.runners._outcome import Outcome
 from fastrnn.runners._saved import read_records
+from fastrnn.runners._selection import select
 from scripts import scoreboard_command
 from scripts.scoreboard_picture import make_figure
 from scripts.scoreboard_records import measures
@@ -43,7 +45,7 @@ def scoreboard(tmp_path, monkeypatch, capsys):
                 status = scoreboard_command.main(["--docs", ".", "--save", "raw.jsonl", *map(str, arguments)], rows)
             except SystemExit as exit:
                 status = exit.code
-        page = Path("scoreboard.md").read_text()
+        page = Path("scoreboard.md").read_text("utf-8")
         table = [[cell.strip() for cell in line.split("|")[1:-1]] for line in page.splitlines() if line[:1] == "|"]
         lines = {row.key: dict(zip(table[0], line, strict=False)) for row, line in zip(rows, table[2:], strict=False)}
         return SimpleNamespace(status=status, err=capsys.readouterr().err, page=" ".join(page.split()), lines=lines)
@@ -75,7 +77,7 @@ def test_every_outcome_is_spelled_out(scoreboard):
     panels = make_figure(read_scores(ROWS, PUBLISHED)).axes
     labels = [text.get_text().replace("\n", " ") for axes in panels for text in axes.texts]
     assert labels[:4] == ["8.00×", "4.00×", "2.00×, below floor", "not measured"]
-    assert {"8.00×, fell back", "0.50×, loses, loses on the wall clock", "oom"} < set(labels)
+    assert {"8.00×, fell back", "0.50×, loses, wall 0.50×", "oom"} < set(labels)
     assert [bool(bar.get_hatch()) for axes in panels for bar in axes.patches] == [False] * 2 + [True] * 5
 
 
@@ -141,13 +143,15 @@ def test_a_run_goes_through_bench_and_resumes(scoreboard):
     assert "has 2 of the 2 cases" in again.err and again.page == first.page
 
 
-@pytest.mark.parametrize("match", dict.fromkeys(row.match for row in ROWS), ids=lambda match: match.ours)
-def test_bench_takes_each_row_and_saves_it_as_the_row_expects(match):
-    for row in (row for row in ROWS if row.match == match):
-        row = replace(row, dtype="fp32") if row.dtype == "tf32" else row
-        _, (contest,) = bench._parser().read([*row.flags(), "--device", "cpu"])
-        frame = result_frame([(contest, [Outcome(runner) for runner in contest.runners])], inference=False)
-        assert measures(row, frame.to_dict("records")) and set(row.sizes) == set(contest.family.sizes)
+def test_bench_takes_each_row_and_saves_it_as_the_row_expects():
+    for row in ROWS:
+        flags = bench._parser().read(row.flags())
+        sizes = {name: getattr(flags, name)[0] for name in row.sizes}
+        case = replace(Case.of(**sizes, device="cpu", dtype=DTYPES[flags.dtype[0]]), tf32=row.dtype == "tf32")
+        (contest,) = select(flags.rnns, [], flags.control, flags.option, case)
+        results = result_frame([(contest, list(map(Outcome, contest.runners)))], inference=False).to_dict("records")
+        assert [other for other in ROWS if measures(other, results)] == [row]
+        assert set(row.sizes) == set(contest.family.sizes)
 
 
 @pytest.mark.skipif(not (DOCS / PUBLISHED).exists(), reason="no run has been published")
