@@ -4,6 +4,7 @@ import io
 import math
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 import matplotlib.style
 from matplotlib import ticker
@@ -17,10 +18,10 @@ from fastrnn.runners._report.plots import STYLE
 from .scoreboard_scores import FLOOR, GOAL, SLOWER_ON_WALL, Score
 from .scoreboard_table import card_of
 
-_SOUND = {"facecolor": "#9CC7E6", "edgecolor": "#1F5F8B", "linewidth": 0.5}
-_SHORT = {"facecolor": "white", "edgecolor": "0.4", "linewidth": 0.5, "hatch": "//////"}
-_FLOOR = {"marker": "|", "color": "black", "markersize": 11, "markeredgewidth": 1.6, "linestyle": "none"}
-_WALL = {"marker": "o", "color": "black", "markerfacecolor": "white", "markersize": 4, "linestyle": "none"}
+_SOUND: Any = {"facecolor": "#9CC7E6", "edgecolor": "#1F5F8B", "linewidth": 0.5}
+_SHORT: Any = {"facecolor": "white", "edgecolor": "0.4", "linewidth": 0.5, "hatch": "//////"}
+_FLOOR: Any = {"marker": "|", "color": "black", "markersize": 11, "markeredgewidth": 1.6, "linestyle": "none"}
+_WALL: Any = {"marker": "o", "color": "black", "markerfacecolor": "white", "markersize": 4, "linestyle": "none"}
 
 
 def as_picture(scores: Sequence[Score]) -> bytes:
@@ -63,7 +64,7 @@ def _draw_panel(axes: Axes, scores: Sequence[Score]) -> None:
         axes.plot(score.row.floor, place, **_FLOOR)
         axes.plot(score.ratios["wall"].median, place, **_WALL)
         label = textwrap.fill(", ".join(words), 32, max_lines=2, placeholder="…")
-        text = {"va": "center", "size": 6 if "\n" in label else 7.5, "style": "normal" if is_sound else "italic"}
+        text: Any = {"va": "center", "size": 6 if "\n" in label else 7.5, "style": "normal" if is_sound else "italic"}
         axes.annotate(label, (max(1, *_points(score)), place), (5, 0), textcoords="offset points", **text)
     titles = [f"{row.title}, {row.dtype}" + ", wall" * (row.match.clock == "wall") for row in (s.row for s in scores)]
     axes.set_yticks(range(len(scores)), titles, size=7.5)

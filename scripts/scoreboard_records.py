@@ -16,7 +16,7 @@ def latest_by_row(rows: Sequence[Row], records: Iterable[Record]) -> dict[str, R
     return {row.key: record for record in records for row in rows if measures(row, record["rows"])}
 
 
-def measures(row: Row, results: Sequence[Mapping[str, Any]]) -> bool:
+def measures(row: Row, results: Sequence[Mapping[Any, Any]]) -> bool:
     """Whether the results of one saved case are this row's."""
     wanted = {**row.case, "family": row.match.family, "phase": "train"}
     names = {result.get("name") for result in results if all(result.get(name) == wanted[name] for name in wanted)}

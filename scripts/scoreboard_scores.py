@@ -109,4 +109,5 @@ def _ratio(row: Row, frame: pd.DataFrame, samples: list) -> Ratio:
     peer = frame[frame["name"].isin(row.match.peers)].sort_values("median_ms", kind="stable").iloc[0]
     frame = with_controls(Results(frame, samples), {row.match.family: peer["name"]}).frame
     ours = frame[frame["name"] == row.match.ours].iloc[0]
-    return Ratio(*ours[SPEEDUP], ours.to_dict(), peer.to_dict())
+    median, low, high = ours[SPEEDUP]
+    return Ratio(median, low, high, ours.to_dict(), peer.to_dict())

@@ -37,12 +37,13 @@ def compare(rows: pd.DataFrame, run: Run, baseline: Run, limit: float | None) ->
         for name, time, ratio in zip([side, f"_{side}_low", f"_{side}_high"], TIME, SPEEDUP, strict=True):
             result[name] = source[time].where(on_time, source[ratio])
         result[f"_{side}_doubts"] = source["_doubts"].where(~on_time, source["_doubts"] & ~int(Doubt.CONTROL))
-    result.loc[~found, ["before", "now", "judged_on"]] = [np.nan, np.nan, ""]
+    result.loc[~found, ["before", "now"]] = np.nan
+    result.loc[~found, "judged_on"] = ""
 
     reason = _obstacles(rows, old, found, on_time, result)
     ratios = _from_intervals(result, on_time)
     # Equal in every digit that a spreadsheet keeps, they are one measurement, whose distance from itself is known.
-    is_identical = on_time & np.isclose(rows[TIME], old[TIME], rtol=1e-12, atol=0).all(axis=1)
+    is_identical = on_time & np.asarray(np.isclose(rows[TIME], old[TIME], rtol=1e-12, atol=0).all(axis=1))
     has_rounds = (rows["_record"] >= 0) & (old["_record"] >= 0) & (reason == "") & ~is_identical
     sides = [_costs(source[has_rounds], on_time[has_rounds], of) for source, of in ((old, baseline), (rows, run))]
     for place, before, now in zip(np.flatnonzero(has_rounds), *sides, strict=True):
@@ -89,15 +90,16 @@ def _counterparts(rows: pd.DataFrame, baseline: Cases) -> np.ndarray:
     preferences = [name for name in shared if name not in [*_IDENTITY, *baseline.options, "repeat"]]
     places = _last_alike(rows, baseline.frame, _IDENTITY)
     if baseline.frame.duplicated(_IDENTITY).any():
-        agreed = pd.DataFrame(False, rows.index, preferences)
+        # A column counts for a row only if some candidate agrees in it, and in those that counted before.
+        groups = [(_IDENTITY, np.arange(len(rows)))]
         for name in preferences:
-            # A column counts for a row only if some candidate agrees in it, and in those that counted before.
-            agreed[name] = True
-            for pattern, members in agreed.groupby(preferences, sort=False).indices.items():
-                columns = [column for column, counts in zip(preferences, np.atleast_1d(pattern), strict=True) if counts]
-                closer = _last_alike(rows.iloc[members], baseline.frame, [*_IDENTITY, *columns])
-                places[members] = np.where(closer >= 0, closer, places[members])
-                agreed.loc[rows.index[members[closer < 0]], name] = False
+            parted = []
+            for columns, members in groups:
+                closer = _last_alike(rows.iloc[members], baseline.frame, [*columns, name])
+                agrees = closer >= 0
+                places[members[agrees]] = closer[agrees]
+                parted += [([*columns, name], members[agrees]), (columns, members[~agrees])]
+            groups = [(columns, members) for columns, members in parted if len(members)]
     return places
 
 

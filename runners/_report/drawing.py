@@ -1,6 +1,7 @@
 """The marks in one panel. Filled marks and bands are kept for rows beyond doubt."""
 
 import textwrap
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,9 +35,8 @@ def runner_styles(rows: pd.DataFrame) -> dict[tuple[str, str], Style]:
     for family, members in rows.groupby("family", sort=False):
         control = members["control"].iloc[0]
         styles[str(family), control] = Style("black", "o", "-")
-        for place, name in enumerate(name for name in members["name"].unique() if name != control):
-            look = (choices[place % len(choices)] for choices in (_COLOURS, _MARKERS, _DASHES))
-            styles[str(family), name] = Style(*look)
+        looks = map(Style, cycle(_COLOURS), cycle(_MARKERS), cycle(_DASHES))
+        styles |= {(str(family), name): next(looks) for name in members["name"].unique() if name != control}
     return styles
 
 
@@ -110,7 +110,7 @@ def draw_bars(axes: Axes, view: View, rows: pd.DataFrame, measure: str) -> None:
         if high[place] > low[place]:
             _draw_intervals(axes, [middle[place]], [place], xerr=_errors(middle, low, high)[:, [place]], ecolor="black")
         is_good = bool(value) and not doubts
-        font = {"style": "normal" if is_good else "italic", "weight": "bold" if is_best and is_good else "normal"}
+        font: Any = {"style": "normal" if is_good else "italic", "weight": "bold" if is_best and is_good else "normal"}
         axes.annotate(label, (ends[place], place), (3, 0), textcoords="offset points", va="center", size=7, **font)
     if measure == "speedup":
         axes.axvline(1, color="0.6", linewidth=0.5, zorder=0.5)

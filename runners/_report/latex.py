@@ -65,7 +65,7 @@ def _command(char: str) -> str:
         return _COMMANDS[char]
     if char in _SYMBOLS:
         return rf"\ensuremath{{\{_SYMBOLS[char]}}}"
-    letter, *accents = unicodedata.normalize("NFD", char)
+    letter, *accents = list(unicodedata.normalize("NFD", char))
     if letter.isascii() and letter.isalpha() and len(accents) == 1 and accents[0] in _ACCENTS:
         return rf"\{_ACCENTS[accents[0]]}{{{letter}}}"
     return f"{{[}}U+{ord(char):04X}{{]}}"  # pdfLaTeX would stop at it, and other engines may drop it silently.

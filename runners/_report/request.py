@@ -118,7 +118,7 @@ def _regressions(rows: pd.DataFrame, varying: list[str], comparison: pd.DataFram
     lines = []
     failing = comparison.index[comparison["regressed"]]
     for place in failing[:_MOST_NAMED]:
-        row, change = rows.loc[[place]], comparison.at[place, "change"]
+        row, change = rows.loc[[place]], comparison["change"][place]
         case = "".join(f" {name}={value}" for name in varying for value in distinct_texts(row[name]))
         what = (
             f"has status {row['status'].item()}" if pd.isna(change) else f"is {change:.1f}% slower (limit {limit:g}%)"
