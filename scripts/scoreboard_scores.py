@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from fastrnn.runners._report.columns import SPEEDUP, group_numbers
+from fastrnn.runners._report.columns import SPEEDUP
 from fastrnn.runners._report.controls import with_controls
 from fastrnn.runners._report.digits import figures
 from fastrnn.runners._report.doubts import standings, with_doubts
+from fastrnn.runners._report.frames import group_numbers
 from fastrnn.runners._report.reading import Results, load
 
 from .scoreboard_records import measures

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from fastrnn import bench, read_results
+from fastrnn import bench, read_results, report
 from fastrnn.factory._case import DTYPES, Case
 from fastrnn.runners._frames import result_frame
 from fastrnn.runners._outcome import Outcome
@@ -139,6 +139,7 @@ def test_a_run_goes_through_bench_and_resumes(scoreboard):
         ours = saved["rows"][-1]
         assert float(first.lines[key]["ours ms"]) == pytest.approx(ours["median_ms"], abs=1e-3)
         assert "unverified" in first.lines[key]["status"]
+    assert report.main(["raw.jsonl", "--control", "polynorm", "--baseline", str(PUBLISHED)]) == 0
     again = scoreboard(*arguments, rows=rows)
     assert "has 2 of the 2 cases" in again.err and again.page == first.page
 

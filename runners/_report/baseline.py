@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 
 from .cases import Cases
-from .columns import CASE, SPEEDUP, TIME, distinct_texts, group_numbers
+from .columns import CASE, SPEEDUP, TIME
 from .doubts import Doubt, standings
+from .frames import distinct_texts, group_numbers
 from .reading import Results
 
 NOISE = 2.0  # percent. Two runs of the same code drift apart by more than their intervals admit.
@@ -71,12 +72,15 @@ def differences(rows: pd.DataFrame, comparison: pd.DataFrame, run: Run, baseline
     """How the environments of the compared rows differ."""
     found = comparison["_place"].to_numpy() >= 0
     new, old = rows[found], baseline.cases.frame.iloc[comparison["_place"].to_numpy()[found]]
-    lines = []
+    lines, one_sided = [], []
     for name in dict.fromkeys([*run.cases.environment, *baseline.cases.environment]):
         before, now = (distinct_texts(side[name]) if name in side else [] for side in (old, new))
-        if set(map(_canonical, before)) != set(map(_canonical, now)):
+        if name not in old or name not in new:  # --save records more than --csv.
+            one_sided += [name] * bool(before or now)
+        elif set(map(_canonical, before)) != set(map(_canonical, now)):
             lines.append(f"Changed: {name} from {_some(before)} to {_some(now)}.")
-    return lines or ["The environment is unchanged."]
+    unknown = [f"Only one of the runs records {', '.join(one_sided)}."] * bool(one_sided)
+    return [*lines, *unknown] or ["The environment is unchanged."]
 
 
 def unmatched(rows: pd.DataFrame, baseline_rows: pd.DataFrame) -> pd.DataFrame:
@@ -187,4 +191,4 @@ def _canonical(setting: str) -> str:
 
 
 def _some(values: list[str]) -> str:
-    return (", ".join(values[:3]) or "none") + (f" and {len(values) - 3} more" if len(values) > 3 else "")
+    return (", ".join(values[:3]) or "nothing") + (f" and {len(values) - 3} more" if len(values) > 3 else "")

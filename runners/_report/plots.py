@@ -8,9 +8,10 @@ import matplotlib.style
 import pandas as pd
 from matplotlib.figure import Figure
 
-from .columns import MEASURES, SIZES, distinct_texts, group_numbers, texts
+from .columns import MEASURES, SIZES
 from .doubts import standings
 from .drawing import draw_bars, draw_sweep, runner_styles, scale_to
+from .frames import distinct_texts, group_numbers, texts
 from .text import one_line
 from .view import View, sizes_equal_to
 

@@ -18,7 +18,8 @@ import pandas as pd
 from .._csv import unescaped
 from .._spreadsheet import Sheet, read_sheet
 from .cells import ALWAYS_TEXT, BadRow, batches, checked_frame, extend_columns
-from .columns import COMPARISON, NUMBERS, RESULT, VERSIONS, environment_columns
+from .columns import COMPARISON, NUMBERS, RESULT, VERSIONS
+from .frames import environment_columns
 from .saved import line_of, read_columns
 
 
@@ -27,7 +28,7 @@ class Results:
     """In `frame`, the environment is text, and `_record` is a row's place in `samples`, or -1 if it is from a CSV."""
 
     frame: pd.DataFrame
-    samples: list[Any]  # for each saved case; JSON text until they are first needed
+    samples: list[Any]  # for each saved case; until they are first needed, text that starts with their JSON
 
     def rounds(self, record: int, name: str, clock: str, phase: str) -> list[float]:
         """Milliseconds in round order. Empty where none were saved."""
@@ -35,7 +36,7 @@ class Results:
             return []
         try:
             if isinstance(self.samples[record], bytes):
-                self.samples[record] = json.loads(self.samples[record])
+                self.samples[record], _ = json.JSONDecoder().raw_decode(self.samples[record].decode())
             times = self.samples[record].get(name, {}).get(clock, {}).get(phase) or []
             if not times or (min(times) > 0 and math.isfinite(sum(times))):
                 return times

@@ -10,9 +10,10 @@ import pandas as pd
 from .._csv import as_csv
 from .baseline import Run, compare, differences, unmatched
 from .cases import find_cases
-from .columns import COMPARISON, RESULT, distinct_texts
+from .columns import COMPARISON, RESULT
 from .controls import control_of_each_family, with_controls
 from .doubts import with_doubts
+from .frames import distinct_texts
 from .latex import as_latex
 from .outputs import plot_kind
 from .reading import Results, load

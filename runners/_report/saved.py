@@ -37,7 +37,10 @@ def line_of(path: Path, record: int) -> int:
 
 
 def _skimmed(path: Path) -> Iterator[Record]:
-    """Records whose samples are still text: they are most of a file's numbers, and few reports need them."""
+    """Records whose samples are still text: they are most of a file's numbers, and few reports need them.
+
+    That text runs on over whatever else comes before the environment.
+    """
     if not path.is_file():
         raise ValueError("it could not be read a second time")
     with path.open("rb", buffering=1 << 20) as lines:

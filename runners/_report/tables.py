@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from .columns import MEASURES, distinct_texts, group_numbers, texts
+from .columns import MEASURES
 from .digits import figures, percentages
 from .doubts import WORDING, Doubt, doubts_about, standings, wordings
+from .frames import distinct_texts, group_numbers, texts
 from .view import View, ranks, sizes_equal_to
 
 _MOST_COLUMNS = 40

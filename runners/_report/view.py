@@ -9,8 +9,9 @@ import pandas as pd
 
 from .._hints import unknown_name
 from .cases import Cases
-from .columns import CHOICES, INCIDENTAL, NUMBERS, SIZES, VERSIONS, distinct_texts, texts
+from .columns import CHOICES, INCIDENTAL, NUMBERS, SIZES, VERSIONS
 from .doubts import find_best
+from .frames import distinct_texts, texts
 
 _PHASES = {"train": "forward plus backward", "forward": "forward", "backward": "backward", "inference": "inference"}
 _CLOCKS = {"wall": "wall clock", "device": "device clock"}

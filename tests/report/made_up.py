@@ -39,7 +39,7 @@ def record(runners, rounds=20, noise=0.01, draw=0, **cells):
                     if theirs and row["status"] != "wrong":
                         row |= zip(SPEEDUP, speedup(theirs, ours), strict=True)
                 rows.append(row)
-    return {"rows": rows, "samples": samples, "environment": environment}
+    return {"rows": rows, "samples": samples, "tracebacks": [], "environment": environment}
 
 
 def save(path, *records):

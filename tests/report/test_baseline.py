@@ -25,10 +25,10 @@ def compare(request, report):
 
 
 def test_one_machine_is_judged_on_time(compare):
-    result = compare([record(BEFORE)], [record(NOW, torch="2.14.0")])
+    result = compare([record(BEFORE)], [record(NOW, torch="2.14.0", fuser="te")])
     assert (result.status, result.verdicts) == (0, ["same", "faster", "slower", "same"])
     assert float(result.lines[2]["change in time"].strip("%")) == pytest.approx(25, abs=1.5)
-    assert "Changed: torch from 2.13.0 to 2.14.0." in result.out
+    assert "Changed: torch from 2.13.0 to 2.14.0.\nOnly one of the runs records fuser." in result.out
 
 
 @pytest.mark.parametrize("machine", [{"hardware": "Slow GPU"}, {"threads": 1}, {"host": "b"}])
