@@ -23,7 +23,6 @@ class Manner:
 
     poisoned: bool = False  # torch.empty gives NaN
     strided: bool = False  # the incoming gradients
-    retains_graph: bool = False
     second_forward: bool = False  # on other values, before backward
     second_backward: bool = False  # the one whose gradients count
 
@@ -54,7 +53,7 @@ def call(instance: Instance, oracle: Oracle, truth: Truth, manner: Manner) -> Ca
             return Call(results, faults)
         for _ in range(1 + manner.second_backward):
             cotangents = [among_nans(oracle.cotangents[name], manner.strided) for name in attached]
-            retain = manner.retains_graph or manner.second_backward
+            retain = manner.second_backward
             grads = torch.autograd.grad([*attached.values()], instance.leaves, cotangents, retain, allow_unused=True)
     for name, cotangent in zip(attached, cotangents, strict=True):
         if not torch.equal(cotangent, oracle.cotangents[name]):

@@ -127,8 +127,7 @@ class Trials:
         instance = self._build(self._small, _Trial(DEFAULT))
         judge = Judge(instance, self._oracles.get(self._small), self._scope.gradients)
         for _ in range(WARM_CALL - 1):
-            # torch.compile allows a second backward only if its first one kept the graph.
-            judge.call(Manner(poisoned=True, retains_graph=True))
+            judge.call(_POISONED)
         return instance
 
     def _build(self, case: Case, trial: _Trial) -> Instance:

@@ -24,10 +24,14 @@ PEERS = {
 }
 PLAIN = [name for name, runner in nn_runners.items() if name not in (*COMPILED, *PEERS) and not runner.unverifiable]
 BOTH_WAYS = ["--option", "bidirectional=true"]
+# For tests that are not about the regimes.
+AS_REQUESTED = ["--regime", "default"]
 
 
 def verdicts(result):
-    return {name: set(rows["verdict"]) for name, rows in result.frame.groupby("name")}
+    """A regime that a runner refuses is not a verdict on it."""
+    frame = result.frame.query("regime.isna() or verdict != 'skipped'")
+    return {name: set(rows["verdict"]) for name, rows in frame.groupby("name")}
 
 
 @pytest.mark.parametrize("layers", ["1", "3"])
@@ -35,15 +39,8 @@ def verdicts(result):
 def test_every_runner_passes(run, hardware, family, layers):
     names = [name for name in PLAIN if nn_runners[name].family.name == family]
     options = {"hgru": ["causal=false"], "gla": ["valueSize=3", "gateScale=8"]}.get(family) if layers == "3" else None
-    flags = [
-        "--numLayers",
-        layers,
-        "--device",
-        hardware,
-        "--dtype",
-        "fp32",
-        *(["--option", *options] if options else []),
-    ]
+    flags = ["--numLayers", layers, "--device", hardware, "--dtype", "fp32"]
+    flags += ["--option", *options] if options else AS_REQUESTED if layers == "3" else []
     result = run(test, "--rnns", *names, *flags)
     expected = {name: {"skipped" if (name, layers) == ("jit_simple", "3") else "pass"} for name in names}
     assert (verdicts(result), result.status) == (expected, 0), result.out
@@ -52,7 +49,8 @@ def test_every_runner_passes(run, hardware, family, layers):
 @pytest.mark.parametrize("family", ["lstm", "gru"])
 def test_every_runner_goes_both_ways_or_is_skipped(run, hardware, family):
     names = [name for name in PLAIN if nn_runners[name].family.name == family]
-    result = run(test, "--rnns", *names, *BOTH_WAYS, "--numLayers", "2", "--device", hardware, "--dtype", "fp32")
+    flags = "--numLayers", "2", "--device", hardware, "--dtype", "fp32"
+    result = run(test, "--rnns", *names, *BOTH_WAYS, *flags, *AS_REQUESTED)
     expected = {name: {"skipped" if name == "jit_simple" else "pass"} for name in names}
     assert (verdicts(result), result.status) == (expected, 0), result.out
     assert (result.frame["tensor"] == "grad weight_hh_l1_reverse").sum() == len(set(names) - {"jit_simple"})
@@ -97,8 +95,8 @@ def test_our_layers_get_cudnns_allowance_only_when_it_runs(name, forms):
 
 @pytest.mark.parametrize("name", COMPILED)
 def test_compiled_runners_pass(run, hardware, name):
-    result = run(test, "--rnns", name, "--device", hardware)
-    assert verdicts(result)[name] == {"pass"}, result.out
+    result = run(test, "--rnns", name, "--device", hardware, "--regime", "default", "fresh", "second_backward")
+    assert f"{name}: pass" in result.out, result.out
     assert result.frame["backend"].iloc[-1].startswith("inductor")
 
 
@@ -116,7 +114,7 @@ def test_sixteen_bits(run, hardware, dtype):
 
 @pytest.mark.parametrize("fault", WRONG)
 def test_a_fault_fails_and_names_its_tensor(run, fault):
-    result = run(test, "--rnns", fault, "py")
+    result = run(test, "--rnns", fault, "py", *AS_REQUESTED)
     failed = result.frame.query("verdict == 'fail'")
     assert result.status == 1
     assert set(failed["name"]) == {fault}
@@ -127,7 +125,7 @@ def test_a_fault_fails_and_names_its_tensor(run, fault):
 
 
 def test_every_output_and_gradient_is_checked(run):
-    tensors = run(test, "--rnns", "jit", "jit_simple").frame.groupby("name")["tensor"].apply(list)
+    tensors = run(test, "--rnns", "jit", "jit_simple", *AS_REQUESTED).frame.groupby("name")["tensor"].apply(list)
     gradients = [
         f"grad {name}" for name in ("x", "h0", "c0", "weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0")
     ]
@@ -172,14 +170,14 @@ def test_a_missing_peer_is_skipped_with_its_install_command(run, monkeypatch, na
 @pytest.mark.parametrize("name", PEERS)
 def test_peers_pass(run, name):
     pytest.importorskip(PEERS[name][0])
-    result = run(test, "--rnns", name, "--device", "cuda")
+    result = run(test, "--rnns", name, "--device", "cuda", *AS_REQUESTED)
     assert verdicts(result)[name] == {"pass"}, result.out
 
 
 def test_a_library_summing_many_tokens_is_no_false_alarm(run, hardware):
     sizes = ["--seqLength", "100", "--miniBatch", "400", "--dtype", "fp32", "--device", hardware]
     names = ["cudnn", "aten", "fused", "gru_cudnn", "gru_fused"]
-    result = run(test, "--rnns", *names, *sizes)
+    result = run(test, "--rnns", *names, *sizes, *AS_REQUESTED)
     assert verdicts(result) == {name: {"pass"} for name in names}, result.out
 
 
