@@ -68,7 +68,7 @@ def few_tokens_and_weights(case: Case) -> Case:
 
 def shrunk(tensors: Tensors, by: float, seed: int) -> Tensors:
     """Each floating value loses a random share of up to `by`, which keeps signs, zeros and gates in their ranges."""
-    results = {}
+    results: Tensors = {}
     for name, x in tensors.items():
         if x.is_floating_point() or x.is_complex():
             generator = torch.Generator(x.device).manual_seed(seed + len(results))

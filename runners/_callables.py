@@ -139,7 +139,7 @@ def _copy_of(function: Function) -> tuple[Function, dict[str, Tensor]]:
     for layer in twin.modules():
         if isinstance(layer, nn.RNNBase):
             layer.flatten_parameters()  # Or cuDNN would gather the copied weights in every call.
-    return twin if function is module else function.__func__.__get__(twin), _state(twin)
+    return function.__func__.__get__(twin) if inspect.ismethod(function) else twin, _state(twin)
 
 
 def _copy(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -17,7 +17,7 @@ _LIBRARIES = tuple(
         *site.getsitepackages(),
         site.getusersitepackages(),
         # In a checkout, these three lie beside the user's own files.
-        *(Path(__file__).resolve().parent.parent / name for name in ("fastrnn", "factory", "runners")),
+        *(str(Path(__file__).resolve().parent.parent / name) for name in ("fastrnn", "factory", "runners")),
     )
 )
 

@@ -23,7 +23,7 @@ def load_runner(spec: str) -> RNNRunner:
     if not place or not attribute:
         raise ValueError(f"cannot load {spec!r}: expected FILE.py:CREATOR or MODULE:CREATOR")
     module = _from_file(place) if place.endswith(".py") or "/" in place else _from_package(place)
-    source = Path(module.__file__) if getattr(module, "__file__", None) else None
+    source = Path(file) if (file := getattr(module, "__file__", None)) else None
     if not hasattr(module, attribute):
         offered = [name for name, value in vars(module).items() if _is_offered(value, module)]
         nearest = "".join(f"; the nearest is {name!r}" for name in difflib.get_close_matches(attribute, offered, 1, 0))

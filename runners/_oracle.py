@@ -155,7 +155,7 @@ class Oracle:
 
     def _draw_cotangents(self, outputs: Tensors) -> Tensors:
         scale = 1 if self.case.dtype == torch.float16 else self.regime.gradient_scale
-        cotangents = {}
+        cotangents: Tensors = {}
         for name, y in outputs.items():
             # Another seed than the data's, or the first cotangent would equal the first input.
             generator = torch.Generator(y.device).manual_seed(((self.case.seed or 0) ^ 0x5EED) + len(cotangents))

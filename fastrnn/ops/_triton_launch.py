@@ -6,6 +6,11 @@ import torch
 from torch import Tensor
 
 
+def floats(tensor: Tensor | None) -> Tensor | None:
+    """Triton has no complex numbers, so they go in as interleaved pairs."""
+    return torch.view_as_real(tensor) if tensor is not None and tensor.is_complex() else tensor
+
+
 class Launch:
     """Calls `kernel(*tensors, *scalars)`. Keep one for each device, which must be the current one at a call.
 
@@ -18,14 +23,16 @@ class Launch:
         self._kernel, self._scalars, self._options = kernel, scalars, options
         self._compiled: dict[tuple[object, ...], Any] = {}
 
-    def __call__(self, *tensors: Tensor) -> None:
-        pointers = [tensor.data_ptr() for tensor in tensors]
-        key = (*[tensor.dtype for tensor in tensors], *[pointer % 16 for pointer in pointers])
+    def __call__(self, first: Tensor, *others: Tensor | None) -> None:
+        tensors = first, *others
+        pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+        key = (*[None if x is None else x.dtype for x in tensors], *[pointer and pointer % 16 for pointer in pointers])
         compiled = self._compiled.get(key)
         if compiled is None:  # Always so in the interpreter, which returns nothing to keep.
-            self._compiled[key] = self._kernel[(self.programs,)](*tensors, *self._scalars, **self._options)
+            arguments = *map(floats, tensors), *self._scalars
+            self._compiled[key] = self._kernel[(self.programs,)](*arguments, **self._options)
             return
-        stream = torch._C._cuda_getCurrentRawStream(tensors[0].get_device())
+        stream = torch._C._cuda_getCurrentRawStream(first.get_device())
         no_hooks = None, None, None
         compiled.run(
             self.programs, 1, 1, stream, compiled.function, compiled.packed_metadata, *no_hooks,

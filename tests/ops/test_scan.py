@@ -61,6 +61,7 @@ def test_state_crosses_tiles_and_segments(kernel_device, monkeypatch, dtype, til
     from fastrnn.ops._scan import launch
 
     monkeypatch.setattr(launch, "choose_tiling", lambda *_, **__: launch.Tiling(*tiling))
+    monkeypatch.setattr(launch, "_plan", launch._plan.__wrapped__)
     assert_scan_matches(*draw((83, 9), dtype, kernel_device, floor=0.95), reverse=reverse)
 
 

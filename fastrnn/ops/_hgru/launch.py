@@ -10,6 +10,7 @@ from torch import Tensor
 from .._backend import multiprocessors
 from .._scan import launch as scan
 from .._scan.tiling import Tiling, segment_span
+from .._triton_launch import floats
 from .norm_kernels import norm_gate_backward, norm_gate_forward
 from .scan_kernels import recurrence_backward, recurrence_forward
 
@@ -108,7 +109,7 @@ def _run_recurrence(
 
     def run(count: int, decays: Tensor | None, ends: Tensor | None) -> None:
         kernel[(count * B * tiling.blocks(d),)](
-            op.projected, op.bias, op.headroom, *tensors, scan.floats(decays), scan.floats(ends),
+            op.projected, op.bias, op.headroom, *tensors, floats(decays), floats(ends),
             T, tiling.span or T, B, reverse,
             D=d, PARTS=1 + is_complex, ACT=op.act, SUMMARY=decays is not None, **flags, **tiling.launch_options(),
         )  # fmt: skip

@@ -3,6 +3,7 @@
 Backward: δ_t = dh_t + conj(a_{t+1})·δ_{t+1}; dx_t = δ_t; da_t = δ_t·conj(h_{t-1}).
 """
 
+import functools
 from types import ModuleType
 
 import torch
@@ -31,7 +32,8 @@ def linear_scan(a: Tensor, x: Tensor, initial_state: Tensor | None = None, rever
     dtype = torch.promote_types(a.dtype, x.dtype)
     if initial_state is not None and initial_state.is_complex():
         dtype = torch.promote_types(dtype, torch.complex64)
-    a, x = torch.broadcast_tensors(a.to(dtype), x.to(dtype))
+    if not (a.dtype == x.dtype == dtype and a.shape == x.shape):
+        a, x = torch.broadcast_tensors(a.to(dtype), x.to(dtype))
     if initial_state is not None:
         check_broadcasts("initial_state", initial_state, x.shape[1:], "one step of x")
         initial_state = initial_state.to(state_dtype(dtype)).expand(x.shape[1:])
@@ -41,12 +43,19 @@ def linear_scan(a: Tensor, x: Tensor, initial_state: Tensor | None = None, rever
     return _scan(a, x, initial_state, bool(reverse), keep_copy)[0]
 
 
-def _path(x: Tensor) -> ModuleType:
-    if not choose_backend(x.device, x.dtype).kernels:
+def _choose_path(device: torch.device, dtype: torch.dtype) -> ModuleType:
+    if not choose_backend(device, dtype).kernels:
         return vectorised
     from . import launch
 
     return launch
+
+
+_gpu_path = functools.cache(_choose_path)  # A CPU's follows TRITON_INTERPRET.
+
+
+def _path(x: Tensor) -> ModuleType:
+    return (_gpu_path if x.is_cuda else _choose_path)(x.device, x.dtype)
 
 
 def _allocate(a: Tensor, x: Tensor, initial: Tensor | None, reverse: bool, keep_copy: bool) -> list[Tensor]:

@@ -1,5 +1,7 @@
 """Launches of the scan kernel on [T, N] tensors."""
 
+import functools
+import math
 from collections.abc import Callable
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 from .._backend import multiprocessors
 from .._checks import state_dtype
 from .._memory import dense
+from .._triton_launch import Launch
 from .kernels import scan_kernel
 from .tiling import Tiling, segment_span
 
@@ -37,16 +40,8 @@ def forward(a: Tensor, x: Tensor, initial: Tensor | None, reverse: bool) -> Tens
 def backward(a: Tensor, h: Tensor, dh: Tensor, reverse: bool) -> tuple[Tensor, Tensor]:
     """da and dx for a zero initial state."""
     da, dx = torch.empty_like(h), torch.empty_like(h)
-    _launch(a, dh, dx, None, not reverse, forward_h=h, da=da)
+    _launch(a, dh, dx, None, not reverse, forward_h=dense(h), da=da)
     return da, dx
-
-
-def floats(tensor: Tensor | None) -> Tensor | None:
-    """Contiguous memory that a kernel can read: complex numbers as interleaved pairs."""
-    if tensor is None:
-        return None
-    tensor = dense(tensor.resolve_conj())
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def run_segments(
@@ -74,17 +69,28 @@ def _launch(
     forward_h: Tensor | None = None,
     da: Tensor | None = None,
 ) -> None:
-    T, channels = len(x), x.numel() // len(x)
-    parts = 2 if x.is_complex() else 1
-    tiling = choose_tiling(T, channels, x.itemsize, multiprocessors(x.device), backward=da is not None)
     constant_a = a.stride(0) == 0
-    tensors = [floats(t) for t in (a[:1] if constant_a else a, x, h, forward_h, da, initial)]
-    sizes = (T, tiling.span or T, channels * parts, 0 if constant_a else channels * parts, int(reverse))
+    segments, channels, fill, summarise = _plan(x.shape, x.dtype, x.device, constant_a, reverse, da is not None)
+    a, x, initial = dense(a[:1] if constant_a else a), dense(x), None if initial is None else dense(initial)
 
     def run(count: int, decays: Tensor | None, ends: Tensor | None) -> None:
-        scan_kernel[(count * tiling.blocks(channels),)](
-            *tensors, floats(decays), floats(ends), *sizes,
-            PARTS=parts, BACKWARD=da is not None, SUMMARY=decays is not None, **tiling.launch_options(),
-        )  # fmt: skip
+        (fill if decays is None else summarise)(a, x, h, forward_h, da, initial, decays, ends)
 
-    run_segments(run, tiling.segments(T), channels, state_dtype(x.dtype), x.device)
+    run_segments(run, segments, channels, state_dtype(x.dtype), x.device)
+
+
+@functools.lru_cache(1024)
+def _plan(
+    shape: torch.Size, dtype: torch.dtype, device: torch.device, constant_a: bool, reverse: bool, backward: bool
+) -> tuple[int, int, Launch, Launch]:
+    """Segments and channels, the launch that fills the segments, and the one that summarises them."""
+    T, channels, parts = shape[0], math.prod(shape[1:]), 2 if dtype.is_complex else 1
+    tiling = choose_tiling(T, channels, dtype.itemsize, multiprocessors(device), backward)
+    segments, blocks = tiling.segments(T), tiling.blocks(channels)
+    scalars = (
+        T, tiling.span or T, channels * parts, 0 if constant_a else channels * parts, int(reverse),
+        parts, tiling.steps, tiling.runs, tiling.width, tiling.stages, backward,
+    )  # fmt: skip
+    fill = Launch(scan_kernel, segments * blocks, *scalars, False, num_warps=tiling.warps)
+    summarise = Launch(scan_kernel, (segments - 1) * blocks, *scalars, True, num_warps=tiling.warps)
+    return segments, channels, fill, summarise
