@@ -144,6 +144,7 @@ def _check_yardsticks(contest: Contest, oracles: Oracles) -> None:
 
 @contextmanager
 def _leaving_generators_alone() -> Iterator[None]:
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    # Seeding reaches every GPU, even before CUDA has started.
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_available() else []
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices):
         yield

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from ..factory._rounding import truncated_to_tf32
+from ._contexts import DisableCuDNN
 
 _aten = torch.ops.aten
 # With the place of the first of the two factors.
@@ -30,7 +31,7 @@ def in_float64() -> Iterator[None]:
     before = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
-        with torch.compiler.set_stance("force_eager"), torch.jit.optimized_execution(False), _Widening():
+        with _in_plain_operations(), torch.jit.optimized_execution(False), _Widening():
             yield
     finally:
         torch.set_default_dtype(before)
@@ -38,7 +39,14 @@ def in_float64() -> Iterator[None]:
 
 @contextmanager
 def truncating_products() -> Iterator[None]:
-    with torch.compiler.set_stance("force_eager"), _Truncating():
+    with _in_plain_operations(), _Truncating():
+        yield
+
+
+@contextmanager
+def _in_plain_operations() -> Iterator[None]:
+    """A dispatch mode sees nothing inside compiled code, nor the products inside cuDNN's RNNs."""
+    with torch.compiler.set_stance("force_eager"), DisableCuDNN():
         yield
 
 

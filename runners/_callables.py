@@ -104,7 +104,7 @@ def _case_of(tensors: Sequence[Tensor], precision: str | None) -> Case:
 def _creator(function: Function, *, reference: Function, inputs: Sequence[Any], dtype: torch.dtype) -> Creator:
     given_dtype = dtype
 
-    def creator(dtype: torch.dtype, **_: Any) -> ModelDef:
+    def creator(dtype: torch.dtype, training: bool = True, **_: Any) -> ModelDef:
         def copied(x: Tensor) -> Tensor:
             return _copy(x, dtype if x.dtype == given_dtype else x.dtype)
 
@@ -115,6 +115,7 @@ def _creator(function: Function, *, reference: Function, inputs: Sequence[Any], 
         for x in own.values():
             if x.dtype == given_dtype != dtype:
                 x.data = x.data.to(dtype)
+        _prepare_for_cudnn(forward, training)
         params = [own[name] for name in _parameters(reference)]
         arguments = copy.deepcopy(list(inputs), {id(x): copied(x) for x in named_tensors(inputs, "").values()})
         leaves = [x for x in tensors_in([arguments, params]) if is_floating(x)]
@@ -136,10 +137,16 @@ def _copy_of(function: Function) -> tuple[Function, dict[str, Tensor]]:
         return function, {}
     twin = copy.deepcopy(module)
     twin.zero_grad()
-    for layer in twin.modules():
+    return twin if function is module else function.__func__.__get__(twin), _state(twin)
+
+
+def _prepare_for_cudnn(function: Function, has_backward: bool) -> None:
+    module = _module_of(function)
+    for layer in () if module is None else module.modules():
         if isinstance(layer, nn.RNNBase):
             layer.flatten_parameters()  # Or cuDNN would gather the copied weights in every call.
-    return twin if function is module else function.__func__.__get__(twin), _state(twin)
+        if has_backward and type(layer) in (nn.RNN, nn.LSTM, nn.GRU) and not layer.training:
+            layer.training, layer.dropout = True, 0.0  # The same function; cuDNN has no backward in eval mode.
 
 
 def _copy(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -4,7 +4,7 @@ import gc
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from .._unsupported import Unsupported
-from ..factory._bundle import tensors_in
+from ..factory._bundle import named_tensors
 from ._errors import gist, is_out_of_memory
 from ._runner import Instance
 
@@ -27,13 +27,19 @@ def _by_phase(times: list[float], inference: bool) -> dict[str, float]:
     return dict(zip(phases(inference), [*times, sum(times)] if len(times) == 2 else times, strict=False))
 
 
-def _step(instance: Instance, inference: bool, run: Callable[[Callable[[], Any]], Any]) -> None:
+def _step(
+    instance: Instance,
+    inference: bool,
+    run: Callable[[Callable[[], Any]], Any],
+    around_setup: Callable[[], AbstractContextManager[Any]] = nullcontext,
+) -> None:
     """One step, with the parts that count passed through `run`."""
     instance.clear_gradients()
     with instance.context(), torch.set_grad_enabled(not inference):
         out = run(instance.forward)
         if instance.has_backward and not inference:
-            arguments = instance.backward_arguments(out)
+            with around_setup():
+                arguments = instance.backward_arguments(out)
             run(partial(instance.backward, arguments))
     instance.clear_gradients()
 
@@ -83,6 +89,8 @@ class Replay:
         self.gradients: list[torch.Tensor | None] = []
         # Backward's. They live outside the graphs' pool, and must outlast the replays.
         self.arguments: Any = ()
+        self._saved_by_setup: list[torch.Tensor] = []
+        self.pool = torch.cuda.graph_pool_handle()
 
     def add(self, graph: torch.cuda.CUDAGraph, result: Any, part: Any) -> None:
         """Forward's, then backward's. What is kept is detached: a live autograd graph is tied to its stream."""
@@ -90,11 +98,18 @@ class Replay:
             self.arguments = tree_map_only(torch.Tensor, torch.detach, part.args[0])
             self.gradients = [leaf.grad for leaf in self._instance.leaves]
         else:
-            self.outputs = [y.detach() for y in tensors_in(result)]
+            self.outputs = [y.detach() for y in named_tensors(result, "").values()]
         self._graphs.append((graph, torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)))
 
-    def pool(self) -> Any:
-        return self._graphs[0][0].pool() if self._graphs else None
+    def around_setup(self) -> AbstractContextManager[Any]:
+        """A loss in `backward_setup` needs real outputs, and backward's graph goes on reading what that loss saved."""
+
+        def keep(x: torch.Tensor) -> torch.Tensor:
+            self._saved_by_setup.append(x.detach())
+            return x.detach()
+
+        self._graphs[0][0].replay()
+        return torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x)
 
     def __call__(self) -> dict[str, float]:
         for graph, start, end in self._graphs:
@@ -134,8 +149,12 @@ class DeviceClock:
 
         def captured(part: Callable[[], Any]) -> Any:
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool=replay.pool(), stream=stream):
-                result = part()
+            try:
+                with torch.cuda.graph(graph, pool=replay.pool, stream=stream):
+                    result = part()
+            except Exception:
+                _end_failed_capture(replay.pool)
+                raise
             replay.add(graph, result, part)
             return result
 
@@ -145,13 +164,25 @@ class DeviceClock:
             _step(instance, inference, lambda part: part())
             try:
                 _step(instance, inference, rehearsed)
-                _step(instance, inference, captured)
+                _step(instance, inference, captured, replay.around_setup)
             except RuntimeError as error:
                 instance.synchronize()  # Raises if the runner broke CUDA, which is more than a failure to capture.
                 reason = "it waits for the GPU" if "synchronizing" in str(error) else gist(error)
                 reason = "its graphs do not fit in memory" if is_out_of_memory(error) else reason
                 raise Unsupported(f"no device clock, as a CUDA graph cannot capture it: {reason}") from error
         instance.synchronize()
+
+
+def _end_failed_capture(pool: Any) -> None:
+    """PyTorch leaves its allocator and its generator capturing, so every later random draw would raise."""
+    C: Any = torch._C
+    with suppress(RuntimeError):  # It may have got this far.
+        C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+    with suppress(RuntimeError):  # The launch after a failed capture may report that failure again.
+        torch.zeros(1, device="cuda").add_(1)
+    # A capture that succeeds releases the generator.
+    with suppress(RuntimeError), torch.cuda.graph(torch.cuda.CUDAGraph(), stream=torch.cuda.Stream()):
+        torch.zeros(1, device="cuda")
 
 
 @contextmanager

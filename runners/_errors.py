@@ -36,7 +36,13 @@ class Unverifiable(Unsupported):
 
 def is_out_of_memory(error: BaseException) -> bool:
     # TorchScript and the CPU allocator raise plain RuntimeErrors.
-    signs = ("CUDA out of memory", "can't allocate memory", "not enough memory")
+    signs = (
+        "CUDA out of memory",
+        "CUDA error: out of memory",
+        "_ALLOC_FAILED",
+        "can't allocate memory",
+        "not enough memory",
+    )
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
 
 

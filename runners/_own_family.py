@@ -1,6 +1,7 @@
 """A family for a function that fastrnn does not know, made from the creator of its reference."""
 
 import inspect
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -66,7 +67,8 @@ class _InBundle(torch.autograd.Function):
             else:
                 own.data = given.detach().clone()
         before = _generator_state(instance.case)
-        with torch.set_grad_enabled(any(ctx.needs_input_grad)):
+        with torch.set_grad_enabled(any(ctx.needs_input_grad)), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "RNN module weights are not part of")  # This copy is never timed.
             outputs |= named_tensors(instance.forward(), "output")
         if not outputs:
             raise UserError(f"the reference{defined_at(instance.bundle.forward)} returned no tensors")

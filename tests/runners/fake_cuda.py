@@ -20,6 +20,7 @@ class FakeCuda(TorchDispatchMode):
             "stream": lambda stream: contextlib.nullcontext(),
             "CUDAGraph": self._graph,
             "graph": self._capture,
+            "graph_pool_handle": object,
             "Event": self._event,
             "get_device_properties": lambda device: SimpleNamespace(L2_cache_size=L2_BYTES),
             "get_sync_debug_mode": lambda: self.sync_debug_mode,

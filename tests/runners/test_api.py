@@ -245,3 +245,22 @@ def test_benchmark_inference_runs_without_autograd():
 def test_benchmark_refuses_bad_arguments(change):
     with pytest.raises((TypeError, ValueError), match="expected"):
         fastrnn.benchmark(**{"functions": {"a": cumsum}, "inputs": torch.ones(2)} | change)
+
+
+@pytest.mark.gpu
+def test_a_failed_capture_does_not_spoil_the_other_functions():
+    def waits(x):
+        torch.cuda.synchronize()
+        return cumsum(x)
+
+    functions = {"before": cumsum, "waits": waits, "after": running_sum}
+    frame = fastrnn.benchmark(functions, torch.randn(20, 4, device="cuda"), nloops=2)
+    assert set(frame["status"]) == {"ok"}, frame["note"].tolist()
+    assert set(frame.query("clock == 'device' and samples == 2")["name"]) == {"before", "after"}
+
+
+@pytest.mark.filterwarnings("error:RNN module weights")
+def test_torchs_rnns_have_their_gradients_checked_in_eval_mode(hardware):
+    reference = nn.GRU(16, 256, 2, dropout=0.5, device=hardware).eval()
+    fastrnn.assert_matches(copy.deepcopy(reference), reference, torch.randn(5, 3, 16, device=hardware))
+    assert (reference.training, reference.dropout) == (False, 0.5)
