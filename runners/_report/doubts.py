@@ -39,7 +39,7 @@ SPOILS_A_RATIO = int(Doubt.WRONG | Doubt.FELL_BACK | Doubt.TOO_FAST)
 def with_doubts(frame: pd.DataFrame) -> pd.DataFrame:
     """Adds `_doubts`, and empties figures that a row's status rules out. Needs whole contests, so filter afterwards."""
     status, backend, note = frame["status"], frame["backend"], frame["note"]
-    cudnn_refused = _matches(frame["name"], "cudnn") & (backend == "ATen")
+    cudnn_refused = _matches(frame["name"], "cudnn") & (backend == "ATen") & (frame["device"] != "cpu")
     # On a CPU, PyTorch is the path that our operations are meant to take.
     off_the_kernels = _matches(backend, r"(?:^|\+ )pytorch\b(?! \(cpu\))|triton interpreter")
     signs = {

@@ -15,7 +15,7 @@ from .frames import distinct_texts, texts
 
 _PHASES = {"train": "forward plus backward", "forward": "forward", "backward": "backward", "inference": "inference"}
 _CLOCKS = {"wall": "wall clock", "device": "device clock"}
-_STAND_INS = {"oneDNN": "oneDNN", "MIOpen": "MIOpen", "pytorch (cpu)": "CPU path"}
+_STAND_INS = {"ATen": "ATen", "oneDNN": "oneDNN", "MIOpen": "MIOpen", "pytorch (cpu)": "CPU path"}
 
 
 @dataclass

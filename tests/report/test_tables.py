@@ -93,9 +93,9 @@ def test_sizes_swept_together_make_one_line_a_runner(report):
 
 
 def test_the_cpu_path_is_named_and_is_no_fallback(report):
-    runners = {"cudnn": {"ms": 2, "backend": "oneDNN"}, "fused": {"ms": 1, "backend": "pytorch (cpu)"}}
+    runners = {"cudnn": {"ms": 2, "backend": "ATen"}, "fused": {"ms": 1, "backend": "pytorch (cpu)"}}
     result = report(save(Path("run.jsonl"), record(runners, noise=0, device="cpu")), "--x", "seqLength")
-    assert cells(result.lines, "runner", "100") == [("cudnn (oneDNN)", "2.000"), ("fused (CPU path)", "*1.000")]
+    assert cells(result.lines, "runner", "100") == [("cudnn (ATen)", "2.000"), ("fused (CPU path)", "*1.000")]
 
 
 def test_runners_that_cannot_be_told_apart_are_all_best(report):
