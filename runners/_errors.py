@@ -17,7 +17,7 @@ _LIBRARIES = tuple(
         *site.getsitepackages(),
         site.getusersitepackages(),
         # In a checkout, these three lie beside the user's own files.
-        *(Path(__file__).resolve().parent.parent / name for name in ("fastrnn", "factory", "runners")),
+        *(str(Path(__file__).resolve().parent.parent / name) for name in ("fastrnn", "factory", "runners")),
     )
 )
 
@@ -36,7 +36,13 @@ class Unverifiable(Unsupported):
 
 def is_out_of_memory(error: BaseException) -> bool:
     # TorchScript and the CPU allocator raise plain RuntimeErrors.
-    signs = ("CUDA out of memory", "can't allocate memory", "not enough memory")
+    signs = (
+        "CUDA out of memory",
+        "CUDA error: out of memory",
+        "_ALLOC_FAILED",
+        "can't allocate memory",
+        "not enough memory",
+    )
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
 
 
