@@ -30,9 +30,15 @@ def read_null(x):
     ctypes.string_at(0)
 
 
+def write_stray(x):
+    nowhere = torch._C._construct_storage_from_data_pointer(256, x.device, 64)
+    x.new_empty(0).set_(nowhere).fill_(1)
+
+
 hangs = at(3, lambda x: time.sleep(3600))
 crashes = at(4, read_null)
 hog = at(5, lambda x: x.new_empty(2**46))
+strays = at(4, write_stray)
 asserts = at(4, lambda x: x[torch.full((1,), 99, device=x.device)])
 
 

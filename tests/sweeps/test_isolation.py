@@ -155,13 +155,13 @@ def test_the_timeout_adds_up_each_runners_own_work(monkeypatch, nloops, pieces, 
 
 
 @pytest.mark.gpu
-def test_a_failed_assert_and_a_lack_of_memory_on_a_gpu(run, gate, tmp_path):
-    names, saved = [f"{CREATORS}:{name}" for name in ("asserts", "hog", "gated")], tmp_path / "saved.jsonl"
+def test_an_illegal_access_and_a_lack_of_memory_on_a_gpu(run, gate, tmp_path):
+    names, saved = [f"{CREATORS}:{name}" for name in ("strays", "hog", "gated")], tmp_path / "saved.jsonl"
     flags = ["--rnns", *names, "--seqLength", "4", "5", "--gpus", "0", "--save", str(saved)]
     result, fine = run(bench, *flags, sizes=QUICK), "unverified"
-    expected = {"cudnn": [fine, fine], "asserts": ["error", fine], "hog": [fine, "oom"], "gated": [fine, fine]}
+    expected = {"cudnn": [fine, fine], "strays": ["error", fine], "hog": [fine, "oom"], "gated": [fine, fine]}
     assert (result.status, statuses(result.frame)) == (1, expected), result.out + result.err
-    assert "asserts at seqLength=4 (error): the CUDA context broke" in result.out
+    assert "strays at seqLength=4 (error): the CUDA context broke" in result.out
     assert list(result.frame["median_ms"].notna()) == list(result.frame["status"] == fine), result.out
     environment = read_records(saved)[0]["environment"]
     assert (environment["hardware"], environment["tf32"]) == (torch.cuda.get_device_name(0), True)
