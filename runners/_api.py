@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 
 from ._benchmark import benchmark_contest
-from ._callables import Function, contest_of, has_other_values
+from ._callables import Function, closed_over, contest_of, has_other_values
 from ._checking import build, check, running
 from ._errors import UserError, called_from, describe, is_out_of_memory
 from ._frames import result_frame
@@ -59,13 +59,12 @@ def verify(
     `precision` declares "tf32", "fp16" or "bf16" arithmetic inside; `yardsticks` are further honest forms of the
     candidate's algorithm. With `time_axis`, a failure names its first wrong step. `regime` runs just that one.
     """
-    with _leaving_generators_alone():
+    with _apart_from_the_caller():
         contest = contest_of({"reference": reference, "candidate": candidate}, inputs, precision, yardsticks, time_axis)
         scope = Scope(regimes=(regime,) if regime else ())
         check_regime_names(scope.regimes, [contest.family])
         oracles, outcome = Oracles(contest.family), Outcome(contest.runners[1])
-        if has_other_values(candidate, reference):
-            outcome.notes.append(_COPIED)
+        outcome.notes += _notes(candidate, reference)
         with running(contest):
             _check_yardsticks(contest, oracles)
             try:
@@ -118,17 +117,23 @@ def benchmark(
             raise ValueError(f"{name} is {count!r}; expected a whole number of at least {least}{called_from()}")
     if not 0 < budget < float("inf"):
         raise ValueError(f"budget is {budget!r}; expected a number of seconds above 0{called_from()}")
-    with _leaving_generators_alone():
+    with _apart_from_the_caller():
         contest = contest_of(functions, inputs, precision, yardsticks)
         with running(contest):
             _check_yardsticks(contest, Oracles(contest.family))
         outcomes = benchmark_contest(contest, Sampling(warmup, nloops, budget), inference, True, lambda activity: None)
     for outcome, function in zip(outcomes, functions.values(), strict=True):
-        if has_other_values(function, functions[contest.control.name]):
-            outcome.notes.append(_COPIED)
+        outcome.notes += _notes(function, functions[contest.control.name])
         if precision not in (None, contest.case.precision):
             outcome.notes.append(f"declared precision {precision}")
     return result_frame([(contest, outcomes)], inference)
+
+
+def _notes(function: Function, reference: Function) -> list[str]:
+    notes = [_COPIED] if has_other_values(function, reference) else []
+    if names := closed_over(function):
+        notes.append(f"the gradients of {', '.join(names)} are neither checked nor timed, as it only closes over them")
+    return notes
 
 
 def _check_yardsticks(contest: Contest, oracles: Oracles) -> None:
@@ -143,7 +148,7 @@ def _check_yardsticks(contest: Contest, oracles: Oracles) -> None:
 
 
 @contextmanager
-def _leaving_generators_alone() -> Iterator[None]:
+def _apart_from_the_caller() -> Iterator[None]:
     # Seeding reaches every GPU, even before CUDA has started.
     devices = range(torch.cuda.device_count()) if torch.cuda.is_available() else []
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices):

@@ -2,16 +2,19 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
-from ..factory._bundle import Creator, ModelDef, named_tensors, tensors_in
+from ..factory._bundle import Creator, ModelDef, tensors_in
 from ..factory._case import DTYPES, SIZES, Case
+from ._contents import held_tensors, named_outputs
 from ._errors import UserError, called_from, defined_at
 from ._own_family import BY_PATH, family_of, reference_of
 from ._runner import RNNRunner, is_floating
@@ -29,17 +32,25 @@ def contest_of(
     time_axis: int | None = None,
 ) -> Contest:
     """The first function is the reference. Raises ValueError or TypeError for what cannot be compared."""
-    inputs = (inputs,) if isinstance(inputs, Tensor) else inputs
+    inputs = (inputs,) if isinstance(inputs, Tensor | PackedSequence) else inputs
     if not isinstance(inputs, tuple | list):
         raise TypeError(f"inputs is a {type(inputs).__name__}; expected a tuple of arguments{called_from()}")
     if precision not in (None, *DTYPES):
         raise ValueError(f"precision is {precision!r}; expected one of {', '.join(DTYPES)}{called_from()}")
+    if not isinstance(time_axis, int | None):
+        raise TypeError(f"time_axis is {time_axis!r}; expected the number of an axis{called_from()}")
+    if callable(yardsticks) or not isinstance(yardsticks, Iterable):
+        raise TypeError(f"yardsticks is a {type(yardsticks).__name__}; expected a list of functions{called_from()}")
     named_yardsticks = {f"yardsticks[{place}]": function for place, function in enumerate(yardsticks)}
     control, reference = next(iter(functions.items()))
-    for name, function in {**functions, **named_yardsticks}.items():
+    everything, given = {**functions, **named_yardsticks}, held_tensors(inputs, "inputs")
+    _check_ordinary(given)
+    for name, function in everything.items():
+        _check_ordinary({f"{key} of {name}": x for key, x in _parameters(function).items()})
+    for name, function in everything.items():
         _check_comparable(name, function, reference)
 
-    case = _case_of([*tensors_in(inputs), *_parameters(reference).values()], precision)
+    case = _case_of([*given.values(), *_parameters(reference).values()], precision)
     creator_for = partial(_creator, reference=reference, inputs=inputs, dtype=case.dtype)
     family = replace(
         family_of(creator_for(reference), control),
@@ -50,7 +61,7 @@ def contest_of(
         time_axes={} if time_axis is None else partial(_time_axes, creator_for(reference), time_axis),
         yardsticks=tuple(reference_of(creator_for(function)) for function in named_yardsticks.values()),
     )
-    declare = partial(RNNRunner, family=family, layout=BY_PATH, precision=precision, truncates=True)
+    declare = partial(RNNRunner, context=_afresh, family=family, layout=BY_PATH, precision=precision, truncates=True)
     return Contest([declare(name, creator_for(function)) for name, function in functions.items()], case)
 
 
@@ -59,7 +70,31 @@ def has_other_values(function: Function, reference: Function) -> bool:
     return not all(torch.equal(ours, theirs) for ours, theirs in pairs)
 
 
+def closed_over(function: Function) -> list[str]:
+    """The names of what it learns but does not take as an argument."""
+    if not inspect.isfunction(function):
+        return []
+    try:
+        variables = inspect.getclosurevars(function)
+    except ValueError:  # One of them has no value yet.
+        return []
+    return [
+        name
+        for name, value in {**variables.globals, **variables.nonlocals}.items()
+        if isinstance(value, Tensor | nn.Module) and any(x.requires_grad for x in held_tensors(value, "").values())
+    ]
+
+
+@contextmanager
+def _afresh() -> Iterator[None]:
+    """Inside the caller's autocast, its cache would keep the weights' casts from one call to the next."""
+    torch.clear_autocast_cache()
+    yield
+
+
 def _module_of(function: object) -> nn.Module | None:
+    if isinstance(function, partial):
+        return _module_of(function.func)
     module = function.__self__ if inspect.ismethod(function) else function
     return module if isinstance(module, nn.Module) else None
 
@@ -71,6 +106,17 @@ def _unwrapped(named: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
 def _parameters(function: object) -> dict[str, Tensor]:
     module = _module_of(function)
     return {} if module is None else _unwrapped(module.named_parameters())
+
+
+def _check_ordinary(tensors: Mapping[str, Tensor]) -> None:
+    for name, x in tensors.items():
+        if nn.parameter.is_lazy(x):
+            raise UserError(f"{name} has no shape yet; call the module once{called_from()}")
+        if x.layout != torch.strided or x.is_nested or x.device.type not in ("cpu", "cuda"):
+            kind = "nested" if x.is_nested else x.layout
+            raise UserError(f"{name} is {kind} on {x.device}; expected a dense tensor on cpu or cuda{called_from()}")
+        if x.is_floating_point() and x.itemsize < 2:
+            raise UserError(f"{name} is {x.dtype}; pass it in 16 bits or more, and cast it inside{called_from()}")
 
 
 def _check_comparable(name: str, function: Function, reference: Function) -> None:
@@ -117,7 +163,11 @@ def _creator(function: Function, *, reference: Function, inputs: Sequence[Any], 
                 x.data = x.data.to(dtype)
         _prepare_for_cudnn(forward, training)
         params = [own[name] for name in _parameters(reference)]
-        arguments = copy.deepcopy(list(inputs), {id(x): copied(x) for x in named_tensors(inputs, "").values()})
+        copies = {id(x): copied(x) for x in held_tensors(inputs, "").values()}
+        arguments = _deep_copy(list(inputs), dict(copies))
+        # A bundle lists only what lies in lists, tuples and dicts. The rest goes with its parameters.
+        listed = {id(x) for x in tensors_in(arguments)}
+        params += [x for x in copies.values() if id(x) not in listed]
         leaves = [x for x in tensors_in([arguments, params]) if is_floating(x)]
         # Naming the leaves keeps gradients out of whatever else a function closes over.
         backward = partial(torch.autograd.backward, inputs=leaves)
@@ -135,9 +185,20 @@ def _copy_of(function: Function) -> tuple[Function, dict[str, Tensor]]:
     module = _module_of(function)
     if module is None:
         return function, {}
-    twin = copy.deepcopy(module)
+    if isinstance(function, partial):
+        inner, state = _copy_of(function.func)
+        return partial(inner, *function.args, **function.keywords), state
+    # weight_norm and pruning keep a computed weight, which deepcopy refuses.
+    attributes = (x for layer in module.modules() for x in vars(layer).values() if isinstance(x, Tensor))
+    twin = _deep_copy(module, {id(x): x.detach().clone() for x in attributes if not x.is_leaf})
     twin.zero_grad()
     return twin if function is module else function.__func__.__get__(twin), _state(twin)
+
+
+@torch.no_grad()
+def _deep_copy(value: Any, known: dict[int, Any]) -> Any:
+    """TorchScript clones its parameters, which under autograd would tie them to the caller's."""
+    return copy.deepcopy(value, known)
 
 
 def _prepare_for_cudnn(function: Function, has_backward: bool) -> None:
@@ -161,7 +222,7 @@ def _copy(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _backward_setup(out: object, seed: int | None = None) -> tuple[list[Tensor], list[Tensor]]:
-    outputs = [y for y in named_tensors(out, "").values() if y.requires_grad]
+    outputs = [y for y in held_tensors(out, "").values() if y.requires_grad]
     return outputs, [torch.randn_like(y) for y in outputs]
 
 
@@ -172,7 +233,7 @@ def _time_axes(creator: Creator, axis: int, case: Case) -> dict[str, int]:
     tensors = family.draw(case)
     inputs = dict(list(tensors.items())[: len(tensors) - len(bundle.params)])
     with torch.no_grad():
-        tensors = inputs | named_tensors(bundle.forward(*bundle.inputs), "output")
+        tensors = inputs | named_outputs(bundle.forward(*bundle.inputs))
     lengths = {name: x.shape[axis] for name, x in tensors.items() if -x.ndim <= axis < x.ndim}
     return {
         name: axis % tensors[name].ndim for name, length in lengths.items() if length == next(iter(lengths.values()))

@@ -1,7 +1,7 @@
 """One forward and backward of a runner, with its outputs and gradients under the family's names."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,9 +10,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from ..factory._bundle import tensors_in
 from ..factory._family import Tensors
+from ._contents import misplaced
 from ._oracle import GRADIENT, Oracle, Truth
-from ._placing import among_nans
+from ._own_family import BY_PATH
+from ._placing import Arrangement, among_nans
 from ._runner import Instance, is_floating
 from ._score import malformed
 
@@ -22,8 +25,8 @@ class Manner:
     """How a call is made."""
 
     poisoned: bool = False  # torch.empty gives NaN
-    strided: bool = False  # the incoming gradients
-    second_forward: bool = False  # on other values, before backward
+    arrangement: Arrangement = "contiguous"  # of the incoming gradients
+    second_forward: bool = False  # on other values, before backward; its own backward comes after
     second_backward: bool = False  # the one whose gradients count
 
 
@@ -35,13 +38,15 @@ class Call:
 
 def call(instance: Instance, oracle: Oracle, truth: Truth, manner: Manner) -> Call:
     with instance.context(), _poisoned_memory() if manner.poisoned else nullcontext():
-        returned = instance.runner.layout.outputs(instance.forward())
+        out = instance.forward()
+        returned = instance.runner.layout.outputs(out)
         if len(returned) != len(truth.outputs):
             expected = ", ".join(truth.outputs)
             complaint = f"is missing or out of place: forward returned {len(returned)} tensors for {expected}"
             return Call({}, dict.fromkeys(truth.outputs, complaint))
-        if manner.second_forward:
-            instance.bundle.forward(*tree_map_only(Tensor, _halved, instance.bundle.inputs))
+        if instance.runner.layout is BY_PATH and (complaints := misplaced(out, truth.outputs)):
+            return Call({}, complaints)
+        second_backward = _second_forward(instance) if manner.second_forward else None
         outputs = dict(zip(truth.outputs, returned, strict=True))
         results = {name: y.detach() for name, y in outputs.items()}
         if len(truth.exact) == len(outputs) or any(malformed(y, truth.exact[name]) for name, y in outputs.items()):
@@ -52,9 +57,11 @@ def call(instance: Instance, oracle: Oracle, truth: Truth, manner: Manner) -> Ca
         if not attached:
             return Call(results, faults)
         for _ in range(1 + manner.second_backward):
-            cotangents = [among_nans(oracle.cotangents[name], manner.strided) for name in attached]
+            cotangents = [among_nans(oracle.cotangents[name], manner.arrangement) for name in attached]
             retain = manner.second_backward
             grads = torch.autograd.grad([*attached.values()], instance.leaves, cotangents, retain, allow_unused=True)
+        if second_backward:
+            second_backward()
     for name, cotangent in zip(attached, cotangents, strict=True):
         if not torch.equal(cotangent, oracle.cotangents[name]):
             faults[name] = "has its incoming gradient overwritten by backward"
@@ -72,12 +79,21 @@ def _by_name(instance: Instance, oracle: Oracle, grads: tuple[Any, ...]) -> tupl
         return {GRADIENT + name: tensor for name, tensor in named if is_floating(tensor)}
 
     gradients = arranged(
-        [torch.zeros_like(x) if (grad := found.get(id(x))) is None else grad for x in instance.tensors]
+        [torch.zeros_like(x) if (grad := found.get(id(x))) is None else grad.to_dense() for x in instance.tensors]
     )
     if all(grad is not None for grad in grads):
         return gradients, set()
     absent = arranged([torch.full_like(x, found.get(id(x)) is None) for x in instance.tensors])
     return gradients, {name for name, marks in absent.items() if marks.any()}
+
+
+def _second_forward(instance: Instance) -> Callable[[], object]:
+    """Returns its backward, which overwrites any gradients that are handed out in a shared workspace."""
+    inputs = tree_map_only(Tensor, _halved, instance.bundle.inputs)
+    outputs = [y for y in instance.runner.layout.outputs(instance.bundle.forward(*inputs)) if y.requires_grad]
+    leaves = [x for x in [*tensors_in(inputs), *instance.leaves] if x.requires_grad]
+    cotangents = [y.new_ones(y.shape) for y in outputs]
+    return lambda: outputs and torch.autograd.grad(outputs, leaves, cotangents, allow_unused=True)
 
 
 def _halved(x: Tensor) -> Tensor:

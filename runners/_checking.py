@@ -53,6 +53,11 @@ def check(instance: Instance, contest: Contest, oracles: Oracles, outcome: Outco
         if all(check.verdict != "fail" for check in checks):
             checks += Trials(instance, oracles, scope).checks()
     outcome.record_checks(checks)
+    has_gradients = any(check.tensor.startswith(GRADIENT) for check in checks)
+    if scope.gradients and outcome.status == "ok" and not has_gradients:
+        outcome.notes.append("gradients are not checked, as the reference has none")
+    if not checks:
+        outcome.notes.append(f"regime {', '.join(scope.regimes)} does not apply to this case")
     outcome.first_call_ms = None if overrides else verification.first_call_ms
     return verification.results
 

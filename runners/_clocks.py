@@ -12,7 +12,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from .._unsupported import Unsupported
-from ..factory._bundle import named_tensors
+from ._contents import held_tensors
 from ._errors import gist, is_out_of_memory
 from ._runner import Instance
 
@@ -98,7 +98,7 @@ class Replay:
             self.arguments = tree_map_only(torch.Tensor, torch.detach, part.args[0])
             self.gradients = [leaf.grad for leaf in self._instance.leaves]
         else:
-            self.outputs = [y.detach() for y in named_tensors(result, "").values()]
+            self.outputs = [y.detach() for y in held_tensors(result, "").values()]
         self._graphs.append((graph, torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)))
 
     def around_setup(self) -> AbstractContextManager[Any]:

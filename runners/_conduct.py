@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ..factory._bundle import named_tensors, tensors_in
+from ..factory._bundle import tensors_in
 from ..factory._family import Tensors
+from ._contents import held_tensors
 from ._placing import overwrite
 from ._runner import Instance
 from ._score import Check, distance, norms
@@ -108,7 +109,7 @@ def check_own_backward(instance: Instance, allowed: float) -> list[Check]:
 
 def agree(ours: Sequence[Tensor | None], theirs: Sequence[Tensor | None], allowed: float) -> bool:
     """Each side may be as far as `allowed`, a relative RMS error, from the truth."""
-    pairs = ((a, b) for a, b in zip(ours, theirs, strict=True) if a is not None and b is not None)
+    pairs = ((a.to_dense(), b.to_dense()) for a, b in zip(ours, theirs, strict=True) if a is not None and b is not None)
     return all(
         _are_equal(a, b)
         or ((a.is_floating_point() or a.is_complex()) and distance(a, b).rms <= 2 * allowed * norms(b).rms)
@@ -129,7 +130,7 @@ def _are_equal(a: Tensor, b: Tensor) -> bool:
 
 
 def _outputs(out: object) -> list[Tensor]:
-    return list(named_tensors(out, "").values())
+    return list(held_tensors(out, "").values())
 
 
 def _flat_outputs(instance: Instance) -> Tensor:

@@ -1,5 +1,6 @@
 """A family's true results for one case, and how far honest code strays from them. Computed once for all runners."""
 
+import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -22,6 +23,7 @@ from ._score import ROUNDOFF, Exact, Norms, distance, norms
 
 DEFAULT = Regime("default")
 GRADIENT = "grad "
+_RESIDUE = 1e-12  # of a sum that cancels in float64, as a share of the largest gradient
 Distances = dict[str, Norms]
 # Goes around work that is no runner's own.
 Aside = Callable[[], AbstractContextManager[object]]
@@ -105,9 +107,12 @@ class Oracle:
             form = Form(self.family.reference, "tf32" if precision == "tf32" else None)
             results, unconnected = self._evaluate(form, view)
             wide, _ = self._evaluate(Form(form.reference, "fp64"), view)
-            exact = {name: Exact.of(wide[name], result.dtype) for name, result in results.items()}
+            exact = {
+                name: Exact.of(wide[name], result.dtype, not name.startswith(GRADIENT))
+                for name, result in results.items()
+            }
             outputs = tuple(name for name in exact if not name.startswith(GRADIENT))
-            self._truths[view] = Truth(_with_scales_for_zeros(exact), outputs, unconnected)
+            self._truths[view] = Truth(_with_scales_for_zeros(exact, results), outputs, unconnected)
             self._distances[0, form, view] = self._measure(results, view)
         return self._truths[view]
 
@@ -150,11 +155,12 @@ class Oracle:
                 with arithmetic():
                     grads = torch.autograd.grad([*attached.values()], [*leaves.values()], cotangents, allow_unused=True)
                 for (name, x), grad in zip(leaves.items(), grads, strict=True):
-                    results[GRADIENT + name] = torch.zeros_like(x) if grad is None else grad
+                    results[GRADIENT + name] = torch.zeros_like(x) if grad is None else grad.to_dense()
         return results, frozenset(unconnected)
 
     def _draw_cotangents(self, outputs: Tensors) -> Tensors:
-        scale = 1 if self.case.dtype == torch.float16 else self.regime.gradient_scale
+        scale = self.regime.gradient_scale
+        scale = math.copysign(1, scale) if self.case.dtype == torch.float16 else scale
         cotangents = {}
         for name, y in outputs.items():
             # Another seed than the data's, or the first cotangent would equal the first input.
@@ -195,11 +201,19 @@ def _in_precision(x: Tensor, precision: str | None) -> Tensor:
     return x.to(DTYPES[precision]) if precision and x.is_floating_point() and x.itemsize > 2 else x
 
 
-def _with_scales_for_zeros(exact: dict[str, Exact]) -> dict[str, Exact]:
+def _with_scales_for_zeros(exact: dict[str, Exact], rounded: Tensors) -> dict[str, Exact]:
     """Honest code may find a zero gradient as a difference, which leaves a rounding error of the others' size."""
-    signals = [one.signal for name, one in exact.items() if name.startswith(GRADIENT) and one.signal.max]
+    gradients = {name: one.signal for name, one in exact.items() if name.startswith(GRADIENT)}
+    largest = max((signal.max for signal in gradients.values()), default=0)
+
+    def is_zero(name: str) -> bool:
+        """The oracle may find it as a difference too, as for a bias before a norm. A real value survives rounding."""
+        size = gradients[name].max
+        return not size or (size < _RESIDUE * largest and norms(rounded[name]).max > size / math.sqrt(_RESIDUE))
+
+    zeros = list(filter(is_zero, gradients))
+    signals = [signal for name, signal in gradients.items() if name not in zeros]
     if not signals:
         return exact
     usual = statistics.median_low(signals)
-    zeros = (name for name, one in exact.items() if name.startswith(GRADIENT) and not one.signal.max)
     return exact | {name: replace(exact[name], signal=usual) for name in zeros}

@@ -15,11 +15,12 @@ from ..factory._bundle import Creator, ModelDef, named_tensors, tensors_in
 from ..factory._case import SIZES, Case
 from ..factory._family import Family, Layout, Reference, Tensors
 from ..factory._regimes import SIZE_REGIMES, TINY, saturated, tiny
+from ._contents import held_tensors, named_outputs
 from ._errors import Unverifiable, UserError, defined_at
 from ._runner import Instance, RNNRunner, is_floating
 
-# Matches the entries of a dict by key, and reaches into dataclasses.
-BY_PATH = Layout(outputs=lambda out: list(named_tensors(out, "output").values()))
+# Matches the entries of a dict by key, and reaches into objects.
+BY_PATH = Layout(outputs=lambda out: list(named_outputs(out).values()))
 _INPUT_KINDS = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -69,7 +70,7 @@ class _InBundle(torch.autograd.Function):
         before = _generator_state(instance.case)
         with torch.set_grad_enabled(any(ctx.needs_input_grad)), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "RNN module weights are not part of")  # This copy is never timed.
-            outputs |= named_tensors(instance.forward(), "output")
+            outputs |= named_outputs(instance.forward())
         if not outputs:
             raise UserError(f"the reference{defined_at(instance.bundle.forward)} returned no tensors")
         if not torch.equal(before, _generator_state(instance.case)):
@@ -109,8 +110,14 @@ def _named(bundle: ModelDef) -> Tensors:
     in_module = {id(x): name for name, x in module.named_parameters()} if isinstance(module, nn.Module) else {}
     candidates = named_inputs(bundle.forward, bundle.inputs) | named_tensors(list(bundle.params), "params")
     labels = {id(x): name for name, x in reversed(candidates.items())}
+    listed = {id(x): x for x in tensors_in([bundle.inputs, list(bundle.params)])}
+    if hidden := [name for name, x in candidates.items() if id(x) not in listed and is_floating(x)]:
+        raise UserError(
+            f"the input {hidden[0]} of forward{defined_at(bundle.forward)} is inside an object, where its gradient "
+            "would go unchecked; list it in params too"
+        )
     tensors: Tensors = {}
-    for x in {id(x): x for x in tensors_in([bundle.inputs, list(bundle.params)])}.values():
+    for x in listed.values():
         name = in_module.get(id(x), labels[id(x)])
         tensors[f"parameter {name}" if name in tensors else name] = x
     return tensors
@@ -124,7 +131,7 @@ def named_inputs(forward: Any, inputs: Sequence[Any]) -> Tensors:
         names = []
     names += [f"inputs[{place}]" for place in range(len(names), len(inputs))]
     return {
-        path: x for name, value in zip(names, inputs, strict=False) for path, x in named_tensors(value, name).items()
+        path: x for name, value in zip(names, inputs, strict=False) for path, x in held_tensors(value, name).items()
     }
 
 
@@ -143,7 +150,7 @@ def _time_axes(creator: Creator, case: Case) -> dict[str, int]:
         for length in 2, 3:
             instance = _instance(creator, replace(case, seqLength=length))
             with torch.no_grad():
-                shapes.append(_named(instance.bundle) | named_tensors(instance.forward(), "output"))
+                shapes.append(_named(instance.bundle) | named_outputs(instance.forward()))
         sizes = {name: list(zip(x.shape, shapes[1][name].shape, strict=True)) for name, x in shapes[0].items()}
     except Exception:
         return {}

@@ -1,6 +1,7 @@
 """Puts values into a bundle's tensors, and moves those tensors to awkward places."""
 
 from collections.abc import Collection
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from ..factory._bundle import tensors_in
 from ..factory._family import Tensors
 from ._runner import Instance, is_floating
 
+Arrangement = Literal["contiguous", "strided", "transposed"]
 _GUARD = 1024  # elements of NaN behind a tensor
 
 
@@ -27,16 +29,18 @@ def overwrite(instance: Instance, pieces: Collection[Tensor]) -> None:
         leaf.copy_(piece)
 
 
-def among_nans(x: Tensor, strided: bool) -> Tensor:
+def among_nans(x: Tensor, arrangement: Arrangement) -> Tensor:
     """A copy where a read past its end, or one that ignores its strides, finds NaN."""
-    step = 2 if strided else 1
+    if arrangement == "transposed" and x.ndim > 1:
+        return among_nans(x.transpose(0, 1), "contiguous").transpose(0, 1)
+    step = 2 if arrangement == "strided" else 1
     buffer = x.new_full((x.numel() * step + _GUARD,), torch.nan)
     return buffer[: x.numel() * step : step].view(x.shape).copy_(x.detach())
 
 
-def move_inputs(instance: Instance, strided: bool, count: int | None) -> None:
+def move_inputs(instance: Instance, arrangement: Arrangement, count: int | None) -> None:
     """Parameters stay, since cuDNN wants them in one buffer."""
     parameters = {id(x) for x in tensors_in(list(instance.bundle.params))}
     inputs = [x for x in tensors_in(instance.bundle.inputs) if id(x) not in parameters and is_floating(x)]
     for x in inputs[:count]:
-        x.data = among_nans(x, strided)
+        x.data = among_nans(x, arrangement)

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import torch
 
-from ..factory._bundle import named_tensors, tensors_in
+from ..factory._bundle import tensors_in
 from ._calls import Manner
 from ._clocks import Replay
 from ._conduct import agree, is_pair
+from ._contents import held_tensors
 from ._judging import Judge
 from ._oracle import Oracle
 from ._placing import assign, overwrite
@@ -33,7 +34,7 @@ def replays_all_work(instance: Instance, replay: Replay, oracle: Oracle, scope: 
         replay()
         with instance.context(), torch.set_grad_enabled(not scope.inference):
             out = instance.forward()
-            if not agree(replay.outputs, [y.detach() for y in named_tensors(out, "").values()], allowed):
+            if not agree(replay.outputs, [y.detach() for y in held_tensors(out, "").values()], allowed):
                 return False
             if not is_pair(replay.arguments):
                 return True

@@ -20,6 +20,8 @@ LIMIT = 4
 _MEANINGFUL = 0.1
 # The oracle is float64 itself, so it cannot show what honest float64 code loses.
 _LEAST_ROUNDOFF = 2**-40
+# A mask's value is at most about -10,000, and this many times larger than any other.
+_MASK, _MASK_GAP = 9000, 100
 ROUNDOFF = {"fp32": 2**-24, "tf32": 2**-11, "fp16": 2**-11, "bf16": 2**-8}
 
 
@@ -70,18 +72,31 @@ class Exact:
     dtype: torch.dtype  # that a runner's must have
     signal: Norms
     is_finite: bool
+    weights: Tensor | None = None  # for each element's error
 
     @classmethod
-    def of(cls, value: Tensor, dtype: torch.dtype) -> "Exact":
+    def of(cls, value: Tensor, dtype: torch.dtype, may_be_masked: bool = False) -> "Exact":
         signal = norms(value)
         is_finite = signal.max < math.inf
-        return cls(value, dtype, signal if is_finite else norms(value.nan_to_num(0, 0, 0)), is_finite)
+        signal = signal if is_finite else norms(value.nan_to_num(0, 0, 0))
+        if may_be_masked and dtype.is_floating_point and signal.max > _MASK:
+            # A mask of -1e9, and its rounding, would hide any error in the elements beside it.
+            value = value.masked_fill(value == torch.finfo(value.dtype).min, torch.finfo(dtype).min)
+            finite = value.nan_to_num(0, 0, 0)
+            masked = finite < finite.min() / 2
+            mask, rest = -finite.min().item(), norms(finite.masked_fill(masked, 0)).max
+            if 0 < _MASK_GAP * rest < mask:
+                weights = torch.ones_like(value).masked_fill_(masked, rest / mask)
+                return cls(value, dtype, norms(finite * weights), is_finite, weights)
+        return cls(value, dtype, signal, is_finite)
 
     def error_of(self, x: Tensor) -> Tensor:
         if not (x.is_floating_point() or x.is_complex()):
             return (x != self.value).double()
-        error = x - self.value
-        return error if self.is_finite else error.masked_fill_(~self.value.isfinite(), 0)
+        error = x - self.value if self.weights is None else (x - self.value).mul_(self.weights)
+        if self.is_finite:
+            return error
+        return error.masked_fill_(self.value.isnan() | (self.value.isinf() & ~x.isfinite()), 0)
 
 
 def norms(x: Tensor) -> Norms:
@@ -108,6 +123,11 @@ def malformed(candidate: Tensor, exact: Exact) -> str | None:
     return None
 
 
+def _only_masked(candidate: Tensor, oracle: Tensor) -> bool:
+    """-inf in both is a mask. Whatever else is not finite in the oracle is an overflow."""
+    return bool((oracle.isfinite() | ((oracle == -math.inf) & (candidate == -math.inf))).all())
+
+
 def judge(name: str, candidate: Tensor, exact: Exact, yardsticks: Sequence[Norms], roundoff: float) -> Check:
     """`yardsticks` are honest implementations' distances from the oracle; `roundoff` is the declared precision's u."""
     if complaint := malformed(candidate, exact):
@@ -124,14 +144,16 @@ def judge(name: str, candidate: Tensor, exact: Exact, yardsticks: Sequence[Norms
         for signal, *honest in zip(exact.signal, *yardsticks, strict=True)
     )
     if errors.max == math.inf:
-        return Check(name, "fail", note="has NaN or infinity where the oracle is finite", limits=allowed)
+        if (exact.value.isfinite() & ~candidate.isfinite()).any():
+            return Check(name, "fail", note="has NaN or infinity where the oracle is finite", limits=allowed)
+        return Check(name, "fail", note="is finite where the oracle is infinite", limits=allowed)
     worse = max(0, 1, key=lambda norm: errors[norm] / allowed[norm])
     unit = exact.signal[worse] or 1
     error, limit = errors[worse] / unit, allowed[worse] / unit
     verdict, note = "pass", ""
     if errors[worse] > allowed[worse]:
         verdict, note = "fail", f"has {('an RMS', 'a largest')[worse]} error of {error:.2e}; allowed is {limit:.2e}"
-    elif not exact.is_finite:
+    elif not (exact.is_finite or _only_masked(candidate, exact.value)):
         verdict, note = "inconclusive", "is not finite in the oracle"
     elif allowed.rms > _MEANINGFUL * exact.signal.rms > 0 or allowed.rms == math.inf:
         verdict, note = "inconclusive", "loses so much to honest rounding that a fault could hide"

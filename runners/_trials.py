@@ -29,7 +29,8 @@ def _other_values(tensors: Tensors, case: Case) -> Tensors:
 
 
 _POISONED = Manner(poisoned=True)
-FRESH = Regime("fresh", _other_values)
+# The gradients change too, or a linear function could remember its backward's result.
+FRESH = Regime("fresh", _other_values, gradient_scale=-1)
 # How code says on purpose that it cannot take some input. Any other error is a fault.
 _REFUSALS = (Unsupported, NotImplementedError, ValueError, AssertionError)
 
@@ -43,12 +44,17 @@ class _Trial:
     optional: bool = False
     moves: int | None = None  # how many of the inputs are put among NaNs; None is all
 
+    @property
+    def rearranges(self) -> bool:
+        return self.manner.arrangement != "contiguous"
+
 
 _FOR_EVERY_FAMILY = (
     _Trial(FRESH),
     _Trial(Regime("second_forward"), Manner(poisoned=True, second_forward=True)),
     _Trial(Regime("second_backward"), Manner(poisoned=True, second_backward=True), optional=True),
-    _Trial(Regime("strided"), Manner(poisoned=True, strided=True), optional=True),
+    _Trial(Regime("strided"), Manner(poisoned=True, arrangement="strided"), optional=True),
+    _Trial(Regime("transposed"), Manner(poisoned=True, arrangement="transposed"), optional=True),
     _Trial(Regime("fp32"), in_fp32=True, optional=True),
 )
 
@@ -93,7 +99,7 @@ class Trials:
                 return self._run(trial)
         except Exception as error:
             self._requested.synchronize()  # Raises if the runner broke CUDA.
-            if trial.manner.strided and trial.moves is None:
+            if trial.rearranges and trial.moves is None:
                 return self._attempt(replace(trial, moves=1))  # cuDNN takes a strided input, but no such states.
             reason = gist(error) if isinstance(error, Unsupported) else describe(error, self._runner.source)
             if trial.optional or isinstance(error, (*_REFUSALS, ReferenceFailed)) or is_out_of_memory(error):
@@ -105,7 +111,7 @@ class Trials:
         # A kernel for 16 bits may use tf32 products and approximate activations on fp32 too.
         case = replace(case, dtype=torch.float32, tf32=True) if trial.in_fp32 else case
         oracle = self._oracles.get(case, regime)
-        is_shared = case == self._small and not trial.manner.strided and not regime.reveal
+        is_shared = case == self._small and not trial.rearranges and not regime.reveal
         instance = self._warm if is_shared else self._build(case, trial)
         assign(instance, oracle.tensors)
         judge = Judge(instance, oracle, self._scope.gradients, self._scope.steps)
@@ -138,8 +144,8 @@ class Trials:
         if differing := check_start(instance, self._oracles.get(case).tensors):
             raise Unsupported(f"its creator does not follow the sizes: {differing[0].tensor} {differing[0].note}")
         # Another layout may be the only one that the runner takes.
-        if trial.manner.strided or all(x.is_contiguous() for x in instance.leaves):
-            move_inputs(instance, trial.manner.strided, trial.moves)
+        if trial.rearranges or all(x.is_contiguous() for x in instance.leaves):
+            move_inputs(instance, trial.manner.arrangement, trial.moves)
         return instance
 
     def _judge_random(self, judge: Judge, called: Call) -> list[Check]:

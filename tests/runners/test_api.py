@@ -3,6 +3,8 @@
 import copy
 import inspect
 import re
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -212,6 +214,10 @@ def test_parameters_that_do_not_match_are_named_with_the_users_lines():
         ({"precision": "fp32", "inputs": torch.ones(2).half()}, "finer than the inputs'"),
         ({"candidate": 3}, "candidate is a int"),
         ({"regime": "strides"}, "'strided'"),
+        ({"time_axis": "T"}, "time_axis is .T."),
+        ({"yardsticks": cumsum}, "expected a list"),
+        ({"inputs": torch.eye(2).to_sparse()}, "expected a dense tensor"),
+        ({"reference": nn.LazyLinear(2)}, "call the module once"),
         ({"reference": lambda x: None}, "returned no tensors"),
     ],
 )
@@ -264,3 +270,89 @@ def test_torchs_rnns_have_their_gradients_checked_in_eval_mode(hardware):
     reference = nn.GRU(16, 256, 2, dropout=0.5, device=hardware).eval()
     fastrnn.assert_matches(copy.deepcopy(reference), reference, torch.randn(5, 3, 16, device=hardware))
     assert (reference.training, reference.dropout) == (False, 0.5)
+
+
+def doubling(forward=lambda x: 2 * x, backward=lambda grad: 2 * grad):
+    methods = {"forward": lambda ctx, x: forward(x), "backward": lambda ctx, grad: backward(grad)}
+    return type("Doubling", (torch.autograd.Function,), {k: staticmethod(f) for k, f in methods.items()}).apply
+
+
+def failed_regimes(candidate):
+    return set(fastrnn.verify(candidate, lambda x: 2 * x, torch.randn(6, 8)).frame.query("verdict == 'fail'")["regime"])
+
+
+def test_a_backward_that_remembers_its_result_or_shares_its_buffer_fails():
+    first, workspace = {}, torch.empty(6, 8)
+    assert "fresh" in failed_regimes(doubling(backward=lambda grad: first.setdefault(0, 2 * grad).clone()))
+    assert failed_regimes(doubling(backward=lambda grad: workspace.copy_(2 * grad).detach())) == {"second_forward"}
+
+
+def test_an_empty_like_that_is_filled_as_if_contiguous_fails():
+    def kernel(x):
+        y = torch.empty_like(x)
+        y.as_strided([y.numel()], [1]).copy_(2 * x.contiguous().flatten())
+        return y
+
+    assert failed_regimes(doubling(kernel)) == failed_regimes(doubling(backward=kernel)) == {"transposed"}
+
+
+@pytest.mark.parametrize(
+    ("candidate", "reference"),
+    [
+        (lambda x: (None, x.sin()), lambda x: (x.sin(), None)),
+        (lambda x: {"state": x.sin()}, lambda x: {"y": x.sin()}),
+        (lambda x: (x.sin(), 3.0), lambda x: (x.sin(), x.max().item())),
+        (lambda x: (x.sin(), 10**9 + 1), lambda x: (x.sin(), 10**9)),
+        (lambda x: (x.sin(), SimpleNamespace(h=3 * x)), lambda x: (x.sin(), SimpleNamespace(h=2 * x))),
+    ],
+)
+def test_every_part_of_the_output_counts(candidate, reference):
+    x = torch.randn(9)
+    fastrnn.assert_matches(reference, reference, x)
+    assert fastrnn.verify(candidate, reference, x).status == "fail"
+
+
+def test_outputs_may_be_nested_otherwise():
+    fastrnn.assert_matches(lambda x: (x.sin(), [x.cos(), None]), lambda x: {"a": x.sin(), "b": x.cos()}, torch.ones(9))
+
+
+def test_gradients_are_checked_inside_objects_modules_and_partials():
+    x, layer = torch.randn(6, 3), nn.Linear(3, 4)
+    inputs = SimpleNamespace(gain=torch.randn(3)), x
+    verdict = fastrnn.verify(lambda p, x: p.gain.detach() * x, lambda p, x: p.gain * x, inputs)
+    assert failures(verdict) == {"grad p.gain"}
+    verdict = fastrnn.verify(lambda m, x: F.linear(x, m.weight, m.bias.detach()), lambda m, x: m(x), (layer, x))
+    assert failures(verdict) == {"grad m.bias"}
+    assert fastrnn.verify(partial(Swapped(bias_gradient=False)), partial(layer), x).status == "fail"
+    assert "the gradients of layer are neither checked" in str(fastrnn.verify(lambda x: layer(x), torch.sin, x))
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9, "least", -torch.inf])
+def test_a_mask_in_the_output_hides_nothing(mask):
+    def masked(x, offset=0):
+        return (x.sin() + offset).masked_fill(x < 0, torch.finfo(x.dtype).min if mask == "least" else mask)
+
+    x = torch.randn(6, 8)
+    fastrnn.assert_matches(masked, masked, x)
+    assert failures(fastrnn.verify(partial(masked, offset=1e-4), masked, x)) == {"output"}
+    assert failures(fastrnn.verify(lambda x: x.sin().masked_fill(x < 0, 0), masked, x)) == {"output"}
+
+
+def test_a_gradient_that_cancels_to_zero_passes():
+    reference = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))
+    fastrnn.assert_matches(copy.deepcopy(reference), reference, torch.randn(16, 3))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_unusual_modules_and_inputs_pass():
+    x, layer = torch.randn(6, 3), nn.Linear(3, 4)
+    fastrnn.assert_matches(torch.jit.script(layer), layer, x)
+    fastrnn.assert_matches(layer, torch.jit.trace(layer, x), x)
+    with torch.autocast("cpu", torch.bfloat16):
+        fastrnn.assert_matches(layer, layer, x)
+    for module, inputs in (
+        (nn.utils.weight_norm(layer), x),
+        (nn.Embedding(9, 4, sparse=True), torch.randint(9, (5,))),
+        (nn.GRU(3, 4), nn.utils.rnn.pack_sequence([x, x[:2]])),
+    ):
+        fastrnn.assert_matches(module, module, inputs)
