@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 
 import pandas as pd
 import torch
 
 from ._benchmark import benchmark_contest
-from ._callables import Function, closed_over, contest_of, has_other_values
-from ._checking import build, check, running
+from ._callables import Function, closed_over, contests_of, has_other_values
+from ._checking import build, check, check_contest, running
 from ._errors import UserError, called_from, describe, is_out_of_memory
 from ._frames import result_frame
 from ._oracle import Oracles
@@ -60,7 +60,8 @@ def verify(
     candidate's algorithm. With `time_axis`, a failure names its first wrong step. `regime` runs just that one.
     """
     with _apart_from_the_caller():
-        contest = contest_of({"reference": reference, "candidate": candidate}, inputs, precision, yardsticks, time_axis)
+        functions = {"reference": reference, "candidate": candidate}
+        contest, of_buffers = contests_of(functions, inputs, precision, yardsticks, time_axis)
         scope = Scope(regimes=(regime,) if regime else ())
         check_regime_names(scope.regimes, [contest.family])
         oracles, outcome = Oracles(contest.family), Outcome(contest.runners[1])
@@ -75,6 +76,8 @@ def verify(
                 if is_out_of_memory(error):
                     raise
                 outcome.record_checks([Check("the call", "fail", note=f"raises {describe(error)}")])
+        if regime in (None, "default"):
+            _check_buffers(of_buffers, [outcome])
     report = check_table(outcome, lambda regime: f"pass regime={regime!r}")
     return Verdict(VERDICTS.get(outcome.status, "inconclusive"), check_frame([(contest, [outcome])]), report)
 
@@ -118,10 +121,11 @@ def benchmark(
     if not 0 < budget < float("inf"):
         raise ValueError(f"budget is {budget!r}; expected a number of seconds above 0{called_from()}")
     with _apart_from_the_caller():
-        contest = contest_of(functions, inputs, precision, yardsticks)
+        contest, of_buffers = contests_of(functions, inputs, precision, yardsticks)
         with running(contest):
             _check_yardsticks(contest, Oracles(contest.family))
         outcomes = benchmark_contest(contest, Sampling(warmup, nloops, budget), inference, True, lambda activity: None)
+        _check_buffers(of_buffers, outcomes)
     for outcome, function in zip(outcomes, functions.values(), strict=True):
         outcome.notes += _notes(function, functions[contest.control.name])
         if precision not in (None, contest.case.precision):
@@ -134,6 +138,21 @@ def _notes(function: Function, reference: Function) -> list[str]:
     if names := closed_over(function):
         notes.append(f"the gradients of {', '.join(names)} are neither checked nor timed, as it only closes over them")
     return notes
+
+
+def _check_buffers(contest: Contest | None, outcomes: list[Outcome]) -> None:
+    """Adds what one call leaves in the buffers, such as running statistics, to the verdicts."""
+    if contest is None:
+        return
+    found = {one.runner.name: one for one in check_contest(contest, Scope(gradients=False, regimes=("default",)))}
+    for outcome in outcomes:
+        if outcome.status in ("ok", "inconclusive"):
+            own = found[outcome.runner.name]
+            outcome.record_checks(
+                [replace(one, tensor=one.tensor.replace("output", "buffer", 1)) for one in own.checks]
+            )
+            if not own.checks:
+                outcome.notes.append(f"its buffers are not checked: {'; '.join(own.notes)}")
 
 
 def _check_yardsticks(contest: Contest, oracles: Oracles) -> None:

@@ -10,6 +10,7 @@ import torch
 from .._unsupported import Unsupported
 from ._checking import build, check, running
 from ._clocks import DeviceClock, Replay, Sampler, peak_mib, wall_clock
+from ._conduct import backward_start
 from ._errors import Unverifiable, is_out_of_memory
 from ._gpu_state import GpuWatch
 from ._oracle import Oracle, Oracles
@@ -83,6 +84,8 @@ class _Race:
                     outcome.notes.append(f"to repeat it: {command}")
                 self._warm_up(instance, outcome)
                 self._instances[name] = instance
+                if outcome.runner.spec and not outcome.is_control and not self._scope.inference:
+                    self._compare_backward(instance, outcome)
 
     def time(self, clock: str) -> None:
         contest, sampling = self._contest, self._sampling
@@ -137,6 +140,17 @@ class _Race:
             outcome.notes.append(f"warning: with --warmup {warmup}, TorchScript's compile time may be in the samples")
         if instance.case.device.type == "cuda":
             outcome.peak_mib = peak_mib(instance, inference)
+
+    def _compare_backward(self, instance: Instance, outcome: Outcome) -> None:
+        """A user's `backward_setup` may pick fewer outputs than the control's, and so skip work."""
+        if (control := self._instances.get(self._contest.control.name)) is None:
+            return
+        ours, theirs = backward_start(instance), backward_start(control)
+        if ours and theirs and ours != theirs:
+            outcome.notes.append(
+                f"warning: its backward starts from {ours} elements of gradient and the control's from {theirs}, "
+                "so they may not do equal work"
+            )
 
     def _can_be_verified_again(self, outcome: Outcome) -> bool:
         is_random = not self._scope.inference and self._contest.family.determinism(self._contest.case)

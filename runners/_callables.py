@@ -2,8 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,6 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..factory._bundle import Creator, ModelDef, tensors_in
 from ..factory._case import DTYPES, SIZES, Case
+from ._buffers import Rewinder, buffers_of, changing_buffers, returning_buffers
 from ._contents import held_tensors, named_outputs
 from ._errors import UserError, called_from, defined_at
 from ._own_family import BY_PATH, family_of, reference_of
@@ -24,14 +24,17 @@ from ._selection import Contest
 Function = Callable[..., Any]
 
 
-def contest_of(
+def contests_of(
     functions: Mapping[str, Function],
     inputs: object,
     precision: str | None,
     yardsticks: Iterable[Function],
     time_axis: int | None = None,
-) -> Contest:
-    """The first function is the reference. Raises ValueError or TypeError for what cannot be compared."""
+) -> tuple[Contest, Contest | None]:
+    """The first function is the reference. Raises ValueError or TypeError for what cannot be compared.
+
+    The second contest is for the buffers that all of them have, if a call changes any.
+    """
     inputs = (inputs,) if isinstance(inputs, Tensor | PackedSequence) else inputs
     if not isinstance(inputs, tuple | list):
         raise TypeError(f"inputs is a {type(inputs).__name__}; expected a tuple of arguments{called_from()}")
@@ -51,18 +54,29 @@ def contest_of(
         _check_comparable(name, function, reference)
 
     case = _case_of([*given.values(), *_parameters(reference).values()], precision)
-    creator_for = partial(_creator, reference=reference, inputs=inputs, dtype=case.dtype)
-    family = replace(
-        family_of(creator_for(reference), control),
-        name="custom",
-        sizes=(),
-        regimes=(),  # Only the caller knows which values and sizes make sense.
-        small=lambda case: case,
-        time_axes={} if time_axis is None else partial(_time_axes, creator_for(reference), time_axis),
-        yardsticks=tuple(reference_of(creator_for(function)) for function in named_yardsticks.values()),
-    )
-    declare = partial(RNNRunner, context=_afresh, family=family, layout=BY_PATH, precision=precision, truncates=True)
-    return Contest([declare(name, creator_for(function)) for name, function in functions.items()], case)
+    rewinder = Rewinder()
+    creator_for = partial(_creator, reference=reference, inputs=inputs, dtype=case.dtype, rewinder=rewinder)
+    if buffers := buffers_of(_module_of(reference)):
+        bundle = creator_for(reference)(dtype=case.dtype)
+        changing = changing_buffers(_module_of(bundle.forward), partial(bundle.forward, *bundle.inputs))
+        rewinder.start = {name: buffers[name] for name in changing if name in buffers}
+
+    def contest(creator_for: Callable[[Function], Creator], time_axis: int | None) -> Contest:
+        family = replace(
+            family_of(creator_for(reference), control),
+            name="custom",
+            reference=reference_of(creator_for(reference)),  # This one may close over tensors that learn.
+            sizes=(),
+            regimes=(),  # Only the caller knows which values and sizes make sense.
+            small=lambda case: case,
+            time_axes={} if time_axis is None else partial(_time_axes, creator_for(reference), time_axis),
+            yardsticks=tuple(reference_of(creator_for(function)) for function in named_yardsticks.values()),
+        )
+        declare = partial(RNNRunner, family=family, layout=BY_PATH, precision=precision, truncates=True)
+        return Contest([declare(name, creator_for(function), rewinder) for name, function in functions.items()], case)
+
+    shared = [name for name in rewinder.start if all(name in _state(function) for function in everything.values())]
+    return contest(creator_for, time_axis), contest(partial(creator_for, returns=shared), None) if shared else None
 
 
 def has_other_values(function: Function, reference: Function) -> bool:
@@ -83,13 +97,6 @@ def closed_over(function: Function) -> list[str]:
         for name, value in {**variables.globals, **variables.nonlocals}.items()
         if isinstance(value, Tensor | nn.Module) and any(x.requires_grad for x in held_tensors(value, "").values())
     ]
-
-
-@contextmanager
-def _afresh() -> Iterator[None]:
-    """Inside the caller's autocast, its cache would keep the weights' casts from one call to the next."""
-    torch.clear_autocast_cache()
-    yield
 
 
 def _module_of(function: object) -> nn.Module | None:
@@ -147,7 +154,16 @@ def _case_of(tensors: Sequence[Tensor], precision: str | None) -> Case:
     return Case(**sizes, device=device, dtype=dtype, tf32=precision == "tf32" and dtype == torch.float32, seed=17)
 
 
-def _creator(function: Function, *, reference: Function, inputs: Sequence[Any], dtype: torch.dtype) -> Creator:
+def _creator(
+    function: Function,
+    *,
+    reference: Function,
+    inputs: Sequence[Any],
+    dtype: torch.dtype,
+    rewinder: Rewinder,
+    returns: Sequence[str] = (),
+) -> Creator:
+    """`returns` names buffers that take the place of the outputs."""
     given_dtype = dtype
 
     def creator(dtype: torch.dtype, training: bool = True, **_: Any) -> ModelDef:
@@ -168,6 +184,10 @@ def _creator(function: Function, *, reference: Function, inputs: Sequence[Any], 
         # A bundle lists only what lies in lists, tuples and dicts. The rest goes with its parameters.
         listed = {id(x) for x in tensors_in(arguments)}
         params += [x for x in copies.values() if id(x) not in listed]
+        if (module := _module_of(forward)) is not None:
+            rewinder.modules.add(module)
+        if returns:
+            return ModelDef(arguments, params, returning_buffers(forward, module, returns), None, None)
         leaves = [x for x in tensors_in([arguments, params]) if is_floating(x)]
         # Naming the leaves keeps gradients out of whatever else a function closes over.
         backward = partial(torch.autograd.backward, inputs=leaves)
@@ -177,8 +197,7 @@ def _creator(function: Function, *, reference: Function, inputs: Sequence[Any], 
 
 
 def _state(function: object) -> dict[str, Tensor]:
-    module = _module_of(function)
-    return {} if module is None else _unwrapped([*module.named_buffers(), *module.named_parameters()])
+    return buffers_of(_module_of(function)) | _parameters(function)
 
 
 def _copy_of(function: Function) -> tuple[Function, dict[str, Tensor]]:

@@ -10,7 +10,7 @@ from .._unsupported import Unsupported
 from ..factory._family import Tensors
 from ._conduct import check_randomness
 from ._contexts import on_device, tf32_switches
-from ._errors import Unverifiable
+from ._errors import Unverifiable, UserError, defined_at, describe
 from ._oracle import GRADIENT, Oracles
 from ._outcome import Outcome
 from ._runner import Instance, RNNRunner
@@ -30,7 +30,16 @@ def running(contest: Contest) -> Iterator[None]:
 def build(runner: RNNRunner, contest: Contest, **overrides: object) -> Instance:
     if objection := contest.family.objection(contest.case):
         raise Unsupported(objection)
-    return Instance(runner, contest.case, **overrides)
+    try:
+        return Instance(runner, contest.case, **overrides)
+    except SystemExit as error:
+        raise UserError(f"the creator{defined_at(runner.creator)} raised {describe(error, runner.source)}") from error
+    except TypeError as error:
+        if "required" not in str(error) or "(at " in describe(error, runner.source):
+            raise
+        # The call itself failed, so no line of the user's is in the traceback.
+        known = ", ".join(contest.case.keywords())
+        raise UserError(f"the creator{defined_at(runner.creator)} is given only {known}: {error}") from error
 
 
 def check(instance: Instance, contest: Contest, oracles: Oracles, outcome: Outcome, scope: Scope) -> Tensors:

@@ -1,6 +1,6 @@
 """Checks of how a runner behaves that need no float64. Each returns its failures."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -62,7 +62,7 @@ def check_randomness(instance: Instance) -> list[Check]:
     return []
 
 
-def check_own_backward(instance: Instance, allowed: float) -> list[Check]:
+def check_own_backward(instance: Instance, allowed: float, noisy: Collection[int] = ()) -> list[Check]:
     """The bundle's `backward` is what gets timed, so it must leave the gradients that autograd finds."""
     arrived: dict[int, Tensor] = {}
 
@@ -84,8 +84,9 @@ def check_own_backward(instance: Instance, allowed: float) -> list[Check]:
         instance.backward(arguments)
         left = [leaf.grad for leaf in instance.leaves]
         instance.clear_gradients()
-        if all(grad is None for grad in left):
-            return [Check("backward", "fail", note="leaves no gradients")]
+    if all(grad is None for grad in left):
+        return [Check("backward", "fail", note="leaves no gradients")]
+    with instance.context():  # Once more, since it may reset what a call changes.
         if given is None:
             places = [place for place, y in enumerate(_outputs(out)) if id(y) in arrived]
             given = [arrived[id(_outputs(out)[place])] for place in places]
@@ -102,14 +103,29 @@ def check_own_backward(instance: Instance, allowed: float) -> list[Check]:
         expected = torch.autograd.grad(outputs, instance.leaves, given, allow_unused=True)
     if missing := sum(ours is None and theirs is not None for ours, theirs in zip(left, expected, strict=True)):
         return [Check("backward", "fail", note=f"leaves {missing} of {len(left)} tensors without a gradient")]
-    if not agree(left, expected, allowed):
+    if not agree(left, expected, allowed, noisy):
         return [Check("backward", "fail", note="leaves other gradients than autograd finds for its output")]
     return []
 
 
-def agree(ours: Sequence[Tensor | None], theirs: Sequence[Tensor | None], allowed: float) -> bool:
-    """Each side may be as far as `allowed`, a relative RMS error, from the truth."""
-    pairs = ((a.to_dense(), b.to_dense()) for a, b in zip(ours, theirs, strict=True) if a is not None and b is not None)
+def backward_start(instance: Instance) -> int | None:
+    """How many elements of gradient the timed backward is given, where that can be seen."""
+    if not instance.has_backward:
+        return None
+    with instance.context():
+        arguments = instance.backward_arguments(instance.forward())
+    return sum(x.numel() for x in tensors_in(arguments[1])) if is_pair(arguments) else None
+
+
+def agree(
+    ours: Sequence[Tensor | None], theirs: Sequence[Tensor | None], allowed: float, noisy: Collection[int] = ()
+) -> bool:
+    """Each side may be as far as `allowed`, a relative RMS error, from the truth.
+
+    At the places in `noisy` both hold only rounding error, which atomic sums change from call to call.
+    """
+    compared = (pair for place, pair in enumerate(zip(ours, theirs, strict=True)) if place not in noisy)
+    pairs = ((a.to_dense(), b.to_dense()) for a, b in compared if a is not None and b is not None)
     return all(
         _are_equal(a, b)
         or ((a.is_floating_point() or a.is_complex()) and distance(a, b).rms <= 2 * allowed * norms(b).rms)

@@ -43,6 +43,13 @@ class Judge:
     def yardsticks(self) -> list[Distances]:
         return self.oracle.distances(self.forms, self._view)
 
+    def cancelling(self) -> list[int]:
+        """The places of the leaves whose gradients cancel to zero, where the layout leaves them in order."""
+        gradients = [one for name, one in self.truth.exact.items() if name.startswith(GRADIENT)]
+        if [one.value.shape for one in gradients] != [leaf.shape for leaf in self.instance.leaves]:
+            return []
+        return [place for place, one in enumerate(gradients) if one.cancels]
+
     def call(self, manner: Manner) -> Call:
         return call(self.instance, self.oracle, self.truth, manner)
 

@@ -216,4 +216,4 @@ def _with_scales_for_zeros(exact: dict[str, Exact], rounded: Tensors) -> dict[st
     if not signals:
         return exact
     usual = statistics.median_low(signals)
-    return exact | {name: replace(exact[name], signal=usual) for name in zeros}
+    return exact | {name: replace(exact[name], signal=usual, cancels=bool(gradients[name].max)) for name in zeros}

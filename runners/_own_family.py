@@ -32,7 +32,7 @@ def family_of(creator: Creator, name: str) -> Family:
         name=name,
         control=name,
         draw=lambda case: _named(_instance(creator, case).bundle),
-        reference=reference_of(creator),
+        reference=_reference(creator, lists_all=True),
         sizes=tuple(size for size in SIZES if takes_any or size in parameters),
         regimes=(
             saturated(partial(_scale_inputs, creator, 64)),
@@ -45,14 +45,36 @@ def family_of(creator: Creator, name: str) -> Family:
 
 def reference_of(creator: Creator) -> Reference:
     """A creator's forward as a reference or a yardstick. It runs in the dtypes of the tensors that it is given."""
+    return _reference(creator, lists_all=False)
 
+
+def _reference(creator: Creator, lists_all: bool) -> Reference:
     def reference(tensors: Tensors, case: Case) -> Tensors:
         with _disable_current_modes():
             instance = _instance(creator, case)
         outputs: Tensors = {}
-        return dict(zip(outputs, _InBundle.apply(instance, outputs, *tensors.values()), strict=True))
+        results = _InBundle.apply(instance, outputs, *tensors.values())
+        if lists_all and (unlisted := _unlisted_leaf(outputs, instance)) is not None:
+            raise UserError(
+                f"the creator{defined_at(creator)} leaves a tensor of shape {list(unlisted.shape)} out of params, so "
+                "its gradient would be timed but not checked; list it, or detach it"
+            )
+        return dict(zip(outputs, results, strict=True))
 
     return reference
+
+
+def _unlisted_leaf(outputs: Tensors, instance: Instance) -> Tensor | None:
+    listed = set(map(id, instance.leaves))
+    waiting = [y.grad_fn for y in outputs.values() if y.grad_fn]
+    seen = set(waiting)
+    while waiting:
+        node: Any = waiting.pop()
+        if isinstance(leaf := getattr(node, "variable", None), Tensor) and id(leaf) not in listed:
+            return leaf
+        waiting += (following := {other for other, _ in node.next_functions if other is not None} - seen)
+        seen |= following
+    return None
 
 
 class _InBundle(torch.autograd.Function):
@@ -62,6 +84,7 @@ class _InBundle(torch.autograd.Function):
     def forward(ctx: Any, instance: Instance, outputs: Tensors, *tensors: Tensor) -> tuple[Tensor, ...]:
         if [x.shape for x in instance.tensors] != [x.shape for x in tensors]:
             raise UserError(f"the creator{defined_at(instance.runner.creator)} has other tensors than the control's")
+        _cast_buffers(instance, tensors)
         for own, given in zip(instance.tensors, tensors, strict=True):
             if own.dtype == given.dtype:
                 own.copy_(given)  # cuDNN's weights stay in their one buffer.
@@ -88,6 +111,14 @@ class _InBundle(torch.autograd.Function):
         outputs, given = zip(*((y, g) for y, g in zip(ctx.outputs, grads, strict=True) if g is not None), strict=True)
         found = iter(torch.autograd.grad(outputs, ctx.instance.leaves, given, allow_unused=True))
         return None, None, *(next(found) if is_floating(x) else None for x in ctx.instance.tensors)
+
+
+def _cast_buffers(instance: Instance, tensors: Sequence[Tensor]) -> None:
+    """A module's buffers follow its parameters and inputs into a declared precision."""
+    dtypes = {own.dtype: given.dtype for own, given in zip(instance.tensors, tensors, strict=True)}
+    module = getattr(instance.bundle.forward, "__self__", instance.bundle.forward)
+    for buffer in module.buffers() if isinstance(module, nn.Module) else ():
+        buffer.data = buffer.data.to(dtypes.get(buffer.dtype, buffer.dtype))
 
 
 def _instance(creator: Creator, case: Case) -> Instance:

@@ -31,7 +31,8 @@ def check_timed_call(instance: Instance, oracle: Oracle, scope: Scope) -> list[C
 def replays_all_work(instance: Instance, replay: Replay, oracle: Oracle, scope: Scope, allowed: float) -> bool:
     """A graph holds only what capture saw: not work on a stream of the runner's own, nor on the host."""
     with _holding(instance, oracle):
-        replay()
+        with instance.context():
+            replay()
         with instance.context(), torch.set_grad_enabled(not scope.inference):
             out = instance.forward()
             if not agree(replay.outputs, [y.detach() for y in held_tensors(out, "").values()], allowed):
@@ -42,7 +43,9 @@ def replays_all_work(instance: Instance, replay: Replay, oracle: Oracle, scope: 
             gradients = torch.autograd.grad(
                 outputs, instance.leaves, tensors_in(replay.arguments[1]), allow_unused=True
             )
-        return agree(replay.gradients, gradients, allowed)
+        return agree(replay.gradients, gradients, allowed) or agree(
+            replay.gradients, gradients, allowed, Judge(instance, oracle, True).cancelling()
+        )
 
 
 @contextmanager

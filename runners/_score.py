@@ -73,6 +73,7 @@ class Exact:
     signal: Norms
     is_finite: bool
     weights: Tensor | None = None  # for each element's error
+    cancels: bool = False  # a gradient that is zero but for float64's rounding
 
     @classmethod
     def of(cls, value: Tensor, dtype: torch.dtype, may_be_masked: bool = False) -> "Exact":

@@ -78,7 +78,7 @@ def verify(instance: Instance, oracle: Oracle, scope: Scope) -> Verification:
 
 def own_backward(judge: Judge, checks: list[Check]) -> list[Check]:
     has_gradients = len(judge.truth.exact) > len(judge.truth.outputs)
-    return check_own_backward(judge.instance, most_allowed(checks)) if has_gradients else []
+    return check_own_backward(judge.instance, most_allowed(checks), judge.cancelling()) if has_gradients else []
 
 
 def most_allowed(checks: list[Check]) -> float:

@@ -179,3 +179,51 @@ def test_the_manuals_python_runs(run, monkeypatch, capsys):
     for block in blocks:
         exec(block, {})
     assert {"candidate: pass", "cumsum: pass"} <= set(re.findall(r"^\w+: \w+", capsys.readouterr().out, re.MULTILINE))
+
+
+CREATORS = """
+import sys, types
+import torch
+from fastrnn.factory import ModelDef, simple_backward, simple_backward_setup
+
+def plain(device, **others):
+    return ModelDef([torch.randn(4, 3, device=device)], [], torch.sin, simple_backward_setup, simple_backward)
+
+def first_row(**keywords):
+    return plain(**keywords)._replace(backward_setup=lambda y: simple_backward_setup(y[0]))
+
+def unlisted(**keywords):
+    return plain(**keywords)._replace(forward=torch.nn.Linear(3, 5, bias=False, device=keywords["device"]))
+
+def boxed(**keywords):
+    bundle = plain(**keywords)
+    return bundle._replace(inputs=[types.SimpleNamespace(x=bundle.inputs[0])], forward=lambda box: box.x.sin())
+
+def exits(**keywords):
+    sys.exit(3)
+
+def needy(width, **others):
+    pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("control", "message"),
+    [
+        ("unlisted", r"cell.py:12\) leaves a tensor of shape \[5, 3\] out of params"),
+        ("boxed", r"input box.x of forward \(at .*cell.py:17\) is inside an object"),
+        ("exits", r"SystemExit: 3 \(at .*cell.py:20"),
+        ("needy", r"cell.py:22\) is given only seqLength.*'width'"),
+    ],
+)
+def test_a_control_that_cannot_be_checked_in_full_says_why(run, write, control, message):
+    spec = f"{write(CREATORS)}:{control}"
+    result = run(test, "--rnns", spec, "--control", spec)
+    assert result.status == 1
+    assert re.search(message, result.frame["note"].iloc[0])
+
+
+def test_a_backward_that_starts_from_less_than_the_controls_is_flagged(run, write):
+    path = write(CREATORS)
+    result = run(bench, "--rnns", f"{path}:first_row", "--control", f"{path}:plain", *QUICK)
+    assert result.frame.query("name == 'first_row'")["note"].str.contains("from 3 elements .* from 12").all()

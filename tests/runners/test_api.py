@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import random
 import re
 from functools import partial
 from types import SimpleNamespace
@@ -342,6 +343,15 @@ def test_a_gradient_that_cancels_to_zero_passes():
     reference = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))
     fastrnn.assert_matches(copy.deepcopy(reference), reference, torch.randn(16, 3))
 
+    def centred(x, bias):
+        return (y := x + bias) - y.mean(0)
+
+    def in_any_order(x, bias):
+        order = torch.tensor(random.sample(range(len(x)), len(x)))
+        return centred(x[order], bias)[order.argsort()]
+
+    fastrnn.assert_matches(in_any_order, centred, (torch.randn(15, 40), torch.randn(40)))
+
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 def test_unusual_modules_and_inputs_pass():
@@ -356,3 +366,25 @@ def test_unusual_modules_and_inputs_pass():
         (nn.GRU(3, 4), nn.utils.rnn.pack_sequence([x, x[:2]])),
     ):
         fastrnn.assert_matches(module, module, inputs)
+
+
+def test_what_a_call_leaves_in_the_buffers_is_judged(hardware):
+    def norm(momentum):
+        return nn.BatchNorm1d(4, momentum=momentum, device=hardware)
+
+    x = torch.randn(16, 4, device=hardware)
+    assert failures(fastrnn.verify(norm(0.9), norm(0.1), x)) == {"buffer['running_mean']", "buffer['running_var']"}
+    frame = fastrnn.benchmark({"a": norm(0.1), "b": norm(0.1), "c": norm(0.9)}, x, nloops=2)
+    train = frame.query("phase == 'train' and clock == 'wall'")
+    assert (train["status"].tolist(), train["speedup"].notna().sum()) == (["ok", "ok", "wrong"], 2)
+
+
+def test_every_call_starts_from_the_same_buffers():
+    layer = nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8))
+    layer.parametrizations.weight.original.data.normal_()
+    fastrnn.assert_matches(layer, layer, torch.randn(6, 8))
+
+
+def test_buffers_follow_into_a_declared_precision():
+    reference = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)).eval()
+    fastrnn.assert_matches(reference, reference, torch.randn(16, 3), precision="bf16")
