@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import torch
 
-from ..factory._bundle import named_tensors, tensors_in
+from ..factory._bundle import tensors_in
 from ._calls import Manner
 from ._clocks import Replay
 from ._conduct import agree, is_pair
+from ._contents import held_tensors
 from ._judging import Judge
 from ._oracle import Oracle
 from ._placing import assign, overwrite
@@ -30,10 +31,11 @@ def check_timed_call(instance: Instance, oracle: Oracle, scope: Scope) -> list[C
 def replays_all_work(instance: Instance, replay: Replay, oracle: Oracle, scope: Scope, allowed: float) -> bool:
     """A graph holds only what capture saw: not work on a stream of the runner's own, nor on the host."""
     with _holding(instance, oracle):
-        replay()
+        with instance.context():
+            replay()
         with instance.context(), torch.set_grad_enabled(not scope.inference):
             out = instance.forward()
-            if not agree(replay.outputs, [y.detach() for y in named_tensors(out, "").values()], allowed):
+            if not agree(replay.outputs, [y.detach() for y in held_tensors(out, "").values()], allowed):
                 return False
             if not is_pair(replay.arguments):
                 return True
@@ -41,7 +43,9 @@ def replays_all_work(instance: Instance, replay: Replay, oracle: Oracle, scope: 
             gradients = torch.autograd.grad(
                 outputs, instance.leaves, tensors_in(replay.arguments[1]), allow_unused=True
             )
-        return agree(replay.gradients, gradients, allowed)
+        return agree(replay.gradients, gradients, allowed) or agree(
+            replay.gradients, gradients, allowed, Judge(instance, oracle, True).cancelling()
+        )
 
 
 @contextmanager
