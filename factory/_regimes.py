@@ -36,7 +36,9 @@ class Regime:
 # 131 steps cross the borders of chunks of up to 128, and leave a ragged last one.
 ODD = Regime("odd", sizes={"seqLength": 131, "miniBatch": 5, "inputSize": 23, "hiddenSize": 39, "numHeads": 3})
 SHORT = Regime("T1", sizes={"seqLength": 1}), Regime("T3", sizes={"seqLength": 3})
-SIZE_REGIMES = (*SHORT, ODD)
+# For a runner that refuses odd widths, as kernels for tensor cores often do.
+RAGGED = Regime("ragged", sizes={"seqLength": 131, "miniBatch": 5})
+SIZE_REGIMES = (*SHORT, ODD, RAGGED)
 TINY = 2.0**-10
 
 

@@ -19,7 +19,7 @@ from ._case import Case
 from ._compilers import Function
 from ._family import Family, Option, Tensors, Work
 from ._peers import flash_linear_attention
-from ._regimes import ODD, SHORT, TINY, few_tokens, long_memory, saturated, scaled, tiny
+from ._regimes import ODD, RAGGED, SHORT, TINY, few_tokens, long_memory, saturated, scaled, tiny
 from ._rounding import through_chunk_sums, truncated_to_tf32
 from ._steps import stepwise_scan
 
@@ -135,6 +135,7 @@ FAMILY: Family = Family(
         tiny(scaled(TINY, "v")),
         *SHORT,
         replace(ODD, options={"valueSize": 7}),
+        RAGGED,
     ),
     work=_work,
 )

@@ -10,6 +10,7 @@ import torch
 
 from .._unsupported import Unsupported
 
+_LONG_LINE = 240
 _LIBRARIES = tuple(
     Path(folder).resolve()
     for folder in (
@@ -46,9 +47,17 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
 
 
+def is_from_triton(error: BaseException) -> bool:
+    """Its compiler's errors, for a size that it cannot take or a kernel too large for the chip."""
+    return any(kind.__name__ == "TritonError" for kind in type(error).__mro__)
+
+
 def gist(error: BaseException) -> str:
+    if is_from_triton(error) and error.__cause__:
+        return gist(error.__cause__)
     lines = str(error).strip().splitlines() or [""]
-    return lines[-1] if "TorchScript interpreter" in lines[0] else lines[0]
+    line = lines[-1] if "TorchScript interpreter" in lines[0] or is_from_triton(error) else lines[0]
+    return line.partition(". ")[0] if len(line) > _LONG_LINE else line
 
 
 def describe(error: BaseException, source: Path | None = None) -> str:

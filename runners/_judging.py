@@ -68,8 +68,9 @@ class Judge:
     def _check(self, name: str, called: Call, yardsticks: list[Distances]) -> Check:
         if name in called.faults or name not in called.results:
             return Check(name, "fail", note=called.faults.get(name, "could not be taken from these outputs"))
-        honest = [distances[name] for distances in yardsticks]
-        return judge(name, called.results[name], self.truth.exact[name], honest, self._roundoff)
+        exact = self.truth.exact[name]
+        honest = [distances[source] for distances in yardsticks for source in {name, exact.scale_of or name}]
+        return judge(name, called.results[name], exact, honest, self._roundoff)
 
     def _may_be_unlucky(self, check: Check, redraw: int) -> bool:
         if check.error is None or not check.allowed:

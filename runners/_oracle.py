@@ -1,11 +1,10 @@
 """A family's true results for one case, and how far honest code strays from them. Computed once for all runners."""
 
 import math
-import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -159,14 +158,9 @@ class Oracle:
         return results, frozenset(unconnected)
 
     def _draw_cotangents(self, outputs: Tensors) -> Tensors:
-<<<<<<< HEAD
-        scale = 1 if self.case.dtype == torch.float16 else self.regime.gradient_scale
-        cotangents: Tensors = {}
-=======
         scale = self.regime.gradient_scale
         scale = math.copysign(1, scale) if self.case.dtype == torch.float16 else scale
-        cotangents = {}
->>>>>>> review6
+        cotangents: Tensors = {}
         for name, y in outputs.items():
             # Another seed than the data's, or the first cotangent would equal the first input.
             generator = torch.Generator(y.device).manual_seed(((self.case.seed or 0) ^ 0x5EED) + len(cotangents))
@@ -217,8 +211,9 @@ def _with_scales_for_zeros(exact: dict[str, Exact], rounded: Tensors) -> dict[st
         return not size or (size < _RESIDUE * largest and norms(rounded[name]).max > size / math.sqrt(_RESIDUE))
 
     zeros = list(filter(is_zero, gradients))
-    signals = [signal for name, signal in gradients.items() if name not in zeros]
-    if not signals:
+    others = sorted(gradients.keys() - zeros, key=lambda name: (gradients[name], name))
+    if not others:
         return exact
-    usual = statistics.median_low(signals)
-    return exact | {name: replace(exact[name], signal=usual, cancels=bool(gradients[name].max)) for name in zeros}
+    usual = others[(len(others) - 1) // 2]
+    like_usual = partial(replace, signal=gradients[usual], scale_of=usual)
+    return exact | {name: like_usual(exact[name], cancels=bool(gradients[name].max)) for name in zeros}

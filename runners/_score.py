@@ -73,6 +73,7 @@ class Exact:
     signal: Norms
     is_finite: bool
     weights: Tensor | None = None  # for each element's error
+    scale_of: str | None = None  # for a zero gradient, the one that lends it a signal and honest errors
     cancels: bool = False  # a gradient that is zero but for float64's rounding
 
     @classmethod

@@ -10,11 +10,11 @@ import torch
 from .._unsupported import Unsupported
 from ..factory._case import Case
 from ..factory._family import Family, Tensors
-from ..factory._regimes import Regime, shrunk
+from ..factory._regimes import ODD, RAGGED, Regime, shrunk
 from ._calls import Call, Manner, call
 from ._conduct import check_holds, check_randomness
 from ._contexts import tf32_switches
-from ._errors import ReferenceFailed, describe, gist, is_out_of_memory
+from ._errors import ReferenceFailed, describe, gist, is_from_triton, is_out_of_memory
 from ._hints import unknown_name
 from ._judging import Judge
 from ._oracle import DEFAULT, Distances, Oracles, View
@@ -78,8 +78,12 @@ class Trials:
         self._runner, self._small = requested.runner, oracles.family.small(requested.case)
 
     def checks(self) -> Iterator[Check]:
+        took_odd_sizes = False
         for trial in filter(self._applies, _trials(self._oracles.family)):
+            if trial.regime is RAGGED and took_odd_sizes:
+                continue
             checks = self._attempt(trial)
+            took_odd_sizes |= trial.regime.name == ODD.name and checks[0].verdict != "skipped"
             if any(check.verdict in ("fail", "skipped") for check in checks):
                 self.__dict__.pop("_warm", None)  # It may be spoilt.
             yield from (replace(check, regime=trial.regime.name) for check in checks)
@@ -102,7 +106,8 @@ class Trials:
             if trial.rearranges and trial.moves is None:
                 return self._attempt(replace(trial, moves=1))  # cuDNN takes a strided input, but no such states.
             reason = gist(error) if isinstance(error, Unsupported) else describe(error, self._runner.source)
-            if trial.optional or isinstance(error, (*_REFUSALS, ReferenceFailed)) or is_out_of_memory(error):
+            is_refusal = isinstance(error, (*_REFUSALS, ReferenceFailed)) or is_from_triton(error)
+            if trial.optional or is_refusal or is_out_of_memory(error):
                 return [Check("", "skipped", note=reason)]
             return [Check("the call", "fail", note=f"raises {reason}")]
 

@@ -1,5 +1,7 @@
 """The verifier against the catalogue of faults and honest variants. measure_verifier.py runs it over more seeds."""
 
+import dataclasses
+
 import pytest
 
 from fastrnn.runners._checking import check_contest
@@ -72,3 +74,17 @@ def test_a_regime_finds_what_the_requested_case_hides(hardware, fault, precision
 def test_unwritten_memory_is_poisoned(hardware):
     (outcome,) = outcomes(named("scan: output partly unwritten"), device=hardware).values()
     assert "NaN" in outcome.first_failure.note
+
+
+def test_a_runner_that_refuses_odd_widths_is_still_tried_on_a_ragged_length():
+    errors = pytest.importorskip("triton.compiler.errors")
+    (variant,) = named("gla: ragged last chunk dropped")
+
+    def picky(q, *others):
+        if q.shape[-1] % 16:
+            raise errors.CompilationError("source", None, None) from AssertionError("K must be at least 16")
+        return variant.make()(q, *others)
+
+    (outcome,) = outcomes([dataclasses.replace(variant, make=lambda: picky)]).values()
+    assert outcome.first_failure.regime == "ragged"
+    assert "not tried in regime odd: CompilationError: K must be at least 16" in " ".join(outcome.notes)
