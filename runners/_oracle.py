@@ -139,7 +139,9 @@ class Oracle:
         leaves = {name: x.detach().requires_grad_() for name, x in tensors.items() if view.gradients and is_floating(x)}
         watched = form.precision == "fp64" and self.family.may_cast
         arithmetic = in_float64 if watched else truncating_products if form.truncates else nullcontext
-        with self._referring(), tf32_switches(form.precision == "tf32"):
+        is_lowered = form.precision in ("fp16", "bf16")
+        hint = f"; it ran in the declared {form.precision}, so pass what it closes over as inputs" if is_lowered else ""
+        with self._referring(hint), tf32_switches(form.precision == "tf32"):
             with torch.set_grad_enabled(view.gradients), arithmetic():
                 outputs = form.reference(tensors | leaves | self._constants, self.case)
             if not isinstance(outputs, dict) or not outputs or not all(isinstance(y, Tensor) for y in outputs.values()):
@@ -171,7 +173,7 @@ class Oracle:
         return self._redrawn(cotangents)
 
     @contextmanager
-    def _referring(self) -> Iterator[None]:
+    def _referring(self, hint: str = "") -> Iterator[None]:
         try:
             with self._aside():
                 yield
@@ -180,7 +182,7 @@ class Oracle:
         except Exception as error:
             if is_out_of_memory(error):
                 raise Unverifiable("the float64 oracle or a yardstick does not fit in memory") from error
-            raise ReferenceFailed(f"the reference or a yardstick raised {describe(error)}") from error
+            raise ReferenceFailed(f"the reference or a yardstick raised {describe(error)}{hint}") from error
 
 
 class Oracles:

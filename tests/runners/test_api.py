@@ -388,3 +388,5 @@ def test_every_call_starts_from_the_same_buffers():
 def test_buffers_follow_into_a_declared_precision():
     reference = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)).eval()
     fastrnn.assert_matches(reference, reference, torch.randn(16, 3), precision="bf16")
+    with pytest.raises(ValueError, match="ran in the declared bf16"):
+        fastrnn.verify(torch.sin, torch.ones(3, 3).matmul, torch.randn(3, 3), precision="bf16")
