@@ -51,9 +51,10 @@ def call(instance: Instance, oracle: Oracle, truth: Truth, manner: Manner) -> Ca
         results = {name: y.detach() for name, y in outputs.items()}
         if len(truth.exact) == len(outputs) or any(malformed(y, truth.exact[name]) for name, y in outputs.items()):
             return Call(results)
-        connected = {name: y for name, y in outputs.items() if name not in truth.unconnected}
-        attached = {name: y for name, y in connected.items() if y.requires_grad}
-        faults = {name: "is detached: no gradient flows through it" for name in connected if name not in attached}
+        # Where the reference detaches an output and the runner does not, the gradients then show it.
+        attached = {name: y for name, y in outputs.items() if y.requires_grad}
+        detached = (name for name in outputs if name not in attached and name not in truth.unconnected)
+        faults = dict.fromkeys(detached, "is detached: no gradient flows through it")
         if not attached:
             return Call(results, faults)
         for _ in range(1 + manner.second_backward):
