@@ -1,3 +1,4 @@
+import gc
 import subprocess
 import sys
 
@@ -52,4 +53,5 @@ def measured(monkeypatch):
 
     monkeypatch.setattr(Supervisor, "_attempt", attempt)
     monkeypatch.setattr(_Worker, "_start_up", lambda self: None)
+    monkeypatch.setattr(gc, "collect", lambda: 0)  # which is slow without the start-up's freeze
     return labels

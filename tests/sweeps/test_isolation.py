@@ -40,7 +40,7 @@ def test_a_hang_a_crash_and_a_lack_of_memory_each_cost_one_row(run, gate):
     assert not any(map(is_running, workers))
 
 
-def test_a_single_case_moves_to_a_worker_when_its_control_breaks_the_context(run, monkeypatch):
+def test_a_single_case_moves_to_a_worker_when_its_control_breaks_the_context(run, measured, monkeypatch):
     state = SimpleNamespace(is_broken=False)
 
     def illegal_access(*_):
@@ -48,10 +48,11 @@ def test_a_single_case_moves_to_a_worker_when_its_control_breaks_the_context(run
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
     monkeypatch.setattr(torch.nn.LSTM, "forward", illegal_access)
-    monkeypatch.setattr(guard, "_synchronize", lambda device: state.is_broken and illegal_access())
+    # A worker has a context of its own.
+    monkeypatch.setattr(guard, "_synchronize", lambda device: state.is_broken and not measured and illegal_access())
     result = run(bench, "--rnns", "py", "relshift", "--nloops", "2", "--no-verify", "--print-json")
     train = result.frame[result.frame["phase"] == "train"].set_index("name")
-    assert result.status == 1
+    assert (result.status, len(measured)) == (1, 2)
     assert dict(train["status"]) == {"cudnn": "error"} | dict.fromkeys(
         ["py", "relshift_torch", "relshift"], "unverified"
     )

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from fastrnn import bench
 from fastrnn.runners._saved import encode, read_records
-from fastrnn.runners._sweep import journal, resume
+from fastrnn.runners._sweep import resume
 from fastrnn.runners._sweep.journal import Journal
 from fastrnn.runners._sweep.measure import frame_of
 from fastrnn.runners._sweep.supervisor import Supervisor
@@ -158,10 +158,10 @@ def test_a_case_that_timed_out_runs_again_only_with_another_timeout(run, measure
 
 
 def test_a_full_disk_costs_no_result(run, measured, tmp_path, monkeypatch):
-    def full(descriptor):
+    def full(self, line):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(journal.os, "fsync", full)
+    monkeypatch.setattr(Journal, "_write", full)
     result = run(bench, "--rnns", "py", "--seqLength", "2", "3", "--save", str(tmp_path / "saved.jsonl"), *QUICK)
     assert (result.status, result.out.count("\npy "), len(result.frame)) == (1, 2, 12)
     assert result.err.count("No space left on device") == 1
