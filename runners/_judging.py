@@ -43,6 +43,13 @@ class Judge:
     def yardsticks(self) -> list[Distances]:
         return self.oracle.distances(self.forms, self._view)
 
+    def cancelling(self) -> list[int]:
+        """The places of the leaves whose gradients cancel to zero, where the layout leaves them in order."""
+        gradients = [one for name, one in self.truth.exact.items() if name.startswith(GRADIENT)]
+        if [one.value.shape for one in gradients] != [leaf.shape for leaf in self.instance.leaves]:
+            return []
+        return [place for place, one in enumerate(gradients) if one.cancels]
+
     def call(self, manner: Manner) -> Call:
         return call(self.instance, self.oracle, self.truth, manner)
 
@@ -61,8 +68,9 @@ class Judge:
     def _check(self, name: str, called: Call, yardsticks: list[Distances]) -> Check:
         if name in called.faults or name not in called.results:
             return Check(name, "fail", note=called.faults.get(name, "could not be taken from these outputs"))
-        honest = [distances[name] for distances in yardsticks]
-        return judge(name, called.results[name], self.truth.exact[name], honest, self._roundoff)
+        exact = self.truth.exact[name]
+        honest = [distances[source] for distances in yardsticks for source in {name, exact.scale_of or name}]
+        return judge(name, called.results[name], exact, honest, self._roundoff)
 
     def _may_be_unlucky(self, check: Check, redraw: int) -> bool:
         if check.error is None or not check.allowed:

@@ -15,11 +15,12 @@ from ..factory._bundle import Creator, ModelDef, named_tensors, tensors_in
 from ..factory._case import SIZES, Case
 from ..factory._family import Family, Layout, Reference, Tensors
 from ..factory._regimes import SIZE_REGIMES, TINY, saturated, tiny
+from ._contents import held_tensors, named_outputs
 from ._errors import Unverifiable, UserError, defined_at
 from ._runner import Instance, RNNRunner, is_floating
 
-# Matches the entries of a dict by key, and reaches into dataclasses.
-BY_PATH = Layout(outputs=lambda out: list(named_tensors(out, "output").values()))
+# Matches the entries of a dict by key, and reaches into objects.
+BY_PATH = Layout(outputs=lambda out: list(named_outputs(out).values()))
 _INPUT_KINDS = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -31,7 +32,7 @@ def family_of(creator: Creator, name: str) -> Family:
         name=name,
         control=name,
         draw=lambda case: _named(_instance(creator, case).bundle),
-        reference=reference_of(creator),
+        reference=_reference(creator, lists_all=True),
         sizes=tuple(size for size in SIZES if takes_any or size in parameters),
         regimes=(
             saturated(partial(_scale_inputs, creator, 64)),
@@ -44,14 +45,36 @@ def family_of(creator: Creator, name: str) -> Family:
 
 def reference_of(creator: Creator) -> Reference:
     """A creator's forward as a reference or a yardstick. It runs in the dtypes of the tensors that it is given."""
+    return _reference(creator, lists_all=False)
 
+
+def _reference(creator: Creator, lists_all: bool) -> Reference:
     def reference(tensors: Tensors, case: Case) -> Tensors:
         with _disable_current_modes():
             instance = _instance(creator, case)
         outputs: Tensors = {}
-        return dict(zip(outputs, _InBundle.apply(instance, outputs, *tensors.values()), strict=True))
+        results = _InBundle.apply(instance, outputs, *tensors.values())
+        if lists_all and (unlisted := _unlisted_leaf(outputs, instance)) is not None:
+            raise UserError(
+                f"the creator{defined_at(creator)} leaves a tensor of shape {list(unlisted.shape)} out of params, so "
+                "its gradient would be timed but not checked; list it, or detach it"
+            )
+        return dict(zip(outputs, results, strict=True))
 
     return reference
+
+
+def _unlisted_leaf(outputs: Tensors, instance: Instance) -> Tensor | None:
+    listed = set(map(id, instance.leaves))
+    waiting = [y.grad_fn for y in outputs.values() if y.grad_fn]
+    seen = set(waiting)
+    while waiting:
+        node: Any = waiting.pop()
+        if isinstance(leaf := getattr(node, "variable", None), Tensor) and id(leaf) not in listed:
+            return leaf
+        waiting += (following := {other for other, _ in node.next_functions if other is not None} - seen)
+        seen |= following
+    return None
 
 
 class _InBundle(torch.autograd.Function):
@@ -61,6 +84,7 @@ class _InBundle(torch.autograd.Function):
     def forward(ctx: Any, instance: Instance, outputs: Tensors, *tensors: Tensor) -> tuple[Tensor, ...]:
         if [x.shape for x in instance.tensors] != [x.shape for x in tensors]:
             raise UserError(f"the creator{defined_at(instance.runner.creator)} has other tensors than the control's")
+        _cast_buffers(instance, tensors)
         for own, given in zip(instance.tensors, tensors, strict=True):
             if own.dtype == given.dtype:
                 own.copy_(given)  # cuDNN's weights stay in their one buffer.
@@ -69,7 +93,7 @@ class _InBundle(torch.autograd.Function):
         before = _generator_state(instance.case)
         with torch.set_grad_enabled(any(ctx.needs_input_grad)), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "RNN module weights are not part of")  # This copy is never timed.
-            outputs |= named_tensors(instance.forward(), "output")
+            outputs |= named_outputs(instance.forward())
         if not outputs:
             raise UserError(f"the reference{defined_at(instance.bundle.forward)} returned no tensors")
         if not torch.equal(before, _generator_state(instance.case)):
@@ -87,6 +111,14 @@ class _InBundle(torch.autograd.Function):
         outputs, given = zip(*((y, g) for y, g in zip(ctx.outputs, grads, strict=True) if g is not None), strict=True)
         found = iter(torch.autograd.grad(outputs, ctx.instance.leaves, given, allow_unused=True))
         return None, None, *(next(found) if is_floating(x) else None for x in ctx.instance.tensors)
+
+
+def _cast_buffers(instance: Instance, tensors: Sequence[Tensor]) -> None:
+    """A module's buffers follow its parameters and inputs into a declared precision."""
+    dtypes = {own.dtype: given.dtype for own, given in zip(instance.tensors, tensors, strict=True)}
+    module = getattr(instance.bundle.forward, "__self__", instance.bundle.forward)
+    for buffer in module.buffers() if isinstance(module, nn.Module) else ():
+        buffer.data = buffer.data.to(dtypes.get(buffer.dtype, buffer.dtype))
 
 
 def _instance(creator: Creator, case: Case) -> Instance:
@@ -109,8 +141,14 @@ def _named(bundle: ModelDef) -> Tensors:
     in_module = {id(x): name for name, x in module.named_parameters()} if isinstance(module, nn.Module) else {}
     candidates = named_inputs(bundle.forward, bundle.inputs) | named_tensors(list(bundle.params), "params")
     labels = {id(x): name for name, x in reversed(candidates.items())}
+    listed = {id(x): x for x in tensors_in([bundle.inputs, list(bundle.params)])}
+    if hidden := [name for name, x in candidates.items() if id(x) not in listed and is_floating(x)]:
+        raise UserError(
+            f"the input {hidden[0]} of forward{defined_at(bundle.forward)} is inside an object, where its gradient "
+            "would go unchecked; list it in params too"
+        )
     tensors: Tensors = {}
-    for x in {id(x): x for x in tensors_in([bundle.inputs, list(bundle.params)])}.values():
+    for x in listed.values():
         name = in_module.get(id(x), labels[id(x)])
         tensors[f"parameter {name}" if name in tensors else name] = x
     return tensors
@@ -124,7 +162,7 @@ def named_inputs(forward: Any, inputs: Sequence[Any]) -> Tensors:
         names = []
     names += [f"inputs[{place}]" for place in range(len(names), len(inputs))]
     return {
-        path: x for name, value in zip(names, inputs, strict=False) for path, x in named_tensors(value, name).items()
+        path: x for name, value in zip(names, inputs, strict=False) for path, x in held_tensors(value, name).items()
     }
 
 
@@ -143,7 +181,7 @@ def _time_axes(creator: Creator, case: Case) -> dict[str, int]:
         for length in 2, 3:
             instance = _instance(creator, replace(case, seqLength=length))
             with torch.no_grad():
-                shapes.append(_named(instance.bundle) | named_tensors(instance.forward(), "output"))
+                shapes.append(_named(instance.bundle) | named_outputs(instance.forward()))
         sizes = {name: list(zip(x.shape, shapes[1][name].shape, strict=True)) for name, x in shapes[0].items()}
     except Exception:
         return {}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from .._defaults import BUDGET_SECONDS, WARM_CALL
 from ._clocks import Sampler
-from ._statistics import estimate, speedup
+from ._statistics import estimate, paired_ratios
 
 Samples = dict[str, list[float]]  # by phase
 
@@ -65,6 +65,6 @@ def _are_precise(samples: dict[str, Samples], control: str) -> bool:
     for name, by_phase in samples.items():
         for phase, times in by_phase.items():
             theirs = samples.get(control, {}).get(phase) if name != control else None
-            if not (speedup(theirs, times) if theirs else estimate(times)).is_within(_PRECISION):
+            if not estimate(paired_ratios(theirs, times) if theirs else times).is_within(_PRECISION):
                 return False
     return True

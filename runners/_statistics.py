@@ -5,6 +5,9 @@ import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
+# Where a runner's buffers and graphs lie in memory shifts all its samples alike, so more rounds do not average it out.
+_BIAS_SHARE, _BIAS_MS = 0.0025, 0.0003
+
 
 class Estimate(NamedTuple):
     median: float
@@ -23,9 +26,18 @@ def estimate(samples: Sequence[float]) -> Estimate:
     return Estimate(statistics.median(ordered), low, high)
 
 
+def paired_ratios(control: Sequence[float], runner: Sequence[float]) -> list[float]:
+    """Within each round, so that drift in the machine cancels."""
+    return [theirs / ours for theirs, ours in zip(control, runner, strict=True)]
+
+
 def speedup(control: Sequence[float], runner: Sequence[float]) -> Estimate:
-    """From ratios within each round, so that drift in the machine cancels."""
-    return estimate([theirs / ours for theirs, ours in zip(control, runner, strict=True)])
+    """From times in milliseconds. The interval is never narrower than two builds of one runner differ by."""
+    median, low, high = estimate(paired_ratios(control, runner))
+    if low is None or high is None or list(control) == list(runner):
+        return Estimate(median, low, high)
+    bias = 1 + _BIAS_SHARE + _BIAS_MS / min(map(statistics.median, (control, runner)))
+    return Estimate(median, min(low, median / bias), max(high, median * bias))
 
 
 @functools.cache

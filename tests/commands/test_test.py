@@ -167,7 +167,7 @@ def test_a_missing_peer_is_skipped_with_its_install_command(run, monkeypatch, na
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", PEERS)
+@pytest.mark.parametrize("name", [name for name in PEERS if name != "gla_fla"])  # It tunes itself for minutes.
 def test_peers_pass(run, name):
     pytest.importorskip(PEERS[name][0])
     result = run(test, "--rnns", name, "--device", "cuda", *AS_REQUESTED)

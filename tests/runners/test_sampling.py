@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastrnn.runners._rounds import run_rounds
-from fastrnn.runners._statistics import estimate, speedup
+from fastrnn.runners._statistics import estimate, paired_ratios, speedup
 
 
 def test_order_statistics():
@@ -23,7 +23,17 @@ def test_intervals_cover_the_true_median():
 
 @given(st.lists(st.floats(0.01, 100), min_size=6, max_size=50))
 def test_drift_shared_by_a_round_cancels(drift):
-    assert speedup([3 * time for time in drift], drift) == pytest.approx((3, 3, 3))
+    assert estimate(paired_ratios([3 * time for time in drift], drift)) == pytest.approx((3, 3, 3))
+
+
+def test_a_steady_difference_as_small_as_placement_makes_is_not_significant():
+    def interval(control, runner):
+        return speedup([control] * 100, [runner] * 100)[1:]
+
+    assert interval(0.0300, 0.0302)[1] > 1
+    assert interval(10, 10.02)[1] > 1
+    assert interval(10, 10.1)[1] < 1
+    assert interval(10, 10) == (1, 1)
 
 
 def test_every_round_has_every_runner_in_a_changing_order():
