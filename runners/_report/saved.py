@@ -13,6 +13,8 @@ from .._saved import VERSION, Record, read_records
 from .cells import batches, extend_columns
 
 _BEFORE_SAMPLES, _AFTER_SAMPLES = b'], "samples": ', b', "environment": {'
+# A row's case and its environment, each by its first key and by what follows it.
+_REPEATED = [(b', "device": ', b', "phase": '), (b', "hardware": ', b"}")]
 
 
 @dataclass
@@ -37,23 +39,35 @@ def line_of(path: Path, record: int) -> int:
 
 
 def _skimmed(path: Path) -> Iterator[Record]:
-    """Records whose samples are still text: they are most of a file's numbers, and few reports need them.
-
-    That text runs on over whatever else comes before the environment.
-    """
     if not path.is_file():
         raise ValueError("it could not be read a second time")
     with path.open("rb", buffering=1 << 20) as lines:
-        for line in lines:
-            start, end = line.index(_BEFORE_SAMPLES) + len(_BEFORE_SAMPLES), line.rindex(_AFTER_SAMPLES)
-            record = ujson_loads(line[:start] + b"0" + line[end:], precise_float=True)  # twice as fast as json
-            match record:
-                case {"version": version, "rows": [*rows], "samples": 0, "environment": {}} if (
-                    version == VERSION and set(map(type, rows)) == {dict}
-                ):
-                    yield record | {"samples": line[start:end]}
-                case _:
-                    raise ValueError("not laid out as this version writes it")
+        yield from map(_skim, lines)
+
+
+def _skim(line: bytes) -> Record:
+    """Parses part of a line. Raises ValueError unless it is laid out as this version writes it.
+
+    The samples stay text, which runs on to the environment, since few reports need them. The cells that all rows
+    repeat are parsed once, and join the environment.
+    """
+    start, end = line.index(_BEFORE_SAMPLES) + len(_BEFORE_SAMPLES), line.rindex(_AFTER_SAMPLES)
+    head, shared = line[:start], b""
+    for first, following in _REPEATED:
+        place = head.index(first)
+        cells = head[place : head.index(following, place)]
+        head, shared = head.replace(cells + following, following), shared + cells
+    match record := _loads(head + b"0" + line[end:]):
+        case {"version": version, "rows": [*rows], "samples": 0, "environment": {**environment}} if (
+            version == VERSION and set(map(type, rows)) == {dict} and start - len(head) == len(rows) * len(shared)
+        ):
+            of_rows = _loads(b"{" + shared.removeprefix(b",") + b"}")
+            return record | {"samples": line[start:end], "environment": of_rows | environment | of_rows}
+    raise ValueError("not laid out as this version writes it")
+
+
+def _loads(text: bytes) -> Any:
+    return ujson_loads(text, precise_float=True)  # twice as fast as json
 
 
 def _gathered(records: Iterable[Record]) -> Saved:

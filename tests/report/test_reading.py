@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from fastrnn import benchmark, read_results
 from fastrnn.runners._csv import write_csv
 from fastrnn.runners._frames import RESULT_COLUMNS
-from fastrnn.runners._saved import read_records
+from fastrnn.runners._saved import encode, read_records
 
 from .made_up import MIXED, record, save
 
@@ -51,6 +51,16 @@ def test_other_layouts_of_the_json_and_a_torn_line_read_alike(tmp_path):
     lines = [json.dumps(saved, separators=(",", ":")) + "\r\n\n" for saved in read_records(SAMPLE)]
     (tmp_path / "run.txt").write_text("".join(lines) + '{"version": 1, "rows": [{"na')
     pd.testing.assert_frame_equal(read_results(tmp_path / "run.txt"), read_results(SAMPLE), check_exact=True)
+
+
+@pytest.mark.parametrize("cells", [{}, {"seqLength": 1000}, {"cuda": "12.8"}, {"hardware": 'a}, "device": b'}])
+def test_skimming_a_saved_run_changes_no_cell(tmp_path, cells):
+    saved = [record({"a": 1}, seqLength=7), record({"a": cells | {"ms": 1}, "b": 2})]
+    (tmp_path / "dense.jsonl").write_bytes(
+        b"".join(encode(one).replace(b'], "samples"', b'],"samples"') for one in saved)
+    )
+    frames = map(read_results, [save(tmp_path / "run.jsonl", *saved), tmp_path / "dense.jsonl"])
+    pd.testing.assert_frame_equal(*frames, check_exact=True)
 
 
 def test_records_may_differ_in_their_environment_columns(tmp_path):
