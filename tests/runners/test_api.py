@@ -388,6 +388,8 @@ def test_every_call_starts_from_the_same_buffers():
 def test_buffers_follow_into_a_declared_precision():
     reference = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)).eval()
     fastrnn.assert_matches(reference, reference, torch.randn(16, 3), precision="bf16")
+    with pytest.raises(ValueError, match="ran in the declared bf16"):
+        fastrnn.verify(torch.sin, torch.ones(3, 3).matmul, torch.randn(3, 3), precision="bf16")
 
 
 def test_a_zero_gradient_may_be_as_far_off_as_the_others():
@@ -400,9 +402,6 @@ def test_a_zero_gradient_may_be_as_far_off_as_the_others():
     inputs = torch.randn(2, 400, 8).unbind()
     verdicts = [fastrnn.verify(with_gate_gradient(size), reference, inputs, regime="default") for size in (8e-6, 1e-3)]
     assert [failures(verdict) for verdict in verdicts] == [set(), {"grad gate"}]
-
-    with pytest.raises(ValueError, match="ran in the declared bf16"):
-        fastrnn.verify(torch.sin, torch.ones(3, 3).matmul, torch.randn(3, 3), precision="bf16")
 
 
 def test_a_gradient_that_the_reference_stops_must_be_stopped():
