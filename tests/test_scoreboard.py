@@ -91,7 +91,7 @@ def test_polynorm_meets_the_faster_peer_and_variable_lengths_the_wall_clock(scor
     keys = "polynorm-2k-8k", "polynorm-2k-16k", "vl_lstm"
     assert [[lines[key][name] for name in ("peer", "peer ms", "wall ratio", "status")] for key in keys] == [
         ["polynorm_liger", "2.000", "2.000 [2.000, 2.000]", "meets floor"],
-        ["polynorm_compile", "1.500", "1.500 [1.500, 1.500]", "below floor"],
+        ["polynorm_compile", "1.500", "1.500 [1.496, 1.504]", "below floor"],
         ["vl_cudnn", "4.000", "4.000 [4.000, 4.000]", "meets floor"],
     ]
 

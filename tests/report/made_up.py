@@ -7,7 +7,7 @@ import pandas as pd
 from fastrnn.runners._csv import write_csv
 from fastrnn.runners._report.columns import RESULT, SPEEDUP, TIME
 from fastrnn.runners._saved import encode
-from fastrnn.runners._statistics import estimate, speedup
+from fastrnn.runners._statistics import estimate, paired_ratios
 
 ENVIRONMENT = {"hardware": "Made-up GPU", "threads": 8, "torch": "2.13.0", "triton": "3.6.0", "cuda": "13.0"}
 CASE = {"family": "lstm", "device": "cuda", "dtype": "tf32", "seqLength": 100, "numLayers": 1, "inputSize": 512}
@@ -37,7 +37,7 @@ def record(runners, rounds=20, noise=0.01, draw=0, **cells):
                 if row.pop("ms", None):
                     row |= dict(zip(TIME, estimate(ours), strict=True), samples=rounds, peak_mib=200.0)
                     if theirs and row["status"] != "wrong":
-                        row |= zip(SPEEDUP, speedup(theirs, ours), strict=True)
+                        row |= zip(SPEEDUP, estimate(paired_ratios(theirs, ours)), strict=True)
                 rows.append(row)
     return {"rows": rows, "samples": samples, "tracebacks": [], "environment": environment}
 
