@@ -14,7 +14,7 @@ from ._family import Reference, Tensors
 States = Sequence[Tensor]  # h, then c if there is one
 # From the two products, the states and the layer's further parameters to the new states.
 Cell = Callable[[Tensor, Tensor, States, Sequence[Tensor]], States]
-Form = Literal["plain", "stepwise", "library"]
+Form = Literal["plain", "stepwise", "library", "narrow"]
 Rounding = Callable[[Tensor], Tensor]
 _DATA = ("x", "lengths", "h0", "c0", "dropout")
 
@@ -49,10 +49,10 @@ def rnn_reference(tensors: Tensors, case: Case, cell: Cell, form: Form = "plain"
 
     The forms differ only in rounding. "plain" rounds just the operands of products to the tensors' dtype.
     "stepwise" rounds states and sums too, as a loop of eager operations does. "library" takes the parameters'
-    gradients in one long sum over all tokens, as cuDNN and oneDNN do.
+    gradients in one long sum over all tokens, as cuDNN and oneDNN do. "narrow" does that with rounded states.
     """
     x, lengths = tensors["x"], tensors.get("lengths")
-    wide = x.dtype if form == "stepwise" else state_dtype(x.dtype)
+    wide = x.dtype if form in ("stepwise", "narrow") else state_dtype(x.dtype)
     initial = {name: tensors[f"{name}0"].to(wide) for name in ("h", "c") if f"{name}0" in tensors}
     parameters = [tensor.to(wide) for name, tensor in tensors.items() if name not in _DATA]
     count = len(parameters) // (case.numLayers * case.directions)
@@ -81,6 +81,7 @@ class Forms:
         self.plain: Reference = partial(rnn_reference, cell=cell)
         self.stepwise: Reference = partial(rnn_reference, cell=cell, form="stepwise")
         self.library: Reference = partial(rnn_reference, cell=cell, form="library")
+        self.narrow: Reference = partial(rnn_reference, cell=cell, form="narrow")
 
     def like_cudnn(self, tensors: Tensors, case: Case) -> Tensors:
         """At small hidden sizes cuDNN's fp32 results are about 1e-5 off, as approximate activations would make them."""
@@ -97,7 +98,8 @@ def _sweep(
     wide = w_ih.dtype
     operands: dict[int, Tensor] = {}
     products = torch.stack([x_t @ w_ih.T for x_t in x]) if form == "stepwise" else x.to(wide) @ w_ih.T
-    if form == "library":
+    sums_at_the_end = form in ("library", "narrow")
+    if sums_at_the_end:
         products, zeros = _GradientsAtTheEnd.apply(products, operands, w_hh, *others)
         w_hh, others, taps = w_hh.detach(), [bias.detach() for bias in others], zeros.unbind()
     steps = list(enumerate(products.unbind()))
@@ -106,7 +108,7 @@ def _sweep(
         operand = states[0].to(x.dtype).to(wide)
         operands[t] = operand.detach()
         from_h = operand @ w_hh.T
-        new = cell(from_x, from_h + taps[t] if form == "library" else from_h, states, others)
+        new = cell(from_x, from_h + taps[t] if sums_at_the_end else from_h, states, others)
         if lengths is None:
             states, outputs[t] = new, new[0]
         else:
@@ -137,6 +139,6 @@ class _GradientsAtTheEnd(torch.autograd.Function):
 
 def _sum_in_order(by_token: Tensor) -> Tensor:
     """On CPU, index_add_ adds rows one after another; sum() would use a more accurate tree."""
-    rows = by_token.flatten(0, 1).cpu()
+    rows = by_token.flatten(0, 1).to("cpu", state_dtype(by_token.dtype))
     total = torch.zeros_like(rows[:1]).index_add_(0, rows.new_zeros(len(rows), dtype=torch.int64), rows)
-    return total[0].to(by_token.device)
+    return total[0].to(by_token)

@@ -41,7 +41,7 @@ def taking_after(control: RNNRunner, runner: RNNRunner) -> RNNRunner:
         family=family,
         layout=control.layout if runner.layout == RNNRunner("", runner.creator).layout else runner.layout,
         yardsticks=(*family.yardsticks, *(runner.yardsticks or ())),
-        yardsticks_for=(lambda backend: of_library if backend in _RNN_LIBRARIES else ()) if of_library else None,
+        yardsticks_for=(lambda backend, case: of_library if backend in _RNN_LIBRARIES else ()) if of_library else None,
         uses_tf32=runner.uses_tf32 and (not relatives or any(other.uses_tf32 for other in relatives)),
         truncates=True,
         unverifiable=runner.unverifiable or (BUILT_IN[family.control].unverifiable if relatives else None),

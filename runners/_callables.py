@@ -225,8 +225,8 @@ def _prepare_for_cudnn(function: Function, has_backward: bool) -> None:
     for layer in () if module is None else module.modules():
         if isinstance(layer, nn.RNNBase):
             layer.flatten_parameters()  # Or cuDNN would gather the copied weights in every call.
-        if has_backward and type(layer) in (nn.RNN, nn.LSTM, nn.GRU) and not layer.training:
-            layer.training, layer.dropout = True, 0.0  # The same function; cuDNN has no backward in eval mode.
+            if has_backward and type(layer) in (nn.RNN, nn.LSTM, nn.GRU) and not layer.training:
+                layer.training, layer.dropout = True, 0.0  # The same function; cuDNN has no backward in eval mode.
 
 
 def _copy(x: Tensor, dtype: torch.dtype) -> Tensor:

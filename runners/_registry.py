@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from functools import partial
 
 from ..factory import gla, gru, hgru, lstm, lstm_dropout, lstm_layernorm, polynorm, relshift, resnet, scan, vl_lstm
-from ..factory._family import Family
+from ..factory._case import Case
+from ..factory._family import Family, Reference
 from ..factory._rnn_reference import Forms
 from . import _backends as ran
 from ._contexts import DisableCuDNN
@@ -17,14 +18,15 @@ def _on_cudnn(family: Family, forms: Forms) -> partial[RNNRunner]:
 
 
 def _on_our_kernels(family: Family, forms: Forms) -> partial[RNNRunner]:
-    """They get cuDNN's allowance only in the cases that they hand to PyTorch, which on a GPU calls cuDNN."""
-    return partial(
-        RNNRunner,
-        family=family,
-        yardsticks=(forms.stepwise, forms.library),
-        yardsticks_for=lambda backend: (forms.like_cudnn,) if backend.startswith("pytorch") else (),
-        backend=ran.layer,
-    )
+    def yardsticks_for(backend: str, case: Case) -> tuple[Reference, ...]:
+        """They get cuDNN's allowance only in the cases that they hand to PyTorch, which on a GPU calls cuDNN."""
+        if backend.startswith("pytorch"):
+            return forms.stepwise, forms.like_cudnn
+        # A loop adds up the weights' gradients in 16 bits, which over 500 steps would allow a tenth of them.
+        return (forms.narrow if case.dtype.itemsize == 2 else forms.stepwise,)
+
+    declared = (forms.library,)
+    return partial(RNNRunner, family=family, yardsticks=declared, yardsticks_for=yardsticks_for, backend=ran.layer)
 
 
 # A family's own yardsticks cover any honest algorithm. Each runner here declares just those of its own.

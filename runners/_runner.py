@@ -35,7 +35,7 @@ class RNNRunner:
     # Honest forms of this runner's algorithm that lose more than the reference does. None takes the family's.
     yardsticks: tuple[Reference, ...] | None = None
     # Further ones, from what `backend` says after the first call.
-    yardsticks_for: Callable[[str], tuple[Reference, ...]] | None = None
+    yardsticks_for: Callable[[str, Case], tuple[Reference, ...]] | None = None
     # False holds a runner to fp32 accuracy even in a tf32 case.
     uses_tf32: bool = True
     # "tf32", "fp16" or "bf16", where it computes with fewer digits than its tensors have.
@@ -93,7 +93,7 @@ class Instance:
         if runner.yardsticks_for is None:
             return declared
         with self.context():
-            return declared + runner.yardsticks_for(runner.backend(self.bundle, self.case))
+            return declared + runner.yardsticks_for(runner.backend(self.bundle, self.case), self.case)
 
     def forward(self) -> Any:
         return self.bundle.forward(*self.bundle.inputs)

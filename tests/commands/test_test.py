@@ -85,12 +85,13 @@ def test_gru_variants_fail(run, monkeypatch, fault):
 
 @pytest.mark.parametrize(("name", "forms"), [("fused", lstm.FORMS), ("vl_fused", lstm.FORMS), ("gru_fused", gru.FORMS)])
 def test_our_layers_get_cudnns_allowance_only_when_it_runs(name, forms):
-    def yardsticks(label):
+    def yardsticks(label, dtype=torch.float32):
         runner = dataclasses.replace(nn_runners[name], backend=lambda bundle, case: label)
-        return Instance(runner, Case.of(inputSize=2, hiddenSize=2, device="cpu")).yardsticks()
+        return Instance(runner, Case.of(inputSize=2, hiddenSize=2, device="cpu", dtype=dtype)).yardsticks()
 
-    assert yardsticks("triton") == (forms.stepwise, forms.library)
-    assert yardsticks("pytorch (too large)") == (forms.stepwise, forms.library, forms.like_cudnn)
+    assert yardsticks("cuda (cluster)") == (forms.library, forms.stepwise)
+    assert yardsticks("cuda (cluster)", torch.bfloat16) == (forms.library, forms.narrow)
+    assert yardsticks("pytorch (too large)") == (forms.library, forms.stepwise, forms.like_cudnn)
 
 
 @pytest.mark.parametrize("name", COMPILED)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+from fastrnn.factory import gru, lstm
 from fastrnn.factory._bundle import tensors_in
 from fastrnn.factory._case import Case
 from fastrnn.factory._rnn_reference import to_15_bits
@@ -54,6 +55,8 @@ YARDSTICKS = {}
 for runner in nn_runners.values():
     for yardstick in (*runner.family.yardsticks, *(runner.yardsticks or ())):
         YARDSTICKS.setdefault(runner.family, {})[yardstick] = None
+for module in lstm, gru:
+    YARDSTICKS[module.FAMILY][module.FORMS.narrow] = None
 
 
 @pytest.mark.parametrize("family", YARDSTICKS, ids=lambda family: family.name)
