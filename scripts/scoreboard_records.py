@@ -1,6 +1,7 @@
 """Finds the scoreboard's rows among saved cases, and cuts those down to what is worth committing."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -29,7 +30,7 @@ def published(record: Record) -> Record:
     if host := environment.get("host"):  # A comparison only asks whether it is the same.
         environment["host"] = hashlib.sha256(host.encode()).hexdigest()[:8]
     rows = [
-        {name: _rounded(cell) for name, cell in result.items() if name not in record["environment"]}
+        {name: _rounded(_without_places(cell)) for name, cell in result.items() if name not in record["environment"]}
         for result in record["rows"]
         if result["phase"] == "train"
     ]
@@ -38,6 +39,11 @@ def published(record: Record) -> Record:
         for name, clocks in record["samples"].items()
     }
     return {"finished": record.get("finished"), "rows": rows, "samples": samples, "environment": environment}
+
+
+def _without_places(cell: Any) -> Any:
+    """A note's "(at FILE:LINE: CODE)" names a path on someone's machine."""
+    return re.sub(r" \(at [^;]*\)(?=;|$)", "", cell) if isinstance(cell, str) else cell
 
 
 def _rounded(cell: Any) -> Any:

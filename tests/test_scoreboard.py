@@ -13,7 +13,7 @@ from fastrnn.runners._saved import read_records
 from fastrnn.runners._selection import select
 from scripts import scoreboard_command
 from scripts.scoreboard_picture import make_figure
-from scripts.scoreboard_records import measures
+from scripts.scoreboard_records import measures, published
 from scripts.scoreboard_rows import ROWS, Match, Row, shape
 from scripts.scoreboard_scores import read_scores
 from scripts.scoreboard_table import split_page, table_of
@@ -155,8 +155,13 @@ def test_bench_takes_each_row_and_saves_it_as_the_row_expects():
         assert set(row.sizes) == set(contest.family.sizes)
 
 
-@pytest.mark.skipif(not (DOCS / PUBLISHED).exists(), reason="no run has been published")
 def test_the_docs_show_the_published_results():
     before, after = split_page(DOCS / "scoreboard.md")
     table = table_of(read_scores(ROWS, DOCS / PUBLISHED))
     assert (DOCS / "scoreboard.md").read_text() == f"{before}\n\n{table}\n{after}", "run scripts/scoreboard --draw"
+
+
+def test_a_published_note_names_no_local_path():
+    note = "not tried in regime odd: ValueError (at /home/me/a.py:3: f(x)); throttled"
+    saved = {"rows": [{"phase": "train", "note": note}], "samples": {}, "environment": {}}
+    assert published(saved)["rows"][0]["note"] == "not tried in regime odd: ValueError; throttled"
