@@ -9,8 +9,9 @@ import pandas as pd
 import torch
 
 from ._benchmark import benchmark_contest
-from ._callables import Function, closed_over, contests_of, has_other_values
+from ._callables import closed_over, contests_of, has_other_values
 from ._checking import build, check, check_contest, running
+from ._copying import Function
 from ._errors import UserError, called_from, describe, is_out_of_memory
 from ._frames import result_frame
 from ._oracle import Oracles
