@@ -5,9 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from ._replacing import check_writable, replace_file
-
-__all__ = ["as_csv", "check_writable", "unescaped", "write_csv"]
+from ._replacing import replace_file
 
 # Text that already starts with apostrophes gets one more, so that removing one always restores it.
 _FORMULA = re.compile(r"'*[=+\-@\t\r]")

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from ..factory._case import SIZES
+from . import _columns
 from ._benchmark import clocks
 from ._clocks import phases
 from ._environment import environment
@@ -17,12 +17,9 @@ from ._statistics import estimate, speedup
 
 Results = Iterable[tuple[Contest, list[Outcome]]]
 
-CASE_COLUMNS = ["name", "family", "control", "backend", "device", "dtype", *SIZES, "options", "seed"]
-_TIMES = ["median_ms", "low_ms", "high_ms", "mean_ms", "std_ms"]
-_RATIOS = ["speedup", "speedup_low", "speedup_high"]
-_FIGURES = ["tokens_per_s", "peak_mib", "first_call_ms", "roofline", "max_error"]
-RESULT_COLUMNS = [*CASE_COLUMNS, "phase", "clock", "status", *_TIMES, "samples", *_RATIOS, *_FIGURES, "note"]
-WHOLE_NUMBERS = dict.fromkeys([*SIZES, "seed"], "Int64")
+CASE_COLUMNS, RESULT_COLUMNS = _columns.RUNNER_AND_CASE, _columns.RESULT
+WHOLE_NUMBERS = {name: "Int64" for name in CASE_COLUMNS if name in _columns.WHOLE_NUMBERS}
+_TIMES = [*_columns.TIME, *_columns.SPREAD]
 
 
 def result_frame(results: Results, inference: bool) -> pd.DataFrame:
@@ -38,7 +35,7 @@ def result_frame(results: Results, inference: bool) -> pd.DataFrame:
     ]
     frame = pd.DataFrame(rows)
     frame = frame.reindex(columns=[*RESULT_COLUMNS, *(name for name in frame if name not in RESULT_COLUMNS)])
-    return frame.astype(WHOLE_NUMBERS | {"samples": "Int64"} | dict.fromkeys(_TIMES + _RATIOS + _FIGURES, "float64"))
+    return frame.astype(dict.fromkeys(_columns.WHOLE_NUMBERS, "Int64") | dict.fromkeys(_columns.NUMBERS, "float64"))
 
 
 def case_cells(contest: Contest, outcome: Outcome) -> dict[str, Any]:
@@ -75,7 +72,7 @@ def _timing_cells(outcome: Outcome, control: Outcome, phase: str, clock: str) ->
             if beats_roofline(least, median):
                 notes.append("beats the roofline, so it may be skipping work")
         if theirs and outcome.status != "wrong":
-            cells |= zip(_RATIOS, speedup(theirs, ours), strict=True)
+            cells |= zip(_columns.SPEEDUP, speedup(theirs, ours), strict=True)
             if control.status == "wrong":
                 notes.append(f"the control, {control.runner.name}, is wrong")
     return cells | {"note": "; ".join(notes)}

@@ -14,7 +14,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from fastrnn.runners._report.columns import SPEEDUP, TIME  # noqa: E402
+from fastrnn.runners._columns import SPEEDUP, TIME  # noqa: E402
 from fastrnn.runners._saved import encode, read_records  # noqa: E402
 from fastrnn.runners._statistics import estimate, speedup  # noqa: E402
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from fastrnn.runners._report.columns import SPEEDUP
+from fastrnn.runners._columns import SPEEDUP
 from fastrnn.runners._report.controls import with_controls
 from fastrnn.runners._report.digits import figures
 from fastrnn.runners._report.doubts import standings, with_doubts

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from .._columns import CASE, SPEEDUP, TIME
 from .cases import Cases
-from .columns import CASE, SPEEDUP, TIME
 from .doubts import Doubt, standings
 from .frames import distinct_texts, group_numbers
 from .reading import Results

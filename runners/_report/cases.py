@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from .columns import CASE, INCIDENTAL, SIZES
+from .._columns import CASE, SIZES
+from .columns import INCIDENTAL
 from .frames import environment_columns, group_numbers
 
 _LONGEST_SETTING = 48  # characters that still fit a table's column; a commit has 40

@@ -13,10 +13,11 @@ from typing import Any, TypeVar
 import numpy as np
 import pandas as pd
 
+from .._columns import NUMBERS, RESULT, WHOLE_NUMBERS
 from .._csv import unescaped
 from .._hints import unknown_name
 from .._spreadsheet import Sheet
-from .columns import CHOICES, COMPARISON, MEASURES, NUMBERS, RESULT, WHOLE_NUMBERS
+from .columns import CHOICES, COMPARISON, MEASURES
 
 _Row = TypeVar("_Row")
 _BATCH = 60

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from .columns import SPEEDUP, TIME, TIMED
+from .._columns import SPEEDUP, TIME
+from .columns import TIMED
 
 
 class Doubt(enum.IntFlag):

@@ -3,16 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..._defaults import PLOT_FORMATS
 from .._replacing import check_writable, is_stream
-
-PLOT_KINDS = ["pdf", "png", "svg"]
 
 
 def plot_kind(path: Path) -> str:
-    kind = path.suffix.lower().removeprefix(".")
-    if kind not in PLOT_KINDS:
+    if path.suffix.lower() not in PLOT_FORMATS:
         raise ValueError(f"--plot {path}: expected a name that ends in .pdf, .png or .svg")
-    return kind
+    return path.suffix.lower().removeprefix(".")
 
 
 def check_outputs(outputs: dict[str, Path], inputs: Sequence[Path]) -> None:

@@ -8,7 +8,8 @@ import matplotlib.style
 import pandas as pd
 from matplotlib.figure import Figure
 
-from .columns import MEASURES, SIZES
+from .._columns import SIZES
+from .columns import MEASURES
 from .doubts import standings
 from .drawing import draw_bars, draw_sweep, runner_styles, scale_to
 from .frames import distinct_texts, group_numbers, texts

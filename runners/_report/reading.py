@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from .._columns import NUMBERS, RESULT
 from .._csv import unescaped
 from .._spreadsheet import Sheet, read_sheet
 from .cells import ALWAYS_TEXT, BadRow, batches, checked_frame, extend_columns
-from .columns import COMPARISON, NUMBERS, RESULT, VERSIONS
+from .columns import COMPARISON, VERSIONS
 from .frames import environment_columns
 from .saved import line_of, read_columns
 

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pandas as pd
 
+from .._columns import RESULT
 from .._csv import as_csv
 from .baseline import Run, compare, differences, unmatched
 from .cases import find_cases
-from .columns import COMPARISON, RESULT
+from .columns import COMPARISON
 from .controls import control_of_each_family, with_controls
 from .doubts import with_doubts
 from .frames import distinct_texts

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from .._columns import NUMBERS, SIZES
 from .._hints import unknown_name
 from .cases import Cases
-from .columns import CHOICES, INCIDENTAL, NUMBERS, SIZES, VERSIONS
+from .columns import CHOICES, INCIDENTAL, VERSIONS
 from .doubts import find_best
 from .frames import distinct_texts, texts
 

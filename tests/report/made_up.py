@@ -4,8 +4,8 @@ import random
 
 import pandas as pd
 
+from fastrnn.runners._columns import RESULT, SPEEDUP, TIME
 from fastrnn.runners._csv import write_csv
-from fastrnn.runners._report.columns import RESULT, SPEEDUP, TIME
 from fastrnn.runners._saved import encode
 from fastrnn.runners._statistics import estimate, paired_ratios
 
