@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from ._defaults import CPU_SIZES, DTYPE_NAMES, EXECUTORS, FUSERS, SIZES
 from ._parser import PlainParser, run
 from ._values import parse_count
+from .runners._file_kinds import check_not_saved_run
 from .runners._replacing import check_writable
 
 if TYPE_CHECKING:
@@ -68,6 +69,7 @@ class Parser(PlainParser):
                 raise ValueError(f"--option {swept[0]}: only bench takes several values")
             if flags.csv:
                 check_writable(flags.csv)
+                check_not_saved_run("--csv", flags.csv)
         return flags
 
     @contextmanager

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..._defaults import PLOT_FORMATS
+from .._file_kinds import check_not_saved_run
 from .._replacing import check_writable, is_stream
 
 
@@ -25,6 +26,5 @@ def check_outputs(outputs: dict[str, Path], inputs: Sequence[Path]) -> None:
         for other, use in taken:
             if path.resolve() == other.resolve() or (path.exists() and other.exists() and path.samefile(other)):
                 raise ValueError(f"--{flag} {path}: that file {use}; choose another name")
-        if path.suffix.lower() == ".jsonl":
-            raise ValueError(f"--{flag} {path}: .jsonl is for saved runs, which a report never replaces")
+        check_not_saved_run(f"--{flag}", path)
         taken.append((path, f"is also written by --{flag}"))

@@ -17,6 +17,7 @@ import pandas as pd
 
 from .._columns import NUMBERS, RESULT
 from .._csv import unescaped
+from .._file_kinds import is_saved_run
 from .._spreadsheet import Sheet, read_sheet
 from .cells import ALWAYS_TEXT, BadRow, batches, checked_frame, extend_columns
 from .columns import COMPARISON, VERSIONS
@@ -64,7 +65,7 @@ def load(paths: Sequence[Path]) -> Results:
     samples: list[Any] = []
     with _without_collection():
         for path in {path.resolve(): path for path in paths}.values():
-            frames.append(_read_saved(path, samples) if _is_saved(path) else _read_csv(path))
+            frames.append(_read_saved(path, samples) if is_saved_run(path) else _read_csv(path))
     frame = pd.concat(frames, ignore_index=True)
     if len(frames) > 1:
         frame = frame.fillna(dict.fromkeys(environment_columns(frame), ""))
@@ -81,16 +82,6 @@ def _without_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-def _is_saved(path: Path) -> bool:
-    """--save takes any file name. A pipe cannot be read twice, so it goes by its name alone."""
-    with contextlib.suppress(OSError):
-        if path.is_file():
-            with path.open("rb") as file:
-                if file.read(2) == b'{"':
-                    return True
-    return path.suffix.lower() == ".jsonl"
 
 
 def _read_saved(path: Path, samples: list[Any]) -> pd.DataFrame:

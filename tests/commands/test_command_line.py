@@ -172,3 +172,13 @@ def test_cuda_without_a_gpu(run, monkeypatch):
     result = run(bench, "--device", "cuda", "--print-json")
     assert (result.status, result.out) == (2, "")
     assert result.err == "fastrnn.bench: argument --device: 'cuda': no CUDA GPU is available; use --device cpu\n"
+
+
+@pytest.mark.parametrize("command", [test, bench], ids=["test", "bench"])
+@pytest.mark.parametrize("name", ["night.jsonl", "night.out"])
+def test_csv_never_replaces_a_saved_run(run, tmp_path, command, name):
+    saved = (ROOT / "tests/data/results-v1.jsonl").read_bytes()
+    (tmp_path / name).write_bytes(saved)
+    result = run(command, "--rnns", "relshift", "--csv", str(tmp_path / name))
+    assert (result.status, (tmp_path / name).read_bytes()) == (2, saved)
+    assert "saved run" in result.err

@@ -85,3 +85,10 @@ def test_as_a_process_it_needs_no_torch_and_no_unicode_terminal(tmp_path):
     assert result.returncode == 0 and b"\\u03bb" in result.stdout
     imported = {line.split()[-1] for line in result.stderr.decode().splitlines()}
     assert "pandas" in imported and not {"torch", "matplotlib", "scipy"} & imported
+
+
+def test_a_saved_run_of_any_name_is_never_replaced(report):
+    other = save(Path("night.out"), record({"cudnn": 8}))
+    before = other.read_bytes()
+    result = report(save(Path("run.jsonl"), record({"cudnn": 8})), "--markdown", other)
+    assert (result.status, other.read_bytes()) == (2, before)
