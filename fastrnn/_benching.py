@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict
 
+import pandas as pd
 import torch
 from tqdm import tqdm
 
@@ -106,6 +107,15 @@ def _check(flags: argparse.Namespace, plan: Plan) -> None:
 def _write_results(parser: Parser, flags: argparse.Namespace, plan: Plan, records: dict[str, Record]) -> bool:
     """Returns whether a runner failed."""
     frame = frame_of(records.values())
+    try:
+        _print_results(flags, plan, records, frame)
+    finally:  # The terminal or the pipe may be gone by the end of a long run.
+        if flags.csv:
+            parser.save(frame, flags.csv)
+    return bool(frame["status"].isin(FAILURES).any())
+
+
+def _print_results(flags: argparse.Namespace, plan: Plan, records: dict[str, Record], frame: pd.DataFrame) -> None:
     if flags.verbose:
         sys.stderr.writelines(trace for record in records.values() for trace in record["tracebacks"])
     if flags.print_json or flags.sep is not None:
@@ -119,9 +129,6 @@ def _write_results(parser: Parser, flags: argparse.Namespace, plan: Plan, record
             print(as_json(results, flags.print_json))
     else:
         print(result_table(frame), flush=True)
-    if flags.csv:
-        parser.save(frame, flags.csv)
-    return bool(frame["status"].isin(FAILURES).any())
 
 
 def _tell_what_is_missing(parser: Parser, flags: argparse.Namespace, plan: Plan, run: Run) -> None:

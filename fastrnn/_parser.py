@@ -1,6 +1,7 @@
 """How every command reads its flags and ends. Nothing here imports torch."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -41,6 +42,8 @@ class PlainParser(argparse.ArgumentParser):
 
     def parse(self, argv: Sequence[str] | None, hint: str) -> argparse.Namespace:
         """`hint` says where a stray argument might belong."""
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # A name that the terminal cannot show costs no table.
         flags, unknown = self.parse_known_args(argv)
         if unknown and unknown[0].startswith("-"):
             self.error(unknown_name("flag", unknown[0].partition("=")[0], self._option_string_actions))

@@ -1,8 +1,6 @@
 """Turns saved or exported results into tables and plots, and compares them with a baseline."""
 
-import io
 import math
-import sys
 import traceback
 from collections.abc import Sequence
 from functools import partial
@@ -72,8 +70,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             traceback.print_exc()
         parser.error(str(error))
 
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A name that the terminal cannot show costs no table.
     print(report.text, end="", flush=True)
     has_failed = report.has_regressed
     for name, content in report.files.items():

@@ -1,3 +1,5 @@
+import contextlib
+import io
 import json
 from dataclasses import replace
 
@@ -186,3 +188,20 @@ def test_both_clocks_on_a_gpu(run, device):
     assert (wall[["median_ms", "peak_mib"]] > 0).all(axis=None)
     assert list(replayed.index[replayed["median_ms"].isna()]) == ["vl_cudnn", "vl_fused"], result.out
     assert "waits for the GPU" in replayed.loc["vl_cudnn", "note"]
+
+
+def test_csv_is_written_though_stdout_is_gone(run, tmp_path):
+    class Closed(io.StringIO):
+        def write(self, text):
+            raise BrokenPipeError
+
+    with contextlib.redirect_stdout(Closed()), pytest.raises(BrokenPipeError):
+        run(bench, "--rnns", "relshift", *BRIEFLY)
+    assert "relshift_torch" in (tmp_path / "out.csv").read_text()
+
+
+def test_a_name_that_the_terminal_cannot_show_costs_no_table(run):
+    nn_runners["λ"] = replace(nn_runners["relshift"], name="λ")
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as terminal:
+        assert run(bench, "--rnns", "λ", *BRIEFLY).status == 0
+    assert rb"\u03bb" in terminal.buffer.getvalue()
