@@ -105,14 +105,15 @@ def _check(flags: argparse.Namespace, plan: Plan) -> None:
 
 
 def _write_results(parser: Parser, flags: argparse.Namespace, plan: Plan, records: dict[str, Record]) -> bool:
-    """Returns whether a runner failed."""
+    """Returns whether a runner or its verification failed."""
     frame = frame_of(records.values())
     try:
         _print_results(flags, plan, records, frame)
     finally:  # The terminal or the pipe may be gone by the end of a long run.
         if flags.csv:
             parser.save(frame, flags.csv)
-    return bool(frame["status"].isin(FAILURES).any())
+    # What brought the oracle down may be a runner's stray write, so such a case must not pass for a verified one.
+    return bool(frame["status"].isin(FAILURES).any()) or any("unverified" in record for record in records.values())
 
 
 def _print_results(flags: argparse.Namespace, plan: Plan, records: dict[str, Record], frame: pd.DataFrame) -> None:

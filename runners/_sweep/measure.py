@@ -45,6 +45,7 @@ def measure(
         "rows": [{column: _or_null(cell) for column, cell in row.items()} for row in rows],
         "samples": {outcome.runner.name: outcome.samples for outcome in ordered},
         "tracebacks": [outcome.traceback for outcome in ordered if outcome.traceback],
+        **({"unverified": unverified} if unverified else {}),
     }
 
 

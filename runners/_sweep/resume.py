@@ -9,7 +9,7 @@ import torch
 from .._environment import environment, software
 from .._saved import Record
 from .._selection import Contest
-from .task import Settings, Task, Tell
+from .task import OVERRUN, Settings, Task, Tell
 from .user_files import digest
 
 Conditions = dict[str, Any]
@@ -71,7 +71,8 @@ def _changes(record: Record, wanted: Conditions, timeout: float | None) -> list[
     met = record.get("conditions")
     changes = [name for name in wanted if not isinstance(met, dict) or met.get(name) != wanted[name]]
     # The limit leaves no trace in a case that did not reach it.
-    if record.get("timeout") != timeout and any(row.get("status") == "timeout" for row in record["rows"]):
+    has_overrun = any(row.get("status") == "timeout" for row in record["rows"])
+    if record.get("timeout") != timeout and (has_overrun or OVERRUN in str(record.get("unverified"))):
         changes.append("timeout")
     return changes
 

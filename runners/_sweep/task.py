@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 Tell = Callable[[str], None]
 
+OVERRUN = "ran past --timeout"
+
 
 @dataclass(frozen=True)
 class Point:
@@ -64,4 +66,4 @@ class Loss(NamedTuple):
 
     @classmethod
     def to_timeout(cls, culprit: str | None, timeout: float | None) -> "Loss":
-        return cls(culprit, "timeout", f"ran past --timeout {timeout:g}")
+        return cls(culprit, "timeout", f"{OVERRUN} {timeout:g}")

@@ -126,12 +126,29 @@ def test_a_case_whose_oracle_dies_is_still_timed(run, measured, monkeypatch):
     )
     result = run(bench, "--rnns", "relshift", "--nloops", "1", "--timeout", "600")
     assert (result.status, set(result.frame["status"]), result.frame["speedup"].notna().all()) == (
-        0,
+        1,
         {"unverified"},
         True,
     )
     assert "relshift (unverified): not verified: killed, in work that the runners share" in result.out
     assert "going on without verification" in result.err
+
+
+def test_a_longer_timeout_verifies_what_the_oracle_had_no_time_for(run, measured, monkeypatch, tmp_path):
+    in_this_process = Supervisor._attempt
+
+    def attempt(self, task, lost):
+        has_time = task.unverified or self._settings.timeout > 600
+        return in_this_process(self, task, lost) if has_time else Loss.to_timeout(None, 600)
+
+    monkeypatch.setattr(Supervisor, "_attempt", attempt)
+    flags = ["--rnns", "relshift", "--nloops", "1", "--save", str(tmp_path / "run.jsonl"), "--timeout"]
+    results = [run(bench, *flags, timeout) for timeout in ("600", "600", "900")]
+    assert [(result.status, *set(result.frame["status"])) for result in results] == [
+        *[(1, "unverified")] * 2,
+        (0, "ok"),
+    ]
+    assert len(measured) == 2
 
 
 @pytest.mark.parametrize(
