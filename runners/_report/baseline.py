@@ -8,6 +8,7 @@ import pandas as pd
 
 from .._columns import CASE, SPEEDUP, TIME
 from .cases import Cases
+from .columns import TIMED
 from .doubts import Doubt, standings
 from .frames import distinct_texts, group_numbers
 from .reading import Results
@@ -62,7 +63,8 @@ def compare(rows: pd.DataFrame, run: Run, baseline: Run, limit: float | None) ->
         _moved_with_control(rows, verdict) & on_time,
         "its control changed the same way, so the machine may be the cause",
     )
-    broke = found & rows["status"].isin(_BROKEN) & old["median_ms"].notna() & (old["status"] != "wrong")
+    # By status, since a runner may have no time in the phase or on the clock that is shown.
+    broke = found & rows["status"].isin(_BROKEN) & old["status"].isin(TIMED) & (old["status"] != "wrong")
     regressed = broke | ((verdict == "slower") & (change > (limit or 0)))
     figures = {"change": change, "change_low": low, "change_high": high}
     return result.assign(verdict=verdict, regressed=regressed, reason=reason, **figures)

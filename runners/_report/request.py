@@ -68,9 +68,11 @@ def make_report(request: Request) -> Report:
             raise ValueError(f"{request.baseline} has none of these runners and cases for {view.timing}")
         counts = Counter(comparison["verdict"])
         remarks = [", ".join(f"{counts[word]} {word}" for word in ("faster", "slower", "same", "unclear")) + "."]
-        remarks += differences(view.rows, comparison, run, baseline) + _lacking(rows, run, baseline)
+        lacking = _lacking(rows, run, baseline)
+        remarks += differences(view.rows, comparison, run, baseline) + lacking
         if request.fail_slower is not None:
             report.notices += _regressions(view.rows, view.varying, comparison, request.fail_slower)
+            report.notices += [one_line(f"not compared, and so not failed. {line}") for line in lacking]
             report.has_regressed = bool(comparison["regressed"].any())
 
     def table(compact: bool) -> Table:

@@ -99,3 +99,14 @@ def test_the_interval_from_rounds_holds_the_true_ratio_95_times_in_100(counts, t
         _from_rounds(draw.lognormal(size=counts[0]), 1.5 * draw.lognormal(size=counts[1])) for _ in range(trials)
     ]
     assert 0.93 <= np.mean([low <= 1.5 <= high for _, low, high in intervals]) <= 0.98
+
+
+def test_a_runner_that_breaks_fails_though_it_has_no_time_in_this_view(compare):
+    before, now = ({"cudnn": 8, "forward_only": {"status": status}} for status in ("ok", "wrong"))
+    result = compare([record(before)], [record(now)], "--fail-slower", "5")
+    assert result.status == 1 and "forward_only has status wrong" in result.err
+
+
+def test_stderr_counts_the_rows_that_a_gate_did_not_see(compare):
+    result = compare([record(BEFORE)], [record({"cudnn": 8})], "--fail-slower", "5", "--csv", "out.csv")
+    assert result.status == 0 and "3 of its rows, of quicker, slowed, steady" in result.err
