@@ -52,8 +52,11 @@ def find_cases(results: pd.DataFrame) -> Cases:
     frame["_contest"] = group_numbers(frame, ["family", *keys, "phase", "clock"])
     frame["repeat"] = 1
     if not frame["_row"].is_unique:
-        # Each contest starts with its control. If a spreadsheet has sorted the rows, count the leftovers too.
-        started = (frame["name"] == frame["control"]).groupby(frame["_contest"]).cumsum().clip(lower=1)
+        # A saved line is one contest, and in a CSV each starts with its control. If a spreadsheet has sorted the rows,
+        # count the leftovers too.
+        is_first = ~frame.duplicated(["_contest", "_record"])
+        starts = is_first.where(frame["_record"] >= 0, frame["name"] == frame["control"])
+        started = starts.groupby(frame["_contest"]).cumsum().clip(lower=1)
         leftover = frame.groupby([frame["_row"], started]).cumcount()
         frame["repeat"] = (leftover * len(frame) + started).groupby(frame["_contest"]).rank("dense").astype(int)
         frame["_contest"] = group_numbers(frame, ["_contest", "repeat"])

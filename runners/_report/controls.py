@@ -54,4 +54,7 @@ def with_controls(results: Results, controls: dict[str, str]) -> Results:
         notes.append("; ".join(filter(None, remarks)))
     frame.loc[changing, SPEEDUP] = np.array(ratios, float)
     frame.loc[changing, "note"] = notes
-    return Results(frame, results.samples)
+    # The control leads its case, since in an exported CSV nothing else marks where a repeat begins.
+    cases = frame["_record"].ne(frame["_record"].shift()).cumsum()
+    follows = (frame["_record"] >= 0) & (frame["name"] != frame["control"])
+    return Results(frame.iloc[np.lexsort([follows, cases])].reset_index(drop=True), results.samples)

@@ -186,3 +186,16 @@ def test_latex_compiles_and_keeps_names_as_text(report):
     if shutil.which("pdftotext"):
         text = subprocess.run(["pdftotext", "paper.pdf", "-"], capture_output=True, encoding="utf-8").stdout
         assert all(name in text for name in ["=1+1", "b&c%", "x|y", "$x", "[1]{#}", "\\<b>", "& 50%", "Continued"])
+
+
+def test_another_control_keeps_each_repeat_together(report):
+    runs = [{"cudnn": 8, "jit": 4, "fused": 2}, {"cudnn": 80, "jit": 40, "fused": 20}, {"cudnn": 9, "py": 1}]
+    saved = save(Path("run.jsonl"), *map(record, runs))
+
+    def repeats(result):
+        return [(line["repeat"], line["runner"]) for line in result.lines]
+
+    twice = [(repeat, name) for repeat in "12" for name in ("fused", "cudnn", "jit")]
+    assert repeats(report(saved, "--control", "fused")) == [*twice, ("3", "cudnn"), ("3", "py")]
+    report(save(saved, *map(record, runs[:2])), "--control", "fused", "--csv", "out.csv")
+    assert repeats(report("out.csv")) == twice
