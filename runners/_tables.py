@@ -1,5 +1,6 @@
 """Results as text for a terminal."""
 
+import math
 from typing import Any
 
 import pandas as pd
@@ -107,7 +108,10 @@ def _milliseconds(row: dict[Any, Any]) -> str:
 
 
 def _speedup(row: dict[Any, Any]) -> str:
-    ratio = _number(row["speedup"], ".2f")
+    # Two significant digits at least, or a runner that is 300 times slower would show as 0.00.
+    is_small = pd.notna(row["speedup"]) and 0 < row["speedup"] < 0.1
+    form = f".{1 - math.floor(math.log10(row['speedup']))}f" if is_small else ".2f"
+    ratio = _number(row["speedup"], form)
     if pd.isna(row["speedup_low"]) or row["name"] == row["control"]:
         return ratio
-    return f"{ratio} [{row['speedup_low']:.2f}, {row['speedup_high']:.2f}]"
+    return f"{ratio} [{row['speedup_low']:{form}}, {row['speedup_high']:{form}}]"

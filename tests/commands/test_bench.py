@@ -8,6 +8,7 @@ import torch
 
 from fastrnn import bench
 from fastrnn.runners import nn_runners
+from fastrnn.runners._tables import _speedup
 
 from .conftest import BRIEFLY
 
@@ -205,3 +206,8 @@ def test_a_name_that_the_terminal_cannot_show_costs_no_table(run):
     with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii")) as terminal:
         assert run(bench, "--rnns", "λ", *BRIEFLY).status == 0
     assert rb"\u03bb" in terminal.buffer.getvalue()
+
+
+def test_a_small_speedup_keeps_its_digits():
+    row = {"name": "py", "control": "cudnn", "speedup": 0.00312, "speedup_low": 0.003, "speedup_high": 0.0033}
+    assert _speedup(row) == "0.0031 [0.0030, 0.0033]"
