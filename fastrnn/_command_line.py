@@ -53,8 +53,10 @@ class Parser(PlainParser):
 
     def read(self, argv: Sequence[str] | None) -> argparse.Namespace:
         """Checks those that have no bearing on the cases."""
-        hint = "" if self._sweeps else ", and only bench takes several values for a size or for --dtype"
-        flags = self.parse(argv, f"runners follow --rnns{hint}")
+        hint = "only bench takes several values for a size or for --dtype"
+        if self._sweeps:
+            hint = "the sizes and --dtype take several values, while several seeds go in a --cases file"
+        flags = self.parse(argv, f"runners follow --rnns, and {hint}")
         if flags.list:
             from .runners._tables import runner_table
 

@@ -25,7 +25,7 @@ class PlainParser(argparse.ArgumentParser):
             try:
                 return parse(text)
             except ValueError as error:
-                raise argparse.ArgumentTypeError(f"{text!r}: {error}") from error
+                raise argparse.ArgumentTypeError(f"{text!r}: {error}{_comma_hint(text, settings)}") from error
 
         spellings = dict.fromkeys([name, "--" + name[2:].replace("-", "_")])
         if parse:
@@ -34,9 +34,10 @@ class PlainParser(argparse.ArgumentParser):
 
     def choice(self, name: str, choices: Sequence[str], **settings: Any) -> None:
         def chosen(text: str) -> str:
-            if text not in choices:
-                raise argparse.ArgumentTypeError(f"{unknown_name('value', text, choices)} (of {', '.join(choices)})")
-            return text
+            if text.lower() not in choices:
+                cause = f"{unknown_name('value', text, choices)} (of {', '.join(choices)})"
+                raise argparse.ArgumentTypeError(cause + _comma_hint(text, settings))
+            return text.lower()
 
         self.flag(name, type=chosen, metavar="|".join(choices), **settings)
 
@@ -56,6 +57,10 @@ class PlainParser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self._command}: {' '.join(message.split())}\n")
+
+
+def _comma_hint(text: str, settings: dict[str, Any]) -> str:
+    return "; put spaces between several values" if "," in text and settings.get("nargs") in ("+", "*") else ""
 
 
 def run(main: Callable[[], int]) -> NoReturn:

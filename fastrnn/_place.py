@@ -38,6 +38,8 @@ def place_of(flags: argparse.Namespace) -> Place:
 
 
 def _on_slurm(flags: argparse.Namespace) -> Place:
+    if not flags.slurm.strip():  # as from an unset shell variable
+        raise ValueError("--slurm is empty; expected the name of a partition")
     if flags.gpus:
         raise ValueError("--gpus is for this machine; with --slurm each job gets one GPU")
     if flags.device not in (None, "cpu", "cuda"):

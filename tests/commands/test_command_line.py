@@ -182,3 +182,21 @@ def test_csv_never_replaces_a_saved_run(run, tmp_path, command, name):
     result = run(command, "--rnns", "relshift", "--csv", str(tmp_path / name))
     assert (result.status, (tmp_path / name).read_bytes()) == (2, saved)
     assert "saved run" in result.err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--seqLength", "3,4"], "put spaces between several values"),
+        (["--dtype", "fp32,bf16"], "put spaces between several values"),
+        (["--seed", "1", "2"], "several seeds go in a --cases file"),
+        (["--slurm", ""], "--slurm is empty"),
+    ],
+)
+def test_slips_in_a_sweep_get_their_remedy(run, arguments, message):
+    result = run(bench, *arguments)
+    assert result.status == 2 and message in result.err
+
+
+def test_a_choice_takes_any_letter_case(run):
+    assert set(run(bench, "--rnns", "relshift", "--dtype", "FP32", *BRIEFLY).frame["dtype"]) == {"fp32"}
