@@ -21,6 +21,7 @@ _COLOURS = ["#0072B2", "#E69F00", "#882255", "#56B4E9", "#117733", "#CC79A7", "#
 _MARKERS = "s^Dv<>ph"
 _DASHES = ["-", (0, (5, 1.5)), (0, (6, 1.5, 1.5, 1.5))]  # Dots are for doubt.
 _MOST_TICKS, _MOST_MARKERS = 8, 30
+_DIGITS_AN_AXIS = 40
 
 
 class Style(NamedTuple):
@@ -41,9 +42,15 @@ def runner_styles(rows: pd.DataFrame) -> dict[tuple[str, str], Style]:
 
 
 def draw_sweep(
-    axes: Axes, view: View, rows: pd.DataFrame, x: str, measure: str, styles: dict[tuple[str, str], Style]
+    axes: Axes,
+    view: View,
+    rows: pd.DataFrame,
+    x: str,
+    measure: str,
+    styles: dict[tuple[str, str], Style],
+    label_lines: int,
 ) -> None:
-    """Lines with bands over numbers, and points side by side over anything else."""
+    """Lines with bands over numbers, and points side by side over anything else. `label_lines` is of the x label."""
     is_numeric = rows[x].dtype.kind in "if"
     stops = rows[x].drop_duplicates()
     stops = stops.sort_values() if is_numeric else stops
@@ -66,14 +73,17 @@ def draw_sweep(
 
     if is_numeric and places[0] > 0 and places[-1] >= 4 * places[0] and np.ptp(np.diff(places)) > 0:
         axes.set_xscale("log")
-    ticks = slice(None, None, -(-len(stops) // _MOST_TICKS))
-    axes.set_xticks(places[ticks], [textwrap.fill(one_line(text), 14) for text in view.shown(stops)[ticks]])
+    labels = view.shown(stops)
+    ticks = list(range(0, len(stops), -(-len(stops) // _MOST_TICKS)))
+    if is_numeric:
+        ticks = _apart(ticks, np.log(places) if axes.get_xscale() == "log" else places, labels)
+    axes.set_xticks(places[ticks], [textwrap.fill(one_line(labels[tick]), 14) for tick in ticks])
     axes.xaxis.set_minor_locator(ticker.NullLocator())
     if not is_numeric:
         axes.set_xlim(-0.5, len(stops) - 0.5)
     axes.grid(True)
     if entries:
-        _legend(axes, entries)
+        _legend(axes, entries, label_lines)
 
 
 def scale_to(axes: Axes, rows: pd.DataFrame, measure: str) -> None:
@@ -151,6 +161,16 @@ def _draw_series(
     return axes.plot(places, middle, zorder=3, **look)[0]
 
 
+def _apart(ticks: list[int], positions: np.ndarray, labels: list[str]) -> list[int]:
+    """Without those whose label would run into the one before, as 16 and 20 would read 1620."""
+    digit = np.ptp(positions) / _DIGITS_AN_AXIS
+    kept = ticks[:1]
+    for tick in ticks[1:]:
+        if positions[tick] - positions[kept[-1]] >= digit * ((len(labels[tick]) + len(labels[kept[-1]])) / 2 + 0.5):
+            kept.append(tick)
+    return kept
+
+
 def _errors(middle: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
     return np.array([middle - low, high - middle])
 
@@ -165,7 +185,7 @@ def _plain_ticks(axis: Axis, span: float) -> None:
     axis.set_minor_formatter(ticker.NullFormatter())
 
 
-def _legend(axes: Axes, entries: list[tuple[Any, str]]) -> None:
+def _legend(axes: Axes, entries: list[tuple[Any, str]], label_lines: int) -> None:
     """Below the axes, where it hides no point."""
     longest = max(len(text) for _, text in entries)
     legend = axes.legend(
@@ -174,7 +194,7 @@ def _legend(axes: Axes, entries: list[tuple[Any, str]]) -> None:
         ncols=min(max(46 // (longest + 5), 1), 3),
         loc="upper center",
         bbox_to_anchor=(0.5, 0),
-        borderaxespad=4.7,
+        borderaxespad=3.3 + 1.4 * label_lines,
         borderpad=0,
         frameon=False,
         handlelength=2.8,

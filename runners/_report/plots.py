@@ -17,8 +17,9 @@ from .text import one_line
 from .view import View, sizes_equal_to
 
 _MOST_PANELS, _MOST_REMARKS = 12, 6
-_PANEL_WIDTH, _SWEEP_HEIGHT = 3.4, 2.3  # inches; one panel fills a column of a two-column paper
+_PANEL_WIDTH, _SWEEP_HEIGHT = 3.4, 2.15  # inches; one panel fills a column of a two-column paper
 _CHARACTERS_AN_INCH = 20
+_TITLE_WIDTH = 38  # characters that fit over the axes, beside the names of bars
 STYLE = {
     "font.size": 8,
     "axes.titlesize": 8,
@@ -82,14 +83,15 @@ def make_figure(view: View, x: str | None, measure: str) -> Figure:
     styles = runner_styles(view.rows)
     for place, panel in enumerate(panels):
         axes = figure.add_subplot(grid[divmod(place, across)])
-        axes.set_title(textwrap.fill(one_line(panel.title), 50), loc="left")
+        axes.set_title(textwrap.fill(one_line(panel.title), _TITLE_WIDTH), loc="left")
         controls = ", ".join(map(view.label, distinct_texts(panel.rows["control"]))) or "the control"
         quantity = "time (ms)" if measure == "time" else one_line(f"speedup over {controls}")
         if panel.x:
-            draw_sweep(axes, view, panel.rows, panel.x, measure, styles)
+            x_label = textwrap.wrap(one_line(panel.x_label), _TITLE_WIDTH)
+            draw_sweep(axes, view, panel.rows, panel.x, measure, styles, len(x_label))
             # One scale for a family's panels, so that equal heights mean equal values.
             scale_to(axes, view.rows[view.rows["family"] == panel.rows["family"].iloc[0]], measure)
-            axes.set(xlabel=one_line(panel.x_label), ylabel=textwrap.fill(quantity, 30))
+            axes.set(xlabel="\n".join(x_label), ylabel=textwrap.fill(quantity, 30))
         else:
             draw_bars(axes, view, panel.rows, measure)
             axes.set_xlabel(textwrap.fill(quantity, 36))
@@ -111,7 +113,9 @@ def _panels(view: View, rows: pd.DataFrame, x: str | None) -> list[_Panel]:
     panels = []
     for _, part in rows.groupby(group_numbers(rows, [*others, "_lacks_x"])):
         is_sweep = x is not None and part[x].nunique() > 1
-        named = [name for name in view.varying if not (is_sweep and name in [x, *tied])]
+        moving = [name for name in tied if part[name].nunique(dropna=False) > 1]
+        named = [name for name in view.varying if not (is_sweep and name in [x, *moving])]
+        named = [name for name in named if name != "control" or name in varying]
         values = {name: view.shown(part[name].iloc[:1])[0] for name in named}
         title = [view.label(part["family"].iloc[0])] if view.rows["family"].nunique() > 1 else []
         title += [
@@ -121,9 +125,9 @@ def _panels(view: View, rows: pd.DataFrame, x: str | None) -> list[_Panel]:
         ]
         panels.append(_Panel(part, x if is_sweep else None, ", ".join(title)))
         if x and is_sweep:
-            equal = sizes_equal_to(x, part, tied)
+            equal = sizes_equal_to(x, part, moving)
             panels[-1].x_label = " = ".join(map(view.label, [x, *equal]))
-            if along := [view.label(name) for name in tied if name not in equal]:
+            if along := [view.label(name) for name in moving if name not in equal]:
                 panels[-1].x_label += f" (with {', '.join(along)} varying)"
     return panels
 
@@ -133,7 +137,7 @@ def _follows(rows: pd.DataFrame, name: str, x: str | None) -> bool:
 
 
 def _height(panel: _Panel, measure: str) -> float:
-    title = 0.15 * len(textwrap.wrap(panel.title, 50))
+    title = 0.15 * sum(len(textwrap.wrap(text, _TITLE_WIDTH)) for text in (panel.title, panel.x_label))
     if not panel.x:
         return title + 0.5 + 0.2 * len(panel.rows)
     entries = len(set(zip(panel.rows["name"], standings(panel.rows, measure), strict=True)))

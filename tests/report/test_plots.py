@@ -96,3 +96,18 @@ def test_a_run_without_any_time_is_still_drawn(report, lengths):
     path = save(Path("run.csv"), *(record({"a": {"status": "error"}}, seqLength=length) for length in lengths))
     assert report(path, "--plot", "a.svg").status == 0
     assert "error" in Path("a.svg").read_text(encoding="utf-8")
+
+
+def test_unrelated_cases_get_labels_that_fit_and_are_true(draw):
+    cases = [(1, 1024, 128, 1), (16, 512, 256, 1), (20, 35, 650, 2), (64, 100, 512, 1)]
+    records = [
+        record({"cudnn": 8}, dtype=dtype, miniBatch=B, seqLength=T, inputSize=H // 2, hiddenSize=H, numLayers=L)
+        for dtype, chosen in (("tf32", cases), ("fp16", cases[:2]))
+        for B, T, H, L in chosen
+    ]
+    first, second = draw(records)
+    assert [label.get_text() for label in first.get_xticklabels()] == ["1", "16", "64"]
+    assert "numLayers" not in second.get_xlabel() and "numLayers=1" in second.get_title("left")
+    first.figure.draw_without_rendering()
+    left, right = (axes.xaxis.label.get_window_extent() for axes in (first, second))
+    assert 0 <= left.x0 < left.x1 < right.x0 < right.x1 <= first.figure.bbox.x1
