@@ -16,8 +16,8 @@ from ._place import place_of
 from ._planning import plan_of, script_settings, selection_of
 from ._sweep_flags import needs_workers
 from .runners._classic import as_json, separated
+from .runners._columns import FAILURES
 from .runners._environment import commit
-from .runners._outcome import FAILURES
 from .runners._rounds import Sampling
 from .runners._saved import Record
 from .runners._sweep.cases_file import read_cases

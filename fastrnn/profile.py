@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = parser.read(argv)
     # Only now, so that --help does not wait for torch.
     from ._planning import script_settings, single_case
-    from .runners._outcome import FAILURES
+    from .runners._columns import FAILURES
     from .runners._profile_views import profile_frame, profile_text
     from .runners._profiling import TraceFolder, profile_contest
 

@@ -38,8 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Only now, so that --help does not wait for torch.
     from ._planning import script_settings, single_case
     from .runners._checking import check_contest
+    from .runners._columns import FAILURES
     from .runners._error_plot import error_plot
-    from .runners._outcome import FAILURES, Outcome
+    from .runners._outcome import Outcome
     from .runners._repeating import repeat_command
     from .runners._trials import check_regime_names
     from .runners._verdicts import check_frame, check_table

@@ -13,3 +13,5 @@ _FIGURES = ["tokens_per_s", "peak_mib", "first_call_ms", "roofline", "max_error"
 RESULT = [*RUNNER_AND_CASE, "phase", "clock", "status", *TIME, *SPREAD, "samples", *SPEEDUP, *_FIGURES, "note"]
 WHOLE_NUMBERS = [*SIZES, "seed", "samples"]
 NUMBERS = [*TIME, *SPREAD, *SPEEDUP, *_FIGURES]
+
+FAILURES = ("wrong", "error", "oom", "timeout")  # values of `status`

@@ -5,5 +5,6 @@ from collections.abc import Iterable
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0)
-    return f"unknown {kind} {name!r}" + (f"; the nearest is {nearest[0]!r}" if nearest else "")
+    by_folded = {other.casefold(): other for other in known}
+    nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0)
+    return f"unknown {kind} {name!r}" + (f"; the nearest is {by_folded[nearest[0]]!r}" if nearest else "")

@@ -9,8 +9,6 @@ from ._rounds import Samples
 from ._runner import RNNRunner
 from ._score import Check
 
-FAILURES = ("wrong", "error", "oom", "timeout")
-
 
 @dataclass
 class Outcome:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from .._columns import CASE, SPEEDUP, TIME
+from .._columns import CASE, FAILURES, SPEEDUP, TIME
 from .cases import Cases
 from .columns import TIMED
 from .doubts import Doubt, standings
@@ -17,7 +17,6 @@ NOISE = 2.0  # percent. Two runs of the same code drift apart by more than their
 SAME = 5.0  # percent
 _IDENTITY = ["family", "name", *CASE, "phase", "clock"]
 _MACHINE = ["hardware", "threads", "host"]
-_BROKEN = ["wrong", "error", "oom", "timeout"]
 _FEWEST_ROUNDS, _MOST_ROUNDS = 6, 300
 
 
@@ -64,7 +63,7 @@ def compare(rows: pd.DataFrame, run: Run, baseline: Run, limit: float | None) ->
         "its control changed the same way, so the machine may be the cause",
     )
     # By status, since a runner may have no time in the phase or on the clock that is shown.
-    broke = found & rows["status"].isin(_BROKEN) & old["status"].isin(TIMED) & (old["status"] != "wrong")
+    broke = found & rows["status"].isin(FAILURES) & old["status"].isin(TIMED) & (old["status"] != "wrong")
     regressed = broke | ((verdict == "slower") & (change > (limit or 0)))
     figures = {"change": change, "change_low": low, "change_high": high}
     return result.assign(verdict=verdict, regressed=regressed, reason=reason, **figures)
