@@ -15,25 +15,35 @@ States = Sequence[Tensor]  # h, then c if there is one
 # From the two products, the states and the layer's further parameters to the new states.
 Cell = Callable[[Tensor, Tensor, States, Sequence[Tensor]], States]
 Form = Literal["plain", "stepwise", "library", "narrow"]
-Rounding = Callable[[Tensor], Tensor]
+Activation = Callable[[Tensor], Tensor]
 _DATA = ("x", "lengths", "h0", "c0", "dropout")
 
 
 def lstm_step(
-    from_x: Tensor, from_h: Tensor, states: States, biases: Sequence[Tensor], rounded: Rounding = lambda x: x
+    from_x: Tensor,
+    from_h: Tensor,
+    states: States,
+    biases: Sequence[Tensor],
+    sigmoid: Activation = torch.sigmoid,
+    tanh: Activation = torch.tanh,
 ) -> States:
     i, f, g, o = (from_x + from_h + biases[0] + biases[1]).chunk(4, -1)
-    c = rounded(f.sigmoid()) * states[1] + rounded(i.sigmoid()) * rounded(g.tanh())
-    return rounded(o.sigmoid()) * rounded(c.tanh()), c
+    c = sigmoid(f) * states[1] + sigmoid(i) * tanh(g)
+    return sigmoid(o) * tanh(c), c
 
 
 def gru_step(
-    from_x: Tensor, from_h: Tensor, states: States, biases: Sequence[Tensor], rounded: Rounding = lambda x: x
+    from_x: Tensor,
+    from_h: Tensor,
+    states: States,
+    biases: Sequence[Tensor],
+    sigmoid: Activation = torch.sigmoid,
+    tanh: Activation = torch.tanh,
 ) -> States:
     x_r, x_z, x_n = (from_x + biases[0]).chunk(3, -1)
     h_r, h_z, h_n = (from_h + biases[1]).chunk(3, -1)
-    r, z = rounded((x_r + h_r).sigmoid()), rounded((x_z + h_z).sigmoid())
-    n = rounded((x_n + r * h_n).tanh())
+    r, z = sigmoid(x_r + h_r), sigmoid(x_z + h_z)
+    n = tanh(x_n + r * h_n)
     return ((1 - z) * n + z * states[0],)
 
 
@@ -86,8 +96,12 @@ class Forms:
     def like_cudnn(self, tensors: Tensors, case: Case) -> Tensors:
         """At small hidden sizes cuDNN's fp32 results are about 1e-5 off, as approximate activations would make them."""
         coarse = tensors["x"].is_cuda and tensors["x"].dtype == torch.float32
-        cell = partial(self._cell, rounded=to_15_bits) if coarse else self._cell
-        return rnn_reference(tensors, case, cell, "library")
+        activations = {"sigmoid": lambda x: to_15_bits(x.sigmoid()), "tanh": lambda x: to_15_bits(x.tanh())}
+        return rnn_reference(tensors, case, partial(self._cell, **activations) if coarse else self._cell, "library")
+
+    def with_sigmoid_from_tanh(self, tensors: Tensors, case: Case) -> Tensors:
+        """Kernels use it because GPUs have an instruction for tanh. A nearly closed gate then has fewer digits."""
+        return rnn_reference(tensors, case, partial(self._cell, sigmoid=lambda x: torch.tanh(x / 2) / 2 + 0.5))
 
 
 def _sweep(

@@ -77,7 +77,7 @@ FAMILY = replace(
     control="gru_cudnn",
     draw=_draw_named,
     reference=FORMS.plain,
-    yardsticks=(FORMS.stepwise, FORMS.library),
+    yardsticks=(FORMS.stepwise, FORMS.library, FORMS.with_sigmoid_from_tanh),
     regimes=lstm.regimes(gates=3),
     work=lambda case: lstm.work(case, gates=3),
 )

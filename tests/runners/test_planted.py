@@ -22,8 +22,8 @@ def groups(variants):
     return [pytest.param(group, id=name) for name, group in found.items()]
 
 
-def outcomes(variants, precision="fp32", device="cpu", regimes=()):
-    case = case_of(precision, 0, device, numLayers=variants[0].layers)
+def outcomes(variants, precision="fp32", device="cpu", regimes=(), seed=0):
+    case = case_of(precision, seed, device, numLayers=variants[0].layers)
     found = check_contest(Contest([variant.runner() for variant in variants], case), Scope(regimes=regimes))
     return {outcome.runner.name: outcome for outcome in found}
 
@@ -69,6 +69,11 @@ def test_honest_gla_passes_in_sixteen_bits(hardware, precision):
 def test_a_regime_finds_what_the_requested_case_hides(hardware, fault, precision, regime):
     (outcome,) = outcomes(named(fault), precision, hardware, ("default", regime)).values()
     assert outcome.first_failure.regime == regime
+
+
+def test_a_sigmoid_from_tanh_is_honest_under_saturated_gates():
+    variants = [variant for variant in HONEST if variant.name == "sigmoid from tanh"]
+    assert statuses(variants, regimes=("saturated",), seed=3) == {"sigmoid from tanh": "ok"}
 
 
 def test_unwritten_memory_is_poisoned(hardware):
