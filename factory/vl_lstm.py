@@ -135,6 +135,6 @@ FAMILY = replace(
     name="vl_lstm",
     control="vl_cudnn",
     draw=_draw_named,
-    yardsticks=(one_at_a_time, lstm.FORMS.library),
+    yardsticks=(one_at_a_time, lstm.FORMS.library, lstm.FORMS.with_sigmoid_from_tanh),
     work=lambda case: lstm.work(case, tokens=sum(_draw_lengths(case))),
 )
