@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from . import emulator, interpreter
+from .slow import SLOW
 
 HAS_GPU = torch.cuda.is_available()
 HAS_INTERPRETER = not HAS_GPU and interpreter.load_kernels()
@@ -81,6 +82,8 @@ def hardware(request):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        if item.nodeid.startswith(SLOW):
+            item.add_marker(pytest.mark.slow)
         parameters = getattr(getattr(item, "callspec", None), "params", {})
         devices = parameters.get("device"), parameters.get("rnn_device")
         if item.get_closest_marker("gpu"):
