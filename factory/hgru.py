@@ -91,8 +91,10 @@ def _draw_named(case: Case) -> Tensors:
 
 
 def _reference(tensors: Tensors, case: Case, scan: Scan = stepwise_scan) -> Tensors:
-    with torch.device("meta"):
-        layer: Any = Hgru1d(case.hiddenSize, causal=FAMILY.option(case, "causal"))
+    # Its parameters are all replaced, so a narrow layer will do. One on the meta device would import torch._dynamo.
+    with torch.random.fork_rng([]), torch.device("cpu"):
+        layer: Any = Hgru1d(1, causal=FAMILY.option(case, "causal"))
+        layer.norm = torch.nn.LayerNorm(2 * case.hiddenSize)
     layer.forward = partial(layer._around, scan)
     parameters = {name: tensor for name, tensor in tensors.items() if name != "x"}
     return {"y": torch.func.functional_call(layer, parameters, tensors["x"], strict=True)}

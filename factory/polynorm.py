@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from .._unsupported import Unsupported
 from .._values import parse_positive
@@ -17,6 +16,7 @@ from ._case import Case
 from ._compilers import Function, compiled
 from ._family import Family, Layout, Option, Tensors, elementwise_work
 from ._peers import liger_poly_norm
+from ._recomputing import recomputed
 from ._regimes import SIZE_REGIMES, TINY, few_tokens, saturated, scaled, tiny
 
 _LIGER_WIDEST = 65536
@@ -75,8 +75,8 @@ def _reference(tensors: Tensors, case: Case, row_blocks: int = 8, column_blocks:
     widths = [block.shape[-1] for block in x.chunk(column_blocks, -1)]
     wide = (tensors[name].to(state_dtype(x.dtype))[:, None] for name in ("weight", "bias"))
     weight, bias = (torch.cat([parameter.expand(-1, width) for width in widths], 1) for parameter in wide)
-    block = partial(checkpoint, poly_norm_reference, use_reentrant=False, preserve_rng_state=False)
-    outputs = [block(rows, weight, bias, FAMILY.option(case, "eps")) for rows in x.flatten(0, 1).chunk(row_blocks)]
+    block = partial(poly_norm_reference, eps=FAMILY.option(case, "eps"))
+    outputs = [recomputed(block, rows, weight, bias) for rows in x.flatten(0, 1).chunk(row_blocks)]
     return {"y": torch.cat(outputs).view(x.shape)}
 
 

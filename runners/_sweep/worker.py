@@ -90,7 +90,7 @@ class _Worker:
         x = torch.ones(8, 8, device=self._device, requires_grad=True)
         (x @ x).backward(torch.ones_like(x))
         if self._settings.verified:
-            importlib.import_module("torch._dynamo")  # for the oracle's checkpoints
+            importlib.import_module("torch._dynamo")  # for torch.compile, and the oracle of a user's reference
 
     def _circumstances(self, task: Task, user_code: str | None) -> Record:
         settings = self._settings
