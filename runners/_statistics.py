@@ -1,5 +1,6 @@
 """Medians with distribution-free intervals."""
 
+import bisect
 import functools
 import statistics
 from collections.abc import Sequence
@@ -42,6 +43,7 @@ def speedup(control: Sequence[float], runner: Sequence[float]) -> Estimate:
 
 @functools.cache
 def _lower_rank(count: int) -> int:
-    from scipy.stats import binom  # A second to import, which `test` and bad command lines need not pay.
+    """The 2.5% quantile of the heads in so many fair tosses. scipy.stats would take a second more to import."""
+    from scipy.special import bdtr  # Only now, since `test` and most reports need no interval.
 
-    return int(binom.ppf(0.025, count, 0.5))
+    return bisect.bisect_left(range(count), 0.025, key=lambda heads: bdtr(heads, count, 0.5))

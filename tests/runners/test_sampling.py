@@ -4,6 +4,7 @@ import random
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import binom
 
 from fastrnn.runners._rounds import run_rounds
 from fastrnn.runners._statistics import estimate, paired_ratios, speedup
@@ -13,6 +14,11 @@ def test_order_statistics():
     assert estimate([5, 1, 4, 2, 3]) == (3, None, None)
     assert estimate([6, 5, 1, 4, 2, 3]) == (3.5, 1, 6)
     assert estimate(range(1, 101)) == (50.5, 40, 61)
+
+
+def test_the_interval_starts_at_the_binomial_quantile():
+    counts = [*range(6, 400), 1000, 54321]
+    assert [estimate(range(1, count + 1)).low for count in counts] == binom.ppf(0.025, counts, 0.5).tolist()
 
 
 def test_intervals_cover_the_true_median():
