@@ -1,9 +1,10 @@
 """Carries out a plan: in this process, in workers on this machine, or on Slurm."""
 
 import contextlib
+import gc
 import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -69,7 +70,7 @@ class Run:
             bar.set_description_str(activity)
 
         # What a runner prints stays out of the table and the JSON.
-        with bar, contextlib.redirect_stdout(sys.stderr):
+        with bar, contextlib.redirect_stdout(sys.stderr), _libraries_left_uncollected():
             for task in plan.tasks:
                 guard = Guard(task, settings)
                 watch = (lambda name: None) if plan.script_runners else guard.watch
@@ -138,3 +139,13 @@ class Run:
         self._done = reusable(journal.records, plan.tasks, accepted, settings.timeout, self._notice)
         if self._done:
             self._notice(f"resuming: {journal.path} has {len(self._done)} of the {len(plan.tasks)} cases")
+
+
+@contextlib.contextmanager
+def _libraries_left_uncollected() -> Iterator[None]:
+    """As in a worker. Each capture collects garbage, and would walk every imported module to do so."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
