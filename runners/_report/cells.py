@@ -4,11 +4,12 @@ import contextlib
 import itertools
 import json
 import math
+import operator
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -30,6 +31,34 @@ class BadRow(Exception):
     """Its arguments are the row's place in its file, and the cause."""
 
 
+class Repeated(NamedTuple):
+    """A column in which many rows share each cell."""
+
+    cells: list[Any]
+    places: np.ndarray  # for each row, that of its cell
+
+
+Cells = list[Any] | np.ndarray | Repeated
+
+
+def columns_of(rows: Iterable[dict[str, Any]]) -> dict[str, list[Any]]:
+    """With None where a row lacks a column."""
+    columns: dict[str, list[Any]] = {}
+    count = 0
+    for batch in batches(rows):
+        try:
+            if set(map(len, batch)) != {len(columns)} or len(columns) < 2:
+                raise KeyError
+            cells = list(map(operator.itemgetter(*columns), batch))
+        except KeyError:  # The first rows, or rows of a version with other columns.
+            for name in dict.fromkeys(name for row in batch for name in row if name not in columns):
+                columns[name] = [None] * count
+            cells = [tuple(map(row.get, columns)) for row in batch]
+        extend_columns(columns.values(), cells)
+        count += len(batch)
+    return columns
+
+
 def batches(rows: Iterable[_Row]) -> Iterator[list[_Row]]:
     """Small enough to stay in the processor's cache while their cells are sorted into columns."""
     remaining = iter(rows)
@@ -44,11 +73,11 @@ def extend_columns(columns: Iterable[list[Any]], batch: Sequence[Sequence[Any]])
         column.extend(cells[:1] * len(cells) if is_constant else cells)
 
 
-def checked_frame(cells: dict[str, Any], sheet: Sheet | None) -> pd.DataFrame:
-    """A column is a list of `sheet`'s texts, of JSON values if there is no sheet, or an array of floats."""
+def checked_frame(cells: Mapping[str, Cells], sheet: Sheet | None) -> pd.DataFrame:
+    """A column holds `sheet`'s texts, or JSON values if there is no sheet. One that is an array holds floats."""
     if missing := [name for name in _REQUIRED if name not in cells]:
         raise BadRow(0, f"there is no column {missing[0]!r}; expected results from fastrnn.bench")
-    empty = ["" if sheet else None] * len(cells["name"])
+    empty = ["" if sheet else None] * len(names.places if isinstance(names := cells["name"], Repeated) else names)
     columns: dict[str, Any] = {}
     for name in [*RESULT, *(name for name in cells if name not in RESULT and name not in COMPARISON)]:
         raw = cells.get(name, empty)
@@ -75,12 +104,12 @@ def checked_frame(cells: dict[str, Any], sheet: Sheet | None) -> pd.DataFrame:
     return frame
 
 
-def _plain_numbers(raw: list[Any] | np.ndarray) -> np.ndarray | None:
+def _plain_numbers(raw: Cells) -> np.ndarray | None:
     """A whole column at once, or None if some cell needs a closer look."""
     if isinstance(raw, np.ndarray):
         return raw
     with contextlib.suppress(OverflowError):
-        if set(map(type, raw)) <= {float, int, type(None)}:
+        if isinstance(raw, list) and set(map(type, raw)) <= {float, int, type(None)}:
             return np.array(raw, float)
     return None
 
@@ -102,8 +131,15 @@ def _number(name: str, sheet: Sheet | None, cell: Any) -> float | None:
     return cell
 
 
-def _converted(name: str, raw: list[Any], convert: Callable[[Any], Any], dtype: Any) -> Any:
+def _converted(name: str, raw: Cells, convert: Callable[[Any], Any], dtype: Any) -> Any:
     """Converts each distinct cell once."""
+    if isinstance(raw, Repeated):
+        try:
+            return _converted(name, raw.cells, convert, dtype)[raw.places]
+        except BadRow as error:
+            place, cause = error.args
+            raise BadRow(int(np.argmax(raw.places == place)), cause) from None
+    assert isinstance(raw, list)
     try:
         places = dict.fromkeys(raw, 0)
     except TypeError:

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from .._columns import NUMBERS, RESULT
@@ -86,14 +85,14 @@ def _without_collection() -> Iterator[None]:
 
 def _read_saved(path: Path, samples: list[Any]) -> pd.DataFrame:
     saved = read_columns(path)
-    if not saved.owners:
+    if not len(saved.owners):
         raise ValueError(f"{path} holds no finished case")
     try:
         frame = checked_frame(saved.cells, None)
     except BadRow as error:
         place, cause = error.args
         raise ValueError(f"{path}, line {line_of(path, saved.owners[place])}: {cause}") from None
-    frame["_record"] = np.array(saved.owners) + len(samples)
+    frame["_record"] = saved.owners + len(samples)
     samples += saved.samples
     return frame
 

@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import json
 import re
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from fastrnn import benchmark, read_results
 from fastrnn.runners._csv import write_csv
 from fastrnn.runners._frames import RESULT_COLUMNS
+from fastrnn.runners._report.skimming import skim
 from fastrnn.runners._saved import encode, read_records
 
 from .made_up import MIXED, record, save
@@ -53,14 +55,28 @@ def test_other_layouts_of_the_json_and_a_torn_line_read_alike(tmp_path):
     pd.testing.assert_frame_equal(read_results(tmp_path / "run.txt"), read_results(SAMPLE), check_exact=True)
 
 
-@pytest.mark.parametrize("cells", [{}, {"seqLength": 1000}, {"cuda": "12.8"}, {"hardware": 'a}, "device": b'}])
-def test_skimming_a_saved_run_changes_no_cell(tmp_path, cells):
-    saved = [record({"a": 1}, seqLength=7), record({"a": cells | {"ms": 1}, "b": 2})]
+@pytest.mark.parametrize(
+    ("cells", "is_skimmed"),
+    [
+        ({}, True),
+        ({"seqLength": 1000, "cuda": "12.8"}, True),
+        ({"max_error": 1.25e-7, "std_ms": 0, "roofline": -0.0}, True),
+        ({"hardware": 'a}, "device": b', "note": '}, {"name": null, "note": e-1, '}, True),
+        ({"extra": {"a": 1, "phase": [2]}}, True),
+        ({"extra": [{"a": 1}, {"name": 2}]}, False),
+        ({"backend": {"a": 1, "device": 2}}, False),
+        ({"tokens_per_s": 1e17}, False),
+    ],
+)
+def test_skimming_a_saved_run_changes_no_cell(tmp_path, cells, is_skimmed):
+    saved = [record({"a": 1}, seqLength=7), record({"a": cells | {"ms": 1}, "b": 2, "c": {"status": "oom"}})]
     (tmp_path / "dense.jsonl").write_bytes(
         b"".join(encode(one).replace(b'], "samples"', b'],"samples"') for one in saved)
     )
     frames = map(read_results, [save(tmp_path / "run.jsonl", *saved), tmp_path / "dense.jsonl"])
     pd.testing.assert_frame_equal(*frames, check_exact=True)
+    with contextlib.nullcontext() if is_skimmed else pytest.raises(ValueError):
+        skim(tmp_path / "run.jsonl")
 
 
 def test_records_may_differ_in_their_environment_columns(tmp_path):
@@ -131,6 +147,23 @@ def test_a_bad_saved_cell_names_its_line(tmp_path):
     path.write_bytes(b"\n" + path.read_bytes())
     with pytest.raises(ValueError, match="line 3: median_ms: '1' is not a number"):
         read_results(path)
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "cause"),
+    [
+        ("status", "okay", "status: unknown value 'okay'"),
+        ("seqLength", 1.5, "seqLength: 1.5 is not a whole number"),
+        ("samples", 1.5, "samples: 1.5 is not a whole number"),
+        ("peak_mib", True, "peak_mib: True is not a number"),
+        ("median_ms", -1, "median_ms is not a positive number"),
+    ],
+)
+def test_a_bad_cell_in_any_part_of_a_skimmed_row_names_its_line(tmp_path, column, cell, cause):
+    good, bad = record({"a": 1}), record({"a": 1})
+    bad["rows"][2][column] = cell
+    with pytest.raises(ValueError, match=f"line 3: {cause}"):
+        read_results(save(tmp_path / "run.jsonl", good, good, bad, good, bad))
 
 
 def test_an_export_that_was_cut_short_is_refused(exported):
