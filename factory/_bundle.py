@@ -1,7 +1,6 @@
 """What a creator returns, and the usual ways to start its backward pass."""
 
-import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -36,17 +35,8 @@ def tensors_in(nested: object) -> list[Tensor]:
     return flatten_list(map(tensors_in, nested)) if isinstance(nested, list | tuple) else []
 
 
-def named_tensors(nested: object, name: str) -> dict[str, Tensor]:
-    """The tensors inside nested containers, each under the expression that reaches it. Keys come in sorted order."""
-    if isinstance(nested, Tensor):
-        return {name: nested}
-    if isinstance(nested, Mapping):
-        parts = {f"{name}[{key!r}]": nested[key] for key in sorted(nested, key=str)}
-    elif dataclasses.is_dataclass(nested):
-        parts = {f"{name}.{field.name}": getattr(nested, field.name) for field in dataclasses.fields(nested)}
-    else:
-        parts = {f"{name}[{i}]": part for i, part in enumerate(nested if isinstance(nested, list | tuple) else ())}
-    return {path: x for label, part in parts.items() for path, x in named_tensors(part, label).items()}
+def is_floating(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def simple_backward_setup(output: Tensor, seed: int | None = None) -> tuple[Tensor, Tensor]:

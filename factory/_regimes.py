@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._bundle import is_floating
 from ._case import Case
 
 Tensors = dict[str, Tensor]
@@ -72,7 +73,7 @@ def shrunk(tensors: Tensors, by: float, seed: int) -> Tensors:
     """Each floating value loses a random share of up to `by`, which keeps signs, zeros and gates in their ranges."""
     results: Tensors = {}
     for name, x in tensors.items():
-        if x.is_floating_point() or x.is_complex():
+        if is_floating(x):
             generator = torch.Generator(x.device).manual_seed(seed + len(results))
             share = torch.rand(x.shape, generator=generator, device=x.device, dtype=torch.float32)
             results[name] = (x * share.mul_(-by).add_(1)).to(x.dtype)

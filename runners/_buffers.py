@@ -8,14 +8,14 @@ from weakref import WeakSet
 import torch
 from torch import nn
 
+from ..factory._bundle import is_floating
 from ..factory._family import Tensors
 from ._arithmetic import widened
-from ._runner import is_floating
+from ._contents import by_plain_name
 
 
 def buffers_of(module: nn.Module | None) -> Tensors:
-    """Without the name of torch.compile's wrapper."""
-    return {} if module is None else {name.replace("_orig_mod.", ""): x for name, x in module.named_buffers()}
+    return {} if module is None else by_plain_name(module.named_buffers())
 
 
 def changing_buffers(module: nn.Module | None, call: Callable[[], object]) -> list[str]:

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from ..factory._bundle import Creator
+from ..factory._bundle import Creator, is_floating
 from ..factory._case import DTYPES, SIZES, Case
 from ._buffers import Rewinder, buffers_of, changing_buffers
 from ._contents import held_tensors, named_outputs
 from ._copying import Function, creator_of, module_of, parameters_of, state_of
 from ._errors import UserError, called_from, defined_at
 from ._own_family import BY_PATH, family_of, reference_of
-from ._runner import RNNRunner, is_floating
+from ._runner import RNNRunner
 from ._score import ROUNDOFF
 from ._selection import Contest
 

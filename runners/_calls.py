@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ..factory._bundle import tensors_in
+from ..factory._bundle import is_floating, tensors_in
 from ..factory._family import Tensors
 from ._contents import misplaced
 from ._oracle import GRADIENT, Oracle, Truth
 from ._own_family import BY_PATH
 from ._placing import Arrangement, among_nans
-from ._runner import Instance, is_floating
+from ._runner import Instance
 from ._score import malformed
 
 

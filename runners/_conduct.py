@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ..factory._bundle import tensors_in
+from ..factory._bundle import is_floating, tensors_in
 from ..factory._family import Tensors
 from ._contents import held_tensors
 from ._placing import overwrite
@@ -127,9 +127,7 @@ def agree(
     compared = (pair for place, pair in enumerate(zip(ours, theirs, strict=True)) if place not in noisy)
     pairs = ((a.to_dense(), b.to_dense()) for a, b in compared if a is not None and b is not None)
     return all(
-        _are_equal(a, b)
-        or ((a.is_floating_point() or a.is_complex()) and distance(a, b).rms <= 2 * allowed * norms(b).rms)
-        for a, b in pairs
+        _are_equal(a, b) or (is_floating(a) and distance(a, b).rms <= 2 * allowed * norms(b).rms) for a, b in pairs
     )
 
 

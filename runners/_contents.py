@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import ModuleType
 
 import torch
@@ -37,6 +37,11 @@ def contents(value: object, name: str, enclosing: tuple[int, ...] = ()) -> dict[
 
 def held_tensors(value: object, name: str) -> Tensors:
     return {path: x for path, x in contents(value, name).items() if isinstance(x, Tensor)}
+
+
+def by_plain_name(named: Iterable[tuple[str, Tensor]]) -> Tensors:
+    """A module's tensors, without the name of torch.compile's wrapper."""
+    return {name.replace("_orig_mod.", ""): x for name, x in named}
 
 
 def named_outputs(out: object) -> Tensors:

@@ -2,17 +2,16 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..factory._bundle import Creator, ModelDef, tensors_in
+from ..factory._bundle import Creator, ModelDef, is_floating, tensors_in
 from ._buffers import Rewinder, buffers_of, returning_buffers
-from ._contents import held_tensors
-from ._runner import is_floating
+from ._contents import by_plain_name, held_tensors
 
 Function = Callable[..., Any]
 
@@ -24,13 +23,9 @@ def module_of(function: object) -> nn.Module | None:
     return module if isinstance(module, nn.Module) else None
 
 
-def _unwrapped(named: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
-    return {name.replace("_orig_mod.", ""): x for name, x in named}  # torch.compile's wrapper
-
-
 def parameters_of(function: object) -> dict[str, Tensor]:
     module = module_of(function)
-    return {} if module is None else _unwrapped(module.named_parameters())
+    return {} if module is None else by_plain_name(module.named_parameters())
 
 
 def state_of(function: object) -> dict[str, Tensor]:

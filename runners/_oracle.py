@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from .._unsupported import Unsupported
+from ..factory._bundle import is_floating
 from ..factory._case import DTYPES, Case
 from ..factory._family import Family, Reference, Tensors
 from ..factory._regimes import Regime, shrunk
 from ._arithmetic import in_float64, truncating_products, widened
 from ._contexts import tf32_switches
 from ._errors import ReferenceFailed, Unverifiable, UserError, describe, is_out_of_memory
-from ._runner import is_floating
 from ._score import ROUNDOFF, Exact, Norms, distance, norms
 
 DEFAULT = Regime("default")

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..factory._bundle import Creator, ModelDef, named_tensors, tensors_in
+from ..factory._bundle import Creator, ModelDef, is_floating, tensors_in
 from ..factory._case import SIZES, Case
 from ..factory._family import Family, Layout, Reference, Tensors
 from ..factory._regimes import SIZE_REGIMES, TINY, saturated, tiny
 from ._contents import held_tensors, named_outputs
 from ._errors import Unverifiable, UserError, defined_at
-from ._runner import Instance, RNNRunner, is_floating
+from ._runner import Instance, RNNRunner
 
 # Matches the entries of a dict by key, and reaches into objects.
 BY_PATH = Layout(outputs=lambda out: list(named_outputs(out).values()))
@@ -139,7 +139,7 @@ def _named(bundle: ModelDef) -> Tensors:
     """Inputs by forward's argument names, and parameters by their module's."""
     module = getattr(bundle.forward, "__self__", bundle.forward)
     in_module = {id(x): name for name, x in module.named_parameters()} if isinstance(module, nn.Module) else {}
-    candidates = named_inputs(bundle.forward, bundle.inputs) | named_tensors(list(bundle.params), "params")
+    candidates = _named_inputs(bundle.forward, bundle.inputs) | held_tensors(list(bundle.params), "params")
     labels = {id(x): name for name, x in reversed(candidates.items())}
     listed = {id(x): x for x in tensors_in([bundle.inputs, list(bundle.params)])}
     if hidden := [name for name, x in candidates.items() if id(x) not in listed and is_floating(x)]:
@@ -154,7 +154,7 @@ def _named(bundle: ModelDef) -> Tensors:
     return tensors
 
 
-def named_inputs(forward: Any, inputs: Sequence[Any]) -> Tensors:
+def _named_inputs(forward: Any, inputs: Sequence[Any]) -> Tensors:
     try:
         parameters = inspect.signature(forward.forward if isinstance(forward, nn.Module) else forward).parameters
         names = [name for name, parameter in parameters.items() if parameter.kind in _INPUT_KINDS]

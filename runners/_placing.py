@@ -6,9 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ..factory._bundle import tensors_in
+from ..factory._bundle import is_floating, tensors_in
 from ..factory._family import Tensors
-from ._runner import Instance, is_floating
+from ._runner import Instance
 
 Arrangement = Literal["contiguous", "strided", "transposed"]
 _GUARD = 1024  # elements of NaN behind a tensor

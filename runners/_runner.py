@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._unsupported import Unsupported
 from ..factory import lstm
-from ..factory._bundle import Creator, ModelDef, tensors_in
+from ..factory._bundle import Creator, ModelDef, is_floating, tensors_in
 from ..factory._case import DTYPES, Case
 from ..factory._family import Family, Layout, Reference
 from . import _backends
@@ -116,10 +116,6 @@ class Instance:
         """Waits for the whole device, so that work on a side stream counts."""
         if self.case.device.type == "cuda":
             torch.cuda.synchronize(self.case.device)
-
-
-def is_floating(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def _takes_one_argument(function: Any) -> bool:

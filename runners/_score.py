@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..factory._bundle import is_floating
 from ._arithmetic import widened
 
 LIMIT = 4
@@ -93,7 +94,7 @@ class Exact:
         return cls(value, dtype, signal, is_finite)
 
     def error_of(self, x: Tensor) -> Tensor:
-        if not (x.is_floating_point() or x.is_complex()):
+        if not is_floating(x):
             return (x != self.value).double()
         error = x - self.value if self.weights is None else (x - self.value).mul_(self.weights)
         if self.is_finite:
@@ -105,13 +106,13 @@ def norms(x: Tensor) -> Norms:
     """Infinite if anything in x is not finite."""
     if x.numel() == 0:
         return Norms(0, 0)
-    size = (widened(x) if x.is_floating_point() or x.is_complex() else x.double()).abs()
+    size = (widened(x) if is_floating(x) else x.double()).abs()
     length, largest = torch.stack([size.norm(), size.max()]).tolist()
     return Norms(length / math.sqrt(x.numel()), largest) if largest < math.inf else Norms(math.inf, math.inf)
 
 
 def distance(x: Tensor, other: Tensor) -> Norms:
-    return norms(x - widened(other) if x.is_floating_point() or x.is_complex() else x != other)
+    return norms(x - widened(other) if is_floating(x) else x != other)
 
 
 def malformed(candidate: Tensor, exact: Exact) -> str | None:
