@@ -1,6 +1,5 @@
 """The resnet family: torchvision's ResNets on one batch of ImageNet's size. They are timed, and never verified."""
 
-import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
@@ -12,6 +11,7 @@ from .._unsupported import Unsupported
 from ._bundle import Creator, ModelDef, simple_backward, simple_backward_setup
 from ._case import Case
 from ._family import Family
+from ._peers import imported
 
 BATCH = (32, 3, 224, 224)
 TIMED_ONLY = "timed only, as ResNets have no reference here"
@@ -36,10 +36,7 @@ def torchvision_creator(name: str, jit: bool) -> Creator:
 
 
 def _torchvision_model(name: str) -> nn.Module:
-    try:
-        models = importlib.import_module("torchvision.models")
-    except ImportError as error:
-        raise Unsupported(f"{error}; install it with: pip install torchvision") from error
+    models = imported("torchvision.models", "torchvision")
     model: nn.Module = getattr(models, name)()
     return model
 
