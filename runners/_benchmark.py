@@ -5,11 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-import torch
-
 from .._unsupported import Unsupported
 from ._checking import build, check, running
-from ._clocks import DeviceClock, Replay, Sampler, peak_mib, wall_clock
+from ._clocks import DeviceClock, Replay, Sampler, clocks, peak_mib, wall_clock
 from ._conduct import backward_start
 from ._errors import Unverifiable, is_out_of_memory
 from ._gpu_state import GpuWatch
@@ -30,10 +28,6 @@ Watch = Callable[[str | None], None]
 _INCOMPLETE_GRAPH = (
     "no device clock, as its CUDA graphs lack some of its work: a replay gives other results than a call"
 )
-
-
-def clocks(device: torch.device) -> tuple[str, ...]:
-    return ("wall", "device") if device.type == "cuda" else ("wall",)
 
 
 def steps(contest: Contest) -> int:
@@ -134,8 +128,7 @@ class _Race:
         for _ in range(warmup):
             sample()
 
-        with instance.context(), torch.set_grad_enabled(not inference):
-            outcome.backend = outcome.runner.backend(instance.bundle, instance.case)
+        outcome.backend = instance.backend(inference)
         if warmup + 1 < WARM_CALL and outcome.backend.startswith("TorchScript"):
             outcome.notes.append(f"warning: with --warmup {warmup}, TorchScript's compile time may be in the samples")
         if instance.case.device.type == "cuda":

@@ -96,8 +96,7 @@ def check_contest(contest: Contest, scope: Scope, graphs: bool = False) -> Itera
             same_loss = runner.layout.omits == contest.control.layout.omits
             comparable = {name: x for name, x in results.items() if same_loss or not name.startswith(GRADIENT)}
             outcome.from_control = _differences(comparable, control_results)
-        with instance.context(), torch.set_grad_enabled(not scope.inference):
-            outcome.backend = runner.backend(instance.bundle, contest.case)
+        outcome.backend = instance.backend(scope.inference)
         if graphs and outcome.backend.startswith("TorchScript"):
             outcome.graph = str(torch.jit.last_executed_optimized_graph())
 

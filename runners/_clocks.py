@@ -19,6 +19,10 @@ from ._runner import Instance
 Sampler = Callable[[], dict[str, float]]
 
 
+def clocks(device: torch.device) -> tuple[str, ...]:
+    return ("wall", "device") if device.type == "cuda" else ("wall",)
+
+
 def phases(inference: bool) -> tuple[str, ...]:
     return ("inference",) if inference else ("forward", "backward", "train")
 
@@ -27,7 +31,7 @@ def _by_phase(times: list[float], inference: bool) -> dict[str, float]:
     return dict(zip(phases(inference), [*times, sum(times)] if len(times) == 2 else times, strict=False))
 
 
-def _step(
+def run_step(
     instance: Instance,
     inference: bool,
     run: Callable[[Callable[[], Any]], Any],
@@ -58,7 +62,7 @@ def wall_clock(instance: Instance, inference: bool) -> Sampler:
             times.append(1e3 * (time.perf_counter() - start))
             return result
 
-        _step(instance, inference, timed)
+        run_step(instance, inference, timed)
         return _by_phase(times, inference)
 
     return sample
@@ -75,7 +79,7 @@ def peak_mib(instance: Instance, inference: bool) -> dict[str, float]:
         return result
 
     before = torch.cuda.memory_allocated()
-    _step(instance, inference, watched)
+    run_step(instance, inference, watched)
     return _by_phase(peaks, inference) | ({"train": max(peaks)} if len(peaks) == 2 else {})
 
 
@@ -161,10 +165,10 @@ class DeviceClock:
         gc.collect()  # An older autograd graph would tie the gradients to the stream that it ran on.
         instance.synchronize()
         with torch.cuda.stream(stream):
-            _step(instance, inference, lambda part: part())
+            run_step(instance, inference, lambda part: part())
             try:
-                _step(instance, inference, rehearsed)
-                _step(instance, inference, captured, replay.around_setup)
+                run_step(instance, inference, rehearsed)
+                run_step(instance, inference, captured, replay.around_setup)
             except RuntimeError as error:
                 instance.synchronize()  # Raises if the runner broke CUDA, which is more than a failure to capture.
                 reason = "it waits for the GPU" if "synchronizing" in str(error) else gist(error)

@@ -7,8 +7,7 @@ from typing import Any
 import pandas as pd
 
 from . import _columns
-from ._benchmark import clocks
-from ._clocks import phases
+from ._clocks import clocks, phases
 from ._environment import environment
 from ._outcome import Outcome
 from ._roofline import beats_roofline

@@ -15,11 +15,12 @@ import torch
 from torch.profiler import ProfilerActivity, record_function
 
 from ._checking import build, running
-from ._clocks import wall_clock
+from ._clocks import phases, run_step, wall_clock
 from ._outcome import Outcome
 from ._runner import Instance
 from ._selection import Contest
 from ._trace import MARK, Event, PhaseProfile, summarize
+from ._verification import Scope
 
 _LONGEST_FILE_STEM = 100
 
@@ -69,19 +70,18 @@ def profile_contest(
 
     def fill(profile: Profile) -> None:
         runner = profile.outcome.runner
-        instance = build(runner, contest, **({"training": False} if inference else {}))
+        instance = build(runner, contest, **Scope(inference=inference).overrides)
         sample = wall_clock(instance, inference)
         # Whatever `warmup` is, one call stays out of the figures: it is the one that compiles.
         samples = [sample() for _ in range(1 + warmup + nloops)][-nloops:]
         profile.untraced_ms = {phase: statistics.median(times[phase] for times in samples) for phase in samples[0]}
-        with instance.context(), torch.set_grad_enabled(not inference):
-            profile.outcome.backend = runner.backend(instance.bundle, contest.case)
+        profile.outcome.backend = instance.backend(inference)
         trace = record_trace(partial(_marked_step, instance, inference), nloops, on_gpu)
         profile.trace = folder.save(runner.name, trace)
-        phases = summarize(events_of(trace), on_gpu)
-        if on_gpu and not any(phase.activities for phase in phases.values()):
+        by_phase = summarize(events_of(trace), on_gpu)
+        if on_gpu and not any(phase.activities for phase in by_phase.values()):
             raise RuntimeError("the profiler saw no kernel: either none ran, or CUPTI cannot trace this GPU")
-        profile.phases = phases
+        profile.phases = by_phase
 
     for runner in contest.runners:
         profile = Profile(contest, Outcome(runner, runner is contest.control))
@@ -116,16 +116,13 @@ def events_of(trace: bytes) -> list[Event]:
 
 def _marked_step(instance: Instance, inference: bool) -> None:
     """The wall clock's step, with a span around each part that it times."""
+    names = iter(phases(inference))
 
-    def marked(phase: str, part: Callable[[], Any]) -> Any:
+    def marked(part: Callable[[], Any]) -> Any:
         instance.synchronize()
-        with record_function(MARK + phase):
+        with record_function(MARK + next(names)):
             result = part()
             instance.synchronize()
         return result
 
-    with instance.context(), torch.set_grad_enabled(not inference):
-        out = marked("inference" if inference else "forward", instance.forward)
-        if instance.has_backward and not inference:
-            marked("backward", partial(instance.backward, instance.backward_arguments(out)))
-    instance.clear_gradients()
+    run_step(instance, inference, marked)

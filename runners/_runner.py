@@ -87,6 +87,11 @@ class Instance:
     def has_backward(self) -> bool:
         return self.bundle.backward is not None
 
+    def backend(self, inference: bool) -> str:
+        """What really runs. TorchScript can tell only once it is warm."""
+        with self.context(), torch.set_grad_enabled(not inference):
+            return self.runner.backend(self.bundle, self.case)
+
     def yardsticks(self) -> tuple[Reference, ...]:
         runner = self.runner
         declared = tuple(runner.family.yardsticks if runner.yardsticks is None else runner.yardsticks)
