@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from .._defaults import WARM_CALL
 from .._unsupported import Unsupported
 from ._checking import build, check, running
 from ._clocks import DeviceClock, Replay, Sampler, clocks, peak_mib, wall_clock
@@ -19,7 +20,7 @@ from ._roofline import record_work
 from ._rounds import Sampling, run_rounds
 from ._runner import Instance
 from ._selection import Contest
-from ._verification import WARM_CALL, Scope, most_allowed
+from ._verification import Scope, most_allowed
 
 Progress = Callable[[str], None]
 # Told a runner's name before each piece of that runner's work, outside the timed region, and None before shared work.

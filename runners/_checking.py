@@ -14,7 +14,7 @@ from ._errors import Unverifiable, UserError, defined_at, describe
 from ._oracle import GRADIENT, Oracles
 from ._outcome import Outcome
 from ._runner import Instance, RNNRunner
-from ._score import Check, distance, norms
+from ._score import Check, distance, has_failure, norms
 from ._selection import Contest
 from ._trials import Trials
 from ._verification import Scope, Verification, check_start, verify
@@ -59,7 +59,7 @@ def check(instance: Instance, contest: Contest, oracles: Oracles, outcome: Outco
     with torch.set_grad_enabled(not scope.inference):
         verification = _at_requested_size(instance, oracles, scope)
         checks = verification.checks + randomness
-        if all(check.verdict != "fail" for check in checks):
+        if not has_failure(checks):
             checks += Trials(instance, oracles, scope).checks()
     outcome.record_checks(checks)
     has_gradients = any(check.tensor.startswith(GRADIENT) for check in checks)

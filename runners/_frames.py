@@ -16,8 +16,7 @@ from ._statistics import estimate, speedup
 
 Results = Iterable[tuple[Contest, list[Outcome]]]
 
-CASE_COLUMNS, RESULT_COLUMNS = _columns.RUNNER_AND_CASE, _columns.RESULT
-WHOLE_NUMBERS = {name: "Int64" for name in CASE_COLUMNS if name in _columns.WHOLE_NUMBERS}
+CASE_TYPES = {name: "Int64" for name in _columns.CASE if name in _columns.WHOLE_NUMBERS}
 _TIMES = [*_columns.TIME, *_columns.SPREAD]
 
 
@@ -33,7 +32,7 @@ def result_frame(results: Results, inference: bool) -> pd.DataFrame:
         for clock in clocks(contest.case.device)
     ]
     frame = pd.DataFrame(rows)
-    frame = frame.reindex(columns=[*RESULT_COLUMNS, *(name for name in frame if name not in RESULT_COLUMNS)])
+    frame = frame.reindex(columns=[*_columns.RESULT, *(name for name in frame if name not in _columns.RESULT)])
     return frame.astype(dict.fromkeys(_columns.WHOLE_NUMBERS, "Int64") | dict.fromkeys(_columns.NUMBERS, "float64"))
 
 

@@ -5,13 +5,14 @@ from typing import Any
 import pandas as pd
 from tabulate import tabulate
 
-from ._frames import CASE_COLUMNS, WHOLE_NUMBERS, case_cells
+from ._columns import RUNNER_AND_CASE
+from ._frames import CASE_TYPES, case_cells
 from ._profiling import Profile
 from ._trace import Activity
 
 _NAME_WIDTH = 80  # A templated kernel's name can fill a screen.
 _OF_PHASE = ["untraced_ms", "traced_ms", "busy_ms", "idle_share"]
-_COLUMNS = [*CASE_COLUMNS, "phase", "status", "kernel", "calls", "time_ms", *_OF_PHASE, "note"]
+_COLUMNS = [*RUNNER_AND_CASE, "phase", "status", "kernel", "calls", "time_ms", *_OF_PHASE, "note"]
 
 
 def profile_text(profile: Profile, top: int) -> str:
@@ -32,7 +33,7 @@ def profile_frame(profiles: list[Profile]) -> pd.DataFrame:
         outcome = profile.outcome
         runner = case_cells(profile.contest, outcome) | {"status": outcome.status, "note": "; ".join(outcome.notes)}
         rows += [runner | cells for cells in _activity_cells(profile) or [{}]]
-    return pd.DataFrame(rows).reindex(columns=_COLUMNS).astype(WHOLE_NUMBERS)
+    return pd.DataFrame(rows).reindex(columns=_COLUMNS).astype(CASE_TYPES)
 
 
 def _activity_cells(profile: Profile) -> list[dict[str, Any]]:

@@ -65,6 +65,10 @@ class Check:
         return ("skipped", "pass", "inconclusive", "fail").index(self.verdict), self.excess
 
 
+def has_failure(checks: Sequence[Check]) -> bool:
+    return any(check.verdict == "fail" for check in checks)
+
+
 @dataclass(frozen=True)
 class Exact:
     """One of the oracle's tensors."""

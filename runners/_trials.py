@@ -7,6 +7,7 @@ from functools import cached_property
 
 import torch
 
+from .._defaults import WARM_CALL
 from .._unsupported import Unsupported
 from ..factory._case import Case
 from ..factory._family import Family, Tensors
@@ -20,8 +21,8 @@ from ._judging import Judge
 from ._oracle import DEFAULT, Distances, Oracles, View
 from ._placing import assign, move_inputs
 from ._runner import Instance
-from ._score import Check, malformed, norms
-from ._verification import MUTATED, WARM_CALL, Scope, check_start, own_backward
+from ._score import Check, has_failure, malformed, norms
+from ._verification import MUTATED, Scope, check_start, own_backward
 
 
 def _other_values(tensors: Tensors, case: Case) -> Tensors:
@@ -128,7 +129,7 @@ class Trials:
         checks = judge.checks(called)
         if trial.in_fp32:
             return self._judge_in_fp32(judge, called, checks)
-        if _fails(checks) and any(one.max == math.inf for one in judge.yardsticks()[0].values()):
+        if has_failure(checks) and any(one.max == math.inf for one in judge.yardsticks()[0].values()):
             raise Unsupported("the reference itself overflows there")
         return checks
 
@@ -171,9 +172,9 @@ class Trials:
         """This looks for faults that 16 bits would hide, not for fp32's accuracy."""
         if any(x.dtype != judge.truth.exact[name].dtype for name, x in called.results.items()):
             raise Unsupported("it does not return fp32")
-        if _fails(checks) and all(check.error is not None for check in checks):
+        if has_failure(checks) and all(check.error is not None for check in checks):
             checks = judge.checks(called, self._own_noise(judge, called))
-        return checks if _fails(checks) else checks + own_backward(judge, checks)
+        return checks if has_failure(checks) else checks + own_backward(judge, checks)
 
     def _own_noise(self, judge: Judge, called: Call) -> Distances:
         """A kernel may round to 16 bits whatever it is given. Such an error changes with any change of the values.
@@ -189,7 +190,3 @@ class Trials:
             name: norms(exact.error_of(called.results[name]) - truth.exact[name].error_of(results[name]))
             for name, exact in judge.truth.exact.items()
         }
-
-
-def _fails(checks: list[Check]) -> bool:
-    return any(check.verdict == "fail" for check in checks)

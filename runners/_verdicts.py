@@ -6,14 +6,15 @@ from typing import Any
 import pandas as pd
 from tabulate import tabulate
 
-from ._frames import CASE_COLUMNS, WHOLE_NUMBERS, Results, case_cells
+from ._columns import RUNNER_AND_CASE
+from ._frames import CASE_TYPES, Results, case_cells
 from ._location import describe_place, first_step
 from ._oracle import GRADIENT
 from ._outcome import Outcome
 from ._score import Check
 
-CHECK_COLUMNS = [
-    *CASE_COLUMNS,
+_CHECK_COLUMNS = [
+    *RUNNER_AND_CASE,
     *("regime", "tensor", "error", "allowed", "verdict", "note", "worst_index", "first_step"),
 ]
 VERDICTS = {"ok": "pass", "wrong": "fail", "inconclusive": "inconclusive"}
@@ -33,8 +34,8 @@ def check_frame(results: Results) -> pd.DataFrame:
             rows += [case | _check_cells(check) for check in outcome.checks]
             if outcome.status not in VERDICTS:
                 rows.append(case | {"verdict": outcome.status, "note": "; ".join(outcome.notes)})
-    types = WHOLE_NUMBERS | {"first_step": "Int64", "error": "float64", "allowed": "float64"}
-    return pd.DataFrame(rows, columns=CHECK_COLUMNS).astype(types)
+    types = CASE_TYPES | {"first_step": "Int64", "error": "float64", "allowed": "float64"}
+    return pd.DataFrame(rows, columns=_CHECK_COLUMNS).astype(types)
 
 
 def check_table(outcome: Outcome, repeat: Callable[[str], str] | None = None) -> str:

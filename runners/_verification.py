@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, field, replace
 
-from .._defaults import WARM_CALL as WARM_CALL
+from .._defaults import WARM_CALL
 from ..factory._family import Tensors
 from ._calls import Manner
 from ._conduct import check_holds, check_not_cached, check_own_backward
@@ -11,7 +11,7 @@ from ._errors import defined_at
 from ._judging import Judge
 from ._oracle import Oracle
 from ._runner import Instance
-from ._score import Check
+from ._score import Check, has_failure
 
 _POISONED_CALL = 1  # counted from 0
 MUTATED = "was changed by the call"
@@ -66,7 +66,7 @@ def verify(instance: Instance, oracle: Oracle, scope: Scope) -> Verification:
             return Verification(mutated, called.results, first_call_ms)
         rounds.append(judge.checks(called))
     checks = [_worst(by_call) for by_call in zip(*rounds, strict=True)]
-    if all(check.verdict != "fail" for check in checks):
+    if not has_failure(checks):
         outputs = [called.results[name].clone() for name in judge.truth.outputs]
         # A function such as a sign or a normalisation rightly ignores the scale of its inputs.
         if (cached := check_not_cached(instance, outputs)) and oracle.depends_on_scale():

@@ -10,7 +10,7 @@ import pandas as pd
 from ..._unsupported import Unsupported
 from .._benchmark import Watch, benchmark_contest
 from .._contexts import DummyContext, ScriptSettings
-from .._frames import WHOLE_NUMBERS, result_frame
+from .._frames import CASE_TYPES, result_frame
 from .._outcome import Outcome
 from .._rounds import Sampling
 from .._saved import Record
@@ -53,7 +53,7 @@ def frame_of(records: Iterable[Record]) -> pd.DataFrame:
     """The result frame again."""
     # Through float64, which an empty cell would bring about, a large seed would lose digits.
     frame = pd.DataFrame([row for record in records for row in record["rows"]], dtype=object)
-    whole = [name for name in frame if name in WHOLE_NUMBERS or pd.api.types.infer_dtype(frame[name]) == "integer"]
+    whole = [name for name in frame if name in CASE_TYPES or pd.api.types.infer_dtype(frame[name]) == "integer"]
     return frame.astype(dict.fromkeys(whole, "Int64")).infer_objects()
 
 

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastrnn import benchmark, read_results
+from fastrnn.runners._columns import RESULT
 from fastrnn.runners._csv import write_csv
-from fastrnn.runners._frames import RESULT_COLUMNS
 from fastrnn.runners._report.skimming import skim
 from fastrnn.runners._saved import encode, read_records
 
@@ -38,7 +38,7 @@ def rewritten(path, change, encoding="utf-8", **dialect):
 def test_the_saved_sample_gives_its_rows_in_the_columns_of_bench():
     frame = read_results(str(SAMPLE))
     rows = [row for saved in read_records(SAMPLE) for row in saved["rows"]]
-    assert list(frame.columns[: len(RESULT_COLUMNS)]) == RESULT_COLUMNS
+    assert list(frame.columns[: len(RESULT)]) == RESULT
     for name in "name", "seqLength", "median_ms", "speedup_high", "threads", "torch":
         assert frame[name].tolist() == [row[name] for row in rows]
     assert frame["numHeads"].isna().all()
@@ -101,7 +101,7 @@ def test_the_frame_of_benchmark_as_pandas_saves_it(report):
     frame = benchmark({"ref": torch.tanh, "=1+1": torch.tanh, "sine": torch.sin}, (torch.randn(8),), nloops=6)
     for index in True, False:
         frame.to_csv("custom.csv", index=index)
-        pd.testing.assert_frame_equal(read_results("custom.csv")[RESULT_COLUMNS], frame[RESULT_COLUMNS], rtol=1e-12)
+        pd.testing.assert_frame_equal(read_results("custom.csv")[RESULT], frame[RESULT], rtol=1e-12)
     shown = [(line["runner"], line["status"]) for line in report("custom.csv").lines]
     assert shown == [("ref", "ok"), ("=1+1", "ok"), ("sine", "wrong^1")]
     assert report("custom.csv", "--plot", "a.svg", "--latex", "a.tex", "--baseline", "custom.csv").status == 0

@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import fastrnn
-from fastrnn.runners._frames import RESULT_COLUMNS
+from fastrnn.runners._columns import RESULT
 
 
 def running_sum(x):
@@ -230,7 +230,7 @@ def test_bad_arguments(change, message):
 def test_benchmark_gives_a_wrong_function_a_time_but_no_speedup(hardware):
     functions = {"loop": running_sum, "mine": cumsum, "wrong": lambda x: cumsum(x) + 1}
     frame = fastrnn.benchmark(functions, (torch.randn(20, 4, device=hardware),), nloops=6, warmup=1)
-    assert list(frame.columns[: len(RESULT_COLUMNS)]) == RESULT_COLUMNS
+    assert list(frame.columns[: len(RESULT)]) == RESULT
     assert set(frame["clock"]) == ({"wall", "device"} if hardware == "cuda" else {"wall"})
     for _, train in frame.query("phase == 'train'").groupby("clock"):
         assert train["status"].tolist() == ["ok", "ok", "wrong"]
