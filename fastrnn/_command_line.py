@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ._defaults import CPU_SIZES, DTYPE_NAMES, EXECUTORS, FUSERS, SIZES
+from ._defaults import CPU_SIZES, DTYPE_NAMES, EXECUTORS, FUSERS, POINTWISE_FLAGS, SIZES
 from ._parser import PlainParser, run
 from ._values import parse_count
 from .runners._file_kinds import check_not_saved_run
@@ -48,8 +48,8 @@ class Parser(PlainParser):
         self.flag("--verbose", action="store_true", help="shows tracebacks, and in test the TorchScript graph")
         self.choice("--fuser", FUSERS, default="default", help="TorchScript's fuser")
         self.choice("--executor", EXECUTORS, default="default", help="TorchScript's executor")
-        for setting in "loop-level", "block-count", "block-size":
-            self.flag(f"--cuda-pointwise-{setting}", parse_count, metavar="N", help="a setting of the te fuser")
+        for name in POINTWISE_FLAGS:
+            self.flag(f"--{name}", parse_count, metavar="N", help="a setting of the te fuser")
 
     def read(self, argv: Sequence[str] | None) -> argparse.Namespace:
         """Checks those that have no bearing on the cases."""

@@ -5,6 +5,7 @@ CPU_SIZES = {"seqLength": 32, "inputSize": 128, "hiddenSize": 128, "miniBatch": 
 DTYPE_NAMES = {"fp32": "float32", "tf32": "float32", "fp16": "float16", "bf16": "bfloat16"}  # ours, and torch's
 FUSERS = ("te", "old", "none", "default")
 EXECUTORS = ("profiling", "simple", "legacy", "default")
+POINTWISE_FLAGS = ("cuda-pointwise-loop-level", "cuda-pointwise-block-count", "cuda-pointwise-block-size")
 PLOT_FORMATS = (".png", ".pdf", ".svg")
 
 # TorchScript profiles, then rewrites, its forward and its backward over the first four calls.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from . import _command_line
-from ._defaults import PLOT_FORMATS
+from ._defaults import PLOT_FORMATS, POINTWISE_FLAGS
 from ._values import parse_bool
 from .runners._replacing import check_writable, replace_file
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 __all__ = ["assertEqual", "main", "test_rnns", "test_vl_py"]
 
-_SWITCHES = ("fuser", "executor", *(f"cuda-pointwise-{name}" for name in ("loop-level", "block-count", "block-size")))
+_SWITCHES = ("fuser", "executor", *POINTWISE_FLAGS)
 
 
 def _parser() -> _command_line.Parser:

@@ -1,6 +1,6 @@
 """Loads `[label=]file.py:creator` and `[label=]package.module:creator`."""
 
-import difflib
+import codecs
 import functools
 import hashlib
 import importlib
@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 
 from ._errors import describe
+from ._hints import nearest_hint
 from ._runner import RNNRunner
 
 
@@ -26,8 +27,7 @@ def load_runner(spec: str) -> RNNRunner:
     source = Path(file) if (file := getattr(module, "__file__", None)) else None
     if not hasattr(module, attribute):
         offered = [name for name, value in vars(module).items() if _is_offered(value, module)]
-        nearest = "".join(f"; the nearest is {name!r}" for name in difflib.get_close_matches(attribute, offered, 1, 0))
-        raise ValueError(f"{place} has no {attribute!r}{nearest}")
+        raise ValueError(f"{place} has no {attribute!r}{nearest_hint(attribute, offered)}")
     found = getattr(module, attribute)
     if not isinstance(found, RNNRunner) and not callable(found):
         raise ValueError(f"{attribute} in {place} is a {type(found).__name__}, not a creator function")
@@ -55,20 +55,16 @@ def _from_file(place: str) -> ModuleType:
 @functools.cache
 def _execute(path: Path, code: bytes) -> ModuleType:
     """As Python runs a script: it may import its neighbours. Its own name cannot hide a library's."""
+    if code.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise ValueError("it is saved as UTF-16, which Python cannot read; save it as UTF-8")
     module = ModuleType(f"_fastrnn_user_{hashlib.sha256(bytes(path) + code).hexdigest()[:12]}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     linecache.checkcache(str(path))
-    exec(compile(_as_utf8(code), str(path), "exec", dont_inherit=True), vars(module))
+    exec(compile(code, str(path), "exec", dont_inherit=True), vars(module))
     return module
-
-
-def _as_utf8(code: bytes) -> bytes:
-    if code[:2] in (b"\xff\xfe", b"\xfe\xff"):
-        raise ValueError("it is saved as UTF-16, which Python cannot read; save it as UTF-8")
-    return code
 
 
 def _from_package(name: str) -> ModuleType:
