@@ -12,7 +12,7 @@ from ._benchmark import benchmark_contest
 from ._callables import closed_over, contests_of, has_other_values
 from ._checking import build, check, check_contest, running
 from ._copying import Function
-from ._errors import UserError, called_from, describe, is_out_of_memory
+from ._errors import UserError, describe, is_out_of_memory
 from ._frames import result_frame
 from ._oracle import Oracles
 from ._outcome import Outcome
@@ -20,6 +20,7 @@ from ._rounds import Sampling
 from ._score import Check
 from ._selection import Contest
 from ._trials import check_regime_names
+from ._user_code import called_from
 from ._verdicts import VERDICTS, check_frame, check_table
 from ._verification import Scope
 

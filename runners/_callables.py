@@ -15,11 +15,12 @@ from ..factory._case import DTYPES, SIZES, Case
 from ._buffers import Rewinder, buffers_of, changing_buffers
 from ._contents import held_tensors, named_outputs
 from ._copying import Function, creator_of, module_of, parameters_of, state_of
-from ._errors import UserError, called_from, defined_at
+from ._errors import UserError
 from ._own_family import BY_PATH, family_of, reference_of
 from ._runner import RNNRunner
 from ._score import ROUNDOFF
 from ._selection import Contest
+from ._user_code import called_from, defined_at
 
 
 def contests_of(

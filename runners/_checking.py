@@ -10,13 +10,14 @@ from .._unsupported import Unsupported
 from ..factory._family import Tensors
 from ._conduct import check_randomness
 from ._contexts import on_device, tf32_switches
-from ._errors import Unverifiable, UserError, defined_at, describe
+from ._errors import Unverifiable, UserError, describe
 from ._oracle import GRADIENT, Oracles
 from ._outcome import Outcome
 from ._runner import Instance, RNNRunner
 from ._score import Check, distance, has_failure, norms
 from ._selection import Contest
 from ._trials import Trials
+from ._user_code import defined_at
 from ._verification import Scope, Verification, check_start, verify
 
 

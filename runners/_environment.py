@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from .. import __version__, _unsupported, factory
+from .. import __version__
+from ._user_code import OWN_FOLDERS
 
 _PEERS = ("accelerated-scan", "fla-core", "liger-kernel", "torchvision")
 
@@ -89,8 +90,8 @@ def _ask_nvml(question: Callable[[Any], Any]) -> Any:
 def _code_digest() -> str:
     """In a checkout, kernels change while the version does not."""
     digest = hashlib.sha256()
-    for member in _unsupported.__file__, factory.__file__, __file__:  # of three folders that lie apart in a checkout
-        for path in sorted(Path(member).parent.rglob("*")):
+    for folder in OWN_FOLDERS:
+        for path in sorted(folder.rglob("*")):
             if path.suffix in (".py", ".cu", ".cuh") and path.is_file():
                 digest.update(path.read_bytes())
     return digest.hexdigest()[:16]

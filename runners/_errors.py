@@ -1,26 +1,14 @@
-"""Reading what a runner raised, and finding the user's own line in it."""
+"""Reading what a runner raised."""
 
-import inspect
-import site
-import sysconfig
 import traceback
 from pathlib import Path
 
 import torch
 
 from .._unsupported import Unsupported
+from ._user_code import is_users, shown
 
 _LONG_LINE = 240
-_LIBRARIES = tuple(
-    Path(folder).resolve()
-    for folder in (
-        sysconfig.get_path("stdlib"),
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-        # In a checkout, these three lie beside the user's own files.
-        *(str(Path(__file__).resolve().parent.parent / name) for name in ("fastrnn", "factory", "runners")),
-    )
-)
 
 
 class UserError(ValueError):
@@ -71,26 +59,3 @@ def describe(error: BaseException, source: Path | None = None) -> str:
     theirs = [frame for frame in frames if Path(frame.filename) == source or is_users(frame.filename)]
     place = f" (at {shown(theirs[-1].filename)}:{theirs[-1].lineno}: {theirs[-1].line})" if theirs else ""
     return f"{kind}: {gist(error)}".removesuffix(": ") + place
-
-
-def defined_at(target: object) -> str:
-    """For a message: where a function or a module's forward is written, if it is the user's."""
-    target = getattr(target, "func", getattr(target, "__func__", target))
-    function = target if inspect.isfunction(target) else getattr(type(target), "forward", type(target).__call__)
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return f" (at {shown(code.co_filename)}:{code.co_firstlineno})" if code and is_users(code.co_filename) else ""
-
-
-def called_from() -> str:
-    """For a message: the innermost line of the user's that is running."""
-    theirs = [frame for frame in traceback.extract_stack() if is_users(frame.filename)]
-    return f" (called at {shown(theirs[-1].filename)}:{theirs[-1].lineno})" if theirs else ""
-
-
-def is_users(filename: str) -> bool:
-    return not filename.startswith("<") and not any(map(Path(filename).resolve().is_relative_to, _LIBRARIES))
-
-
-def shown(filename: str) -> Path:
-    path = Path(filename)
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

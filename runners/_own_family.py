@@ -16,8 +16,9 @@ from ..factory._case import SIZES, Case
 from ..factory._family import Family, Layout, Reference, Tensors
 from ..factory._regimes import SIZE_REGIMES, TINY, saturated, tiny
 from ._contents import held_tensors, named_outputs
-from ._errors import Unverifiable, UserError, defined_at
+from ._errors import Unverifiable, UserError
 from ._runner import Instance, RNNRunner
+from ._user_code import defined_at
 
 # Matches the entries of a dict by key, and reaches into objects.
 BY_PATH = Layout(outputs=lambda out: list(named_outputs(out).values()))

@@ -18,7 +18,8 @@ from ..factory._case import DTYPES, Case
 from ..factory._family import Family, Layout, Reference
 from . import _backends
 from ._contexts import DummyContext, tf32_switches
-from ._errors import UserError, defined_at
+from ._errors import UserError
+from ._user_code import defined_at
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from .._defaults import WARM_CALL
 from ..factory._family import Tensors
 from ._calls import Manner
 from ._conduct import check_holds, check_not_cached, check_own_backward
-from ._errors import defined_at
 from ._judging import Judge
 from ._oracle import Oracle
 from ._runner import Instance
 from ._score import Check, has_failure
+from ._user_code import defined_at
 
 _POISONED_CALL = 1  # counted from 0
 MUTATED = "was changed by the call"
