@@ -66,6 +66,15 @@ def test_layernorm_lstm_from_a_zero_state_on_every_call(hardware, decompose):
             assert_close(ours, theirs, 2e-5)
 
 
+def test_layernorm_lstm_takes_the_options_of_the_plain_one():
+    rnn = script_lnlstm(3, 5, 2, batch_first=True, dropout=True, bidirectional=True)
+    assert rnn.state_dict()["layers.1.directions.1.cell.weight_ih"].shape == (20, 10)
+    x, states = torch.randn(2, 4, 3), [[LSTMState(hx=torch.randn(2, 5), cx=torch.randn(2, 5))] * 2] * 2
+    with torch.no_grad():
+        dropped, whole = rnn(x, states)[0], rnn.eval()(x, states)[0]
+    assert dropped.shape == (2, 4, 10) and not torch.allclose(dropped, whole)
+
+
 def test_other_sizes_after_warming_up():
     for hidden_size in 4, 1:
         ours, theirs = script_lstm(3, hidden_size, 1), nn.LSTM(3, hidden_size)
