@@ -61,7 +61,8 @@ def step_ns(chosen: Plan, batch: int, flush: torch.Tensor) -> float:
     tensors = [draw(problem.gates * hidden, hidden) / hidden, draw(kernels.scratch_bytes // dtype.itemsize)]
     tensors += [*[draw(LONG * batch, count * hidden) for count in (parts, 1, 4)], *draw(2, batch, hidden)]
     w_hh, scratch, rows, y, dz, h_n, c_n = (tensor.data_ptr() for tensor in tensors)
-    values = (rows, y, h_n, c_n, dz, 0, 0, 0) if chosen.tiling.backward else (*[0] * 6, y, h_n, c_n, rows, parts)
+    forward = *[0] * 6, y, h_n, c_n, rows, parts * hidden, True
+    values = (rows, y, h_n, c_n, dz, 0, 0, 0, parts * hidden, LONG * batch) if chosen.tiling.backward else forward
 
     def events(steps: int) -> list[torch.cuda.Event]:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

@@ -40,6 +40,21 @@ def seeded():
 
 
 @pytest.fixture
+def poisoned(monkeypatch):
+    """Whatever a kernel reads or returns without having written it is NaN."""
+
+    def poisoning(allocate):
+        def allocate_nans(*args, **options):
+            x = allocate(*args, **options)
+            return x.fill_(torch.nan) if x.is_floating_point() else x
+
+        return allocate_nans
+
+    monkeypatch.setattr(torch, "empty_like", poisoning(torch.empty_like))
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty))
+
+
+@pytest.fixture
 def kernel_device(monkeypatch):
     """Where the Triton kernels run: the GPU, or else the interpreter."""
     if HAS_GPU:

@@ -17,21 +17,7 @@ from ..helpers import TOLERANCE, assert_close, assert_golden, assert_matches, go
 
 BF16 = pytest.param(torch.bfloat16, marks=pytest.mark.gpu)  # The interpreter has none.
 every_precision = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, BF16], ids=str)
-
-
-@pytest.fixture(autouse=True)
-def poisoned(monkeypatch):
-    """Whatever a kernel reads or returns without having written it is NaN."""
-
-    def poisoning(allocate):
-        def allocate_nans(*args, **options):
-            x = allocate(*args, **options)
-            return x.fill_(torch.nan) if x.is_floating_point() else x
-
-        return allocate_nans
-
-    monkeypatch.setattr(torch, "empty_like", poisoning(torch.empty_like))
-    monkeypatch.setattr(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty))
+pytestmark = pytest.mark.usefixtures("poisoned")
 
 
 @pytest.fixture

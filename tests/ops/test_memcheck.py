@@ -16,14 +16,17 @@ from ..helpers import ROOT
 
 
 def recurrent_layers():
-    for kind, hidden, batch, dtype in (
-        (LSTM, 60, 300, torch.float16),
-        (GRU, 200, 13, torch.float32),
-        (LSTM, 500, 50, torch.bfloat16),
-        (LSTM, 1000, 9, torch.float16),
+    for kind, inputs, hidden, batch, dtype in (
+        (LSTM, 8, 60, 300, torch.float16),
+        (GRU, 8, 200, 13, torch.float32),
+        (LSTM, 8, 500, 50, torch.bfloat16),
+        (LSTM, 8, 1000, 9, torch.float16),
+        # These two take staged products.
+        (GRU, 2001, 250, 101, torch.float16),
+        (GRU, 2001, 201, 101, torch.float32),
     ):
-        layer = kind(8, hidden, bidirectional=True, dtype=dtype).cuda()
-        x = torch.randn(4, batch, 8, dtype=dtype).cuda().requires_grad_()
+        layer = kind(inputs, hidden, bidirectional=True, dtype=dtype).cuda()
+        x = torch.randn(4, batch, inputs, dtype=dtype).cuda().requires_grad_()
         packed = pack_padded_sequence(x, torch.randint(1, 5, (batch,)), enforce_sorted=False)
         assert layer.backend(packed).startswith("cuda")
         layer(packed)[0].data.sum().backward()

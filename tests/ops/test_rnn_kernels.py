@@ -25,11 +25,11 @@ INPUTS = 8
 class Layer:
     """Seeded data for one layer, which runs on the kernels or in float64 through PyTorch."""
 
-    def __init__(self, device, cell, precision, hidden, steps, batch, directions=1, packed=False):
+    def __init__(self, device, cell, precision, hidden, steps, batch, directions=1, packed=False, inputs=INPUTS):
         self.cell, self.precision, self.parts = cell, precision, 2 if cell == "lstm" else 1
         self.batch_sizes = self.order = None
         self.draw = functools.partial(torch.randn, device=device, dtype=DTYPES[precision])
-        self.x = self.draw(steps, batch, INPUTS)
+        self.x = self.draw(steps, batch, inputs)
         if packed:
             lengths = torch.randint(1, steps + 1, (batch,))
             self.x, self.batch_sizes, self.order, _ = torch.nn.utils.rnn.pack_padded_sequence(
@@ -37,8 +37,8 @@ class Layer:
             )
         self.state = [self.draw(directions, batch, hidden) for _ in range(self.parts)]
         gates = Problem(cell, precision, hidden).gates * hidden
-        shapes = [(gates, INPUTS), (gates, hidden), (gates,), (gates,)] * directions
-        self.weights = [self.draw(shape) / max(hidden, INPUTS) ** 0.5 for shape in shapes]
+        shapes = [(gates, inputs), (gates, hidden), (gates,), (gates,)] * directions
+        self.weights = [self.draw(shape) / max(hidden, inputs) ** 0.5 for shape in shapes]
         self.cotangents = [self.draw(*self.x.shape[:-1], directions * hidden), *map(torch.randn_like, self.state)]
 
     def run(self, exact=False):
@@ -60,7 +60,7 @@ class Layer:
 
     def _pytorch(self, x, state, weights):
         kind = torch.nn.LSTM if self.cell == "lstm" else torch.nn.GRU
-        module = kind(INPUTS, state[0].shape[2], bidirectional=len(weights) == 8, device="meta")
+        module = kind(x.shape[-1], state[0].shape[2], bidirectional=len(weights) == 8, device="meta")
         parameters = dict(zip(module._flat_weights_names, weights, strict=True))
         x = x if self.batch_sizes is None else PackedSequence(x, self.batch_sizes, self.order)
         with DisableCuDNN():

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastrnn.ops import _nvrtc, _rnn
-from fastrnn.ops._rnn import chip, costs, packing, plan
+from fastrnn.ops._rnn import chip, copying, costs, packing, plan
 from fastrnn.ops._rnn.tiling import SOURCES, Problem
 
 from ..helpers import load_script
@@ -82,6 +82,7 @@ def test_every_kind_of_kernel_compiles(found, cell, precision, tmp_path):
         code = _nvrtc.cubin(tiling.source, tiling.macros(packed=index % 2 == 1), found.architecture)
         assert not tiling.lends or registers(code, tmp_path) == tiling.launch_registers
     assert _nvrtc.cubin(SOURCES / "upload.cu", packing.MACROS, found.architecture).startswith(b"\x7fELF")
+    assert _nvrtc.cubin(SOURCES / "copy.cu", copying.macros(precision), found.architecture).startswith(b"\x7fELF")
 
 
 def registers(code, folder):

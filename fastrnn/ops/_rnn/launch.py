@@ -70,7 +70,7 @@ def forward(*values: Any) -> list[Tensor]:
         layout = packing.layout(a.batch_sizes, len(x), run.sizes.sequences, x.device)
     _held, given = _addresses((*values[: _FLOATING + 1], layout))
     results, scratch = [x.new_empty(*shape) for shape in run.result_shapes], x.new_empty(run.scratch_elements)
-    run(given, [result.data_ptr() for result in results], scratch.data_ptr())
+    run(x, given, [result.data_ptr() for result in results], scratch.data_ptr())
     return [*results, layout] if a.save and layout is not None else results
 
 
@@ -80,11 +80,12 @@ def backward(grads: list[Tensor | None], results: list[Tensor], *values: Any) ->
     run = _prepared(passes.Backward, a.sizes(), a.precision or precision.current(x.dtype), x.device)
     grads = [None if grad is None else stored(grad) for grad in grads]
     _held, given = _addresses((x if a.wants_dw else None, *values[3 : _FLOATING + 1], layout, saved, *grads, None))
-    # A gradient that nobody wants is left unfilled.
-    found, places = _addresses([None if tensor is None else x.new_empty(tensor.shape) for tensor in values[:_FLOATING]])
+    others = a.h0, a.c0, a.b_ih, a.b_ih_reverse, a.b_hh, a.b_hh_reverse
+    found, places = _addresses([None if tensor is None else x.new_empty(tensor.shape) for tensor in others])
     scratch = x.new_empty(run.scratch_elements)
-    run(given, places, scratch.data_ptr(), a.wants_dx, a.wants_dw)
-    return [gradient for gradient in found if gradient is not None]
+    dx, dw = run(x, given, places, scratch.data_ptr(), a.wants_dx, a.wants_dw)
+    in_order = [dx, *found[:2], *dw[0], *found[2::2], *(dw[1] if len(dw) == 2 else ()), *found[3::2]]
+    return [gradient for gradient in in_order if gradient is not None]
 
 
 @functools.lru_cache(maxsize=4096)

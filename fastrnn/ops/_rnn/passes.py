@@ -1,19 +1,19 @@
-"""A layer's launches, forward and backward. Every product that does not depend on the last step goes to cuBLAS.
+"""A layer's launches, forward and backward.
 
 At most sizes the host takes longer than the GPU. So whatever follows from the sizes is worked out once, and a call
 gets only addresses, with 0 for a tensor that is absent.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 import torch
+from torch import Tensor
 
-from .. import _cublas, _driver
-from . import chip, plan, recurrence
-from .tiling import Problem
+from .. import _driver
+from . import chip, plan, products, recurrence, staged
+from .tiling import VECTOR, Problem, round_up
 
 
 class Sizes(NamedTuple):
@@ -27,9 +27,12 @@ class Sizes(NamedTuple):
 
     @property
     def row(self) -> int:
-        """Values for each token and direction: the gates or, if saving, the parts that cells.cuh lists."""
+        """Values for each token and direction: the gates or, if saving, the parts that cells.cuh lists.
+
+        Padding makes them whole vectors, for cuBLAS.
+        """
         width, hidden = self.w_hh
-        return width + 2 * hidden if self.save else width
+        return round_up(width + 2 * hidden if self.save else width, VECTOR // 2)
 
     def result_shapes(self) -> list[tuple[int, ...]]:
         """y, the final state and, if saving, the rows."""
@@ -42,24 +45,24 @@ class Pass:
     backward: ClassVar[bool]
 
     def __init__(self, sizes: Sizes, precision: str, device: torch.device) -> None:
-        (self.width, self.hidden), self.inputs, self.tokens = sizes.w_hh, sizes.x[-1], math.prod(sizes.x[:-1])
-        if self.tokens >= 2**31:
-            raise RuntimeError(f"the input must have fewer than 2^31 tokens, got {self.tokens}")
-        problem, found = Problem(sizes.cell, precision, self.hidden), chip.describe(device)
-        chosen = None
-        if not isinstance(found, str):
-            chosen = plan.best(found, problem, self.backward, sizes.sequences, sizes.directions)
-        if chosen is None:
+        hidden, tokens = sizes.w_hh[1], math.prod(sizes.x[:-1])
+        if staged.dz_rows(tokens) >= 2**31:
+            raise RuntimeError(f"the input must have fewer than 2^31 - 3 tokens, got {tokens}")
+        problem, found = Problem(sizes.cell, precision, hidden), chip.describe(device)
+        if isinstance(found, str) or not (
+            chosen := plan.best(found, problem, self.backward, sizes.sequences, sizes.directions)
+        ):
             raise RuntimeError(
-                f"no kernel takes {sizes.sequences} sequences of hidden size {self.hidden} in {precision} on "
+                f"no kernel takes {sizes.sequences} sequences of hidden size {hidden} in {precision} on "
                 f"{device}; if the TF32 switch has changed since torch.compile ran, compile again"
             )
-        self.sizes, self.device, self.element_bytes = sizes, device, problem.stored_bytes
-        self.product = functools.partial(_cublas.Product, precision)
+        self.sizes, self.device, self.architecture = sizes, device, found.architecture
+        self.operands = products.Operands(problem, tokens, sizes.x[-1], sizes.row, sizes.directions, device)
         self.recur = recurrence.load(chosen, sizes.directions, len(sizes.x) == 2, device)
-        self.batch = self.tokens, sizes.steps, sizes.sequences
+        self.batch = tokens, sizes.steps, sizes.sequences
+        self.element_bytes = problem.stored_bytes
         # From one direction's rows to the other's.
-        self.rows_bytes = self.tokens * sizes.row * self.element_bytes
+        self.rows_bytes = tokens * sizes.row * self.element_bytes
 
 
 class Forward(Pass):
@@ -67,20 +70,18 @@ class Forward(Pass):
 
     def __init__(self, sizes: Sizes, precision: str, device: torch.device) -> None:
         super().__init__(sizes, precision, device)
-        self.result_shapes, self._parts = sizes.result_shapes(), sizes.row // self.hidden
+        self.result_shapes, self._rows = sizes.result_shapes(), (sizes.row, sizes.save)
         rows_bytes = 0 if sizes.save else sizes.directions * self.rows_bytes
         self.scratch_elements = (self.recur.scratch_bytes + rows_bytes) // self.element_bytes
-        self._gates = self.product("NT", (self.tokens, self.width, self.inputs), (self.inputs, self.inputs, sizes.row))
+        self._gates = staged.gates(self.operands)
 
-    def __call__(self, given: Sequence[int], results: Sequence[int], scratch: int) -> None:
+    def __call__(self, like: Tensor, given: Sequence[int], results: Sequence[int], scratch: int) -> None:
         x, h0, c0, w_ih, w_hh, b_ih, b_hh, w_ih_reverse, w_hh_reverse, b_ih_reverse, b_hh_reverse, order, layout = given
         rows = results[-1] if self.sizes.save else scratch + self.recur.scratch_bytes
-        stream = _driver.current_stream(self.device)
-        self._gates(x, w_ih, rows)
-        if w_ih_reverse:
-            self._gates(x, w_ih_reverse, rows + self.rows_bytes)
+        stream, directions = _driver.current_stream(self.device), self.sizes.directions
+        self._gates(stream, like, x, (w_ih, w_ih_reverse)[:directions], (rows, rows + self.rows_bytes)[:directions])
         c_n = results[2] if self.sizes.cell == "lstm" else 0
-        values = b_ih, b_ih_reverse, b_hh, b_hh_reverse, h0, c0, results[0], results[1], c_n, rows, self._parts
+        values = b_ih, b_ih_reverse, b_hh, b_hh_reverse, h0, c0, results[0], results[1], c_n, rows, *self._rows
         self.recur(stream, scratch, self.batch, layout, order, w_hh, w_hh_reverse, values)
 
 
@@ -89,38 +90,28 @@ class Backward(Pass):
 
     def __init__(self, sizes: Sizes, precision: str, device: torch.device) -> None:
         super().__init__(sizes, precision, device)
-        tokens, inputs, width, hidden = self.tokens, self.inputs, self.width, self.hidden
-        part_bytes, sums = hidden * self.element_bytes, 4 * hidden
-        self._dz_bytes, self._old_h = tokens * 4 * part_bytes, (sizes.row - hidden) * self.element_bytes
+        (width, hidden), dz_rows = sizes.w_hh, staged.dz_rows(self.operands.tokens)
+        self._rows = sizes.row, dz_rows
+        self._dz_bytes, self._old_h = dz_rows * 4 * hidden * self.element_bytes, (width + hidden) * self.element_bytes
         self.scratch_elements = (self.recur.scratch_bytes + sizes.directions * self._dz_bytes) // self.element_bytes
-        self._dx = self.product("NN", (tokens, inputs, width), (sums, inputs, inputs))
-        self._dw_ih = self.product("TN", (width, inputs, tokens), (sums, inputs, inputs))
-        # Stretches of dw_hh: how many gates, from which sum, to which gate. A GRU's fourth sum is the hidden part of n.
-        stretches = [(4, 0, 0)] if sizes.cell == "lstm" else [(2, 0, 0), (1, 3, 2)]
-        self._dw_hh = [
-            (
-                self.product("TN", (gates * hidden, hidden, tokens), (sums, sizes.row, hidden)),
-                first_sum * part_bytes,
-                first_gate * hidden * part_bytes,
-            )
-            for gates, first_sum, first_gate in stretches
-        ]
+        self._dx, self._dw = staged.gradients(self.operands, self.architecture)
 
-    def __call__(self, given: Sequence[int], out: Sequence[int], scratch: int, wants_dx: bool, wants_dw: bool) -> None:
+    def __call__(
+        self, like: Tensor, given: Sequence[int], out: Sequence[int], scratch: int, wants_dx: bool, wants_dw: bool
+    ) -> tuple[Tensor, list[list[Tensor]]]:
+        """Fills the states' and biases' gradients. Returns dx and each direction's dw, unfilled if not wanted."""
         x, *weights, order, layout, rows, dy, dh_n, dc_n = given[:15]
-        dx, dh0, dc0, *d_weights = out
-        stream, dz = _driver.current_stream(self.device), scratch + self.recur.scratch_bytes
+        dh0, dc0, *d_biases = out
+        stream, start = _driver.current_stream(self.device), scratch + self.recur.scratch_bytes
         bias_terms = scratch + self.recur.bias_terms if weights[2] else 0
-        values = rows, dy, dh_n, dc_n, dz, dh0, dc0, bias_terms
+        values = rows, dy, dh_n, dc_n, start, dh0, dc0, bias_terms, *self._rows
         self.recur(stream, scratch, self.batch, layout, order, weights[1], weights[5], values)
         if bias_terms:
-            self.recur.sum_biases(stream, scratch, d_weights[2::4] + d_weights[3::4])
+            self.recur.sum_biases(stream, scratch, d_biases)
 
-        for direction in range(self.sizes.directions):
-            own, old_h = dz + direction * self._dz_bytes, rows + direction * self.rows_bytes + self._old_h
-            if wants_dx:
-                self._dx(own, weights[4 * direction], dx, add=direction > 0)
-            if wants_dw:
-                self._dw_ih(own, x, d_weights[4 * direction])
-                for product, from_dz, into_dw in self._dw_hh:
-                    product(own + from_dz, old_h, d_weights[4 * direction + 1] + into_dw)
+        dz, old_h = (start, start + self._dz_bytes)[: self.sizes.directions], rows + self._old_h
+        if wants_dw:
+            dw = [self._dw(stream, like, own, x, old_h + way * self.rows_bytes) for way, own in enumerate(dz)]
+        else:
+            dw = [[like.new_empty(shape) for shape in self.operands.weight_shapes] for _ in dz]
+        return self._dx(stream, like, dz, weights[: 4 * len(dz) : 4]) if wants_dx else like.new_empty(like.shape), dw

@@ -9,13 +9,13 @@ import torch
 
 from .. import _driver
 from .plan import Plan
-from .tiling import VECTOR, divide_up
+from .tiling import VECTOR, divide_up, round_up
 
 _GATHER_THREADS = 256
 # cuBLAS is quickest on addresses that are multiples of this.
 _ALIGNMENT = 256
 _GATHER, _BIASES = struct.Struct("5Pq"), struct.Struct("5P2i")
-_FORWARD, _BACKWARD = struct.Struct("3P6i3P10Pq"), struct.Struct("3P6i3P8P")
+_FORWARD, _BACKWARD = struct.Struct("3P6i3P10P2i"), struct.Struct("3P6i3P8P2i")
 
 
 class Recurrence:
@@ -76,4 +76,4 @@ load = functools.lru_cache(maxsize=4096)(Recurrence)
 
 
 def _aligned(size: int) -> int:
-    return divide_up(size, _ALIGNMENT) * _ALIGNMENT
+    return round_up(size, _ALIGNMENT)

@@ -20,6 +20,10 @@ def divide_up(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def round_up(a: int, b: int) -> int:
+    return divide_up(a, b) * b
+
+
 class Problem(NamedTuple):
     cell: str  # lstm or gru
     precision: str  # fp16, bf16, tf32 or fp32

@@ -48,11 +48,12 @@ struct Arguments {
   Batch batch;
   WeightBuffer weights;
   uint4* mailboxes;
-  const Stored* saved;             // [directions, tokens, SAVED_PARTS, HIDDEN]
+  const Stored* saved;             // [directions, tokens, row]
   const Stored *dy, *dh_n, *dc_n;  // each may be null
-  Stored* dz;                      // [directions, tokens, 4, HIDDEN]
+  Stored* dz;                      // [directions, dz_rows, 4, HIDDEN]
   Stored *dh0, *dc0;               // each may be null
   float* bias_terms;               // [teams of a direction, rows, directions, 4, HIDDEN]: sums of dz, or null
+  int row, dz_rows;
 };
 
 KERNEL(GATHER_THREADS) gather(const GatherArguments a) {
@@ -233,9 +234,9 @@ struct Input {
 
 DEVICE void cell_threads(const CellThread& me, const Arguments& a, Shared& shared, Tile* tiles) {
   Exchange exchange(shared.exchange, a.mailboxes, me);
-  const auto saved = Column<const Stored>::by_direction(me, a.saved, SAVED_PARTS * HIDDEN);
+  const auto saved = Column<const Stored>::by_direction(me, a.saved, a.batch.tokens, a.row);
   const auto dy = Column<const Stored>::by_token(me, a.dy ? a.dy : a.saved);
-  const auto dz_out = Column<Stored>::by_direction(me, a.dz, 4 * HIDDEN);
+  const auto dz_out = Column<Stored>::by_direction(me, a.dz, a.dz_rows, 4 * HIDDEN);
   Input coming{};
   coming.fetch(me, saved, dy, a.dy, {0, 0});
 #pragma unroll 1

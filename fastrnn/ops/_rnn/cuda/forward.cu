@@ -50,10 +50,9 @@ struct Arguments {
   uint4* mailboxes;
   const Stored *b_ih[2], *b_hh[2], *h0, *c0;  // each may be null
   Stored *y, *h_n, *c_n;
-  // [directions, tokens, parts, HIDDEN]. The first GATES parts hold the input product. If there are SAVED_PARTS, they
-  // leave as backward needs them.
+  // [directions, tokens, row]. A row starts with the input product, and if `saves`, leaves with the SAVED_PARTS.
   Stored* gates;
-  i64 parts;
+  int row, saves;
 };
 
 KERNEL(GATHER_THREADS) gather(const GatherArguments a) {
@@ -196,7 +195,8 @@ struct Input {
 
 DEVICE void cell_threads(const CellThread& me, const Arguments& a, Shared& shared, Tile* tiles) {
   Publisher publish(me, a, shared);
-  const auto gates = Column<Stored>::by_direction(me, a.gates, a.parts * HIDDEN), y = Column<Stored>::by_token(me, a.y);
+  const auto gates = Column<Stored>::by_direction(me, a.gates, a.batch.tokens, a.row);
+  const auto y = Column<Stored>::by_token(me, a.y);
   Input coming{};
   coming.fetch(me, gates, {0, 0});
 
@@ -243,7 +243,7 @@ DEVICE void cell_threads(const CellThread& me, const Arguments& a, Shared& share
     if (running) {
       tile.states[me.id] = state;
       store(*y[token], state.h);
-      if (a.parts == SAVED_PARTS) {
+      if (a.saves) {
         Stored* saved = gates[token];
 #pragma unroll
         for (int g = 0; g < GATES; ++g) store(saved[g * HIDDEN], z[g]);

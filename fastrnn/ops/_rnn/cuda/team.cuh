@@ -78,8 +78,8 @@ template <class Value> struct Column {
   DEVICE Value* operator[](u32 token) const { return (Value*)((char*)first + (u64)token * row_bytes); }
 
   // Of [directions, tokens, width], and of [tokens, directions, HIDDEN].
-  DEVICE static Column by_direction(const CellThread& me, Value* array, int width) {
-    return {opaque(array + (i64)me.direction * me.batch.tokens * width + me.unit), width * (u32)sizeof(Value)};
+  DEVICE static Column by_direction(const CellThread& me, Value* array, int tokens, int width) {
+    return {opaque(array + (i64)me.direction * tokens * width + me.unit), width * (u32)sizeof(Value)};
   }
   DEVICE static Column by_token(const CellThread& me, Value* array) {
     return {opaque(array + me.direction * HIDDEN + me.unit), me.batch.directions * HIDDEN * (u32)sizeof(Value)};
