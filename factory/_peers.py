@@ -1,6 +1,6 @@
 """Other projects' kernels and models, which are optional."""
 
-import importlib
+import importlib.util
 from collections.abc import Callable
 from types import ModuleType
 
@@ -31,7 +31,8 @@ def flash_linear_attention(name: str, device: torch.device) -> Callable[..., tup
     """One of its GLA functions, which take [B, T, H, ·] tensors."""
     # Importing it without a GPU warns, so the device is checked first.
     if device.type != "cuda":
-        raise Unsupported("flash-linear-attention needs a CUDA device, and: pip install fla-core")
+        missing = "" if importlib.util.find_spec("fla") else ", and: pip install fla-core"
+        raise Unsupported(f"flash-linear-attention needs a CUDA device{missing}")
     module = imported("fla.ops.gla", "fla-core")
     attention: Callable[..., tuple[Tensor, Tensor | None]] = getattr(module, name)
     return attention

@@ -17,6 +17,9 @@ def resolve(names: Sequence[str], controls: Sequence[str]) -> dict[str, RNNRunne
     # Loading comes first, since a file may register runners.
     specs = [name for name in dict.fromkeys([*controls, *names]) if ":" in name and name not in nn_runners]
     loaded = {spec: load_runner(spec) for spec in specs}
+    for name, entry in nn_runners.items():
+        if not isinstance(entry, RNNRunner):
+            raise ValueError(f"nn_runners[{name!r}] is a {type(entry).__name__}; expected an RNNRunner")
     for name in [*controls, *names]:
         if name.endswith(".py") and name not in nn_runners:
             raise ValueError(f"{name} names no creator; write {name}:CREATOR")
@@ -25,10 +28,14 @@ def resolve(names: Sequence[str], controls: Sequence[str]) -> dict[str, RNNRunne
         if runner.family is not lstm.FAMILY:
             runners[spec] = runner
         elif spec in controls:
-            runners[spec] = replace(runner, family=family_of(runner.creator, runner.name), layout=BY_PATH)
+            runners[spec] = founding(runner)
         else:
             runners[spec] = taking_after(runners[controls[0]] if controls else nn_runners["cudnn"], runner)
     return runners
+
+
+def founding(control: RNNRunner) -> RNNRunner:
+    return replace(control, family=family_of(control.creator, control.name), layout=BY_PATH)
 
 
 def taking_after(control: RNNRunner, runner: RNNRunner) -> RNNRunner:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..factory import varlen_lstm_creator, varlen_pytorch_lstm_creator
 from ..factory._bundle import Creator
 from ..factory._case import Case
+from ._adoption import founding, taking_after
 from ._checking import build, check, running
 from ._clocks import wall_clock
 from ._contexts import on_device
@@ -82,7 +83,8 @@ def test_rnns(
 ) -> None:
     """Raises AssertionError unless both creators start from equal values and match their family's oracle.
 
-    A creator that no runner has is taken to be laid out as the other one is, or else as an LSTM.
+    A creator that no runner has is taken to be laid out as the other one is. If neither has a runner and the control
+    is no LSTM, the control in float64 is the oracle.
     """
     sizes = {"seqLength": seqLength, "numLayers": numLayers, "inputSize": inputSize, "hiddenSize": hiddenSize}
     case = Case.of(**sizes, miniBatch=miniBatch, device=device, seed=17 if seed is None else seed, **keywords)
@@ -93,18 +95,34 @@ def test_rnns(
         replace(control or model, name="control", creator=control_creator),
         replace(experiment or model, name="experiment", creator=experim_creator),
     ]
-    contest = Contest(runners, case)
-    oracles = Oracles(contest.family)
+    outcomes = _checked(Contest(runners, case), check_grad)
+    if not (control or experiment) and outcomes[0].status == "wrong":
+        print("control is no LSTM, so its own float64 results are the oracle")
+        founder = founding(RNNRunner("control", control_creator))
+        runners = [founder, taking_after(founder, RNNRunner("experiment", experim_creator))]
+        outcomes = _checked(Contest(runners, case), check_grad)
+    for outcome in outcomes:
+        runner = outcome.runner
+        if outcome.status == "wrong":
+            raise AssertionError(
+                f"{runner.name} does not match the {runner.family.name} oracle:\n{check_table(outcome)}"
+            )
+        if outcome.status == "unverified":
+            raise AssertionError(f"{runner.name} cannot be verified: it is {runner.unverifiable}")
+        if verbose or outcome.status != "ok":
+            print(check_table(outcome))
+
+
+def _checked(contest: Contest, check_grad: bool) -> list[Outcome]:
+    """Up to the first that is wrong."""
+    oracles, outcomes = Oracles(contest.family), []
     with running(contest):
-        for runner in runners:
-            outcome = Outcome(runner)
-            check(build(runner, contest), contest, oracles, outcome, Scope(check_grad))
-            if outcome.status == "wrong":
-                raise AssertionError(f"{runner.name} is no {contest.family.name}:\n{check_table(outcome)}")
-            if outcome.status == "unverified":
-                raise AssertionError(f"{runner.name} cannot be verified: it is {runner.unverifiable}")
-            if verbose or outcome.status != "ok":
-                print(check_table(outcome))
+        for runner in contest.runners:
+            outcomes.append(Outcome(runner))
+            check(build(runner, contest), contest, oracles, outcomes[-1], Scope(check_grad))
+            if outcomes[-1].status == "wrong":
+                break
+    return outcomes
 
 
 def test_vl_py(**test_args: Any) -> None:

@@ -1,8 +1,10 @@
 import pytest
 import torch
 
+from examples import min_gru
 from fastrnn import factory
-from fastrnn.bench import trainbench
+from fastrnn.bench import main, trainbench
+from fastrnn.runners import nn_runners
 from fastrnn.test import assertEqual, test_rnns, test_vl_py
 
 from .faulty import OTHERS, WRONG
@@ -22,6 +24,24 @@ def test_a_new_gru_creator_takes_after_its_control(capsys):
 
     test_rnns(creator, factory.fused_gru_creator, verbose=True, bidirectional=True, **SIZES)
     assert "experiment: pass" in capsys.readouterr().out
+
+
+def test_creators_of_another_cell_are_judged_by_the_control(capsys):
+    class Detached(min_gru.Scan):
+        def forward(self, x, h):
+            return super().forward(x, h.detach())
+
+    test_rnns(min_gru.scan, min_gru.loop, **SIZES)
+    assert "control is no LSTM" in capsys.readouterr().out
+    with pytest.raises(AssertionError, match="experiment does not match the control oracle"):
+        test_rnns(lambda **keywords: min_gru.bundle(Detached, **keywords), min_gru.loop, **SIZES)
+
+
+def test_a_plain_tuple_among_the_runners_is_named(monkeypatch, capsys):
+    monkeypatch.setitem(nn_runners, "mine", ("mine", factory.lstm_creator, None))
+    with pytest.raises(SystemExit):
+        main(["--rnns", "py", "--device", "cpu"])
+    assert "nn_runners['mine'] is a tuple" in capsys.readouterr().err
 
 
 def test_variable_lengths_pass(capsys):
