@@ -90,7 +90,7 @@ class Parser(PlainParser):
             write_csv(frame, path)
         except OSError as error:
             rows = frame.to_csv(index=False)
-            self.exit(1, f"{rows}{self._command}: cannot write {path}: {error.strerror}; its rows are above\n")
+            self.exit(1, f"{rows}{self.command}: cannot write {path}: {error.strerror}; its rows are above\n")
 
 
 def _parse_device(text: str) -> str:

@@ -15,7 +15,7 @@ class PlainParser(argparse.ArgumentParser):
 
     def __init__(self, command: str, description: str | None) -> None:
         super().__init__(f"python -m fastrnn.{command}", description=description, allow_abbrev=False)
-        self._command = f"fastrnn.{command}"
+        self.command = f"fastrnn.{command}"
 
     def flag(self, name: str, parse: Callable[[str], Any] | None = None, **settings: Any) -> None:
         """`parse` raises ValueError with what it expected. Hyphens may also be typed as underscores."""
@@ -53,10 +53,10 @@ class PlainParser(argparse.ArgumentParser):
         return flags
 
     def notice(self, message: str) -> None:
-        print(f"{self._command}: {message}", file=sys.stderr)
+        print(f"{self.command}: {message}", file=sys.stderr)
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self._command}: {' '.join(message.split())}\n")
+        self.exit(2, f"{self.command}: {' '.join(message.split())}\n")
 
 
 def _comma_hint(text: str, settings: dict[str, Any]) -> str:

@@ -12,7 +12,7 @@ from fastrnn.runners._replacing import replace_file
 from fastrnn.runners._saved import encode, read_records
 
 from .scoreboard_picture import as_picture
-from .scoreboard_records import latest_by_row, published
+from .scoreboard_records import latest_by_row, published, why_empty
 from .scoreboard_rows import ROWS, Row
 from .scoreboard_scores import read_scores
 from .scoreboard_table import split_page, table_of
@@ -27,7 +27,8 @@ _NOT_FOR_BENCH = {
 
 def _parser() -> PlainParser:
     parser = PlainParser("scoreboard", __doc__)
-    parser.prog, parser.epilog = "scripts/scoreboard", "Other flags, such as --budget and --timeout, go to bench."
+    parser.prog = parser.command = "scripts/scoreboard"
+    parser.epilog = "Other flags, such as --budget and --timeout, go to bench."
     parser.flag(
         "--only", nargs="+", action="extend", default=[], metavar="NAME", help="families or rows (default: all)"
     )
@@ -67,7 +68,15 @@ def main(argv: Sequence[str] | None = None, rows: Sequence[Row] = ROWS) -> int:
         for path in [flags.save] if flags.draw is None else flags.draw:
             if not (found := latest_by_row(chosen, read_records(path))):
                 raise ValueError(f"{path} has none of these rows")
-            records |= {key: published(record) for key, record in found.items()}
+            for row in (row for row in chosen if row.key in found):
+                if (
+                    (gap := why_empty(row, found[row.key]))
+                    and row.key in records
+                    and not why_empty(row, records[row.key])
+                ):
+                    parser.notice(f"{row.key} keeps its published result, since {gap}")
+                else:
+                    records[row.key] = published(found[row.key])
         if not records:
             raise ValueError(f"{results} has no row yet; name a raw run after --draw")
 

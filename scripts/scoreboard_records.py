@@ -24,6 +24,15 @@ def measures(row: Row, results: Sequence[Mapping[Any, Any]]) -> bool:
     return row.match.ours in names and not names.isdisjoint(row.match.peers)
 
 
+def why_empty(row: Row, record: Record) -> str | None:
+    """Why a run says nothing of its row. A runner that failed does say something."""
+    if any(result["device"] == "cpu" for result in record["rows"]):
+        return "the new one is from a CPU"
+    skipped = {result["name"] for result in record["rows"] if result["status"] == "skipped"}
+    missing = [name for name in (row.match.ours, *row.match.peers) if name in skipped]
+    return f"{missing[0]} was skipped" if missing else None
+
+
 def published(record: Record) -> Record:
     """Forward plus backward only, with the environment once. `fastrnn.report` still reads it."""
     environment = {name: value for name, value in record["environment"].items() if name not in _LOCAL}

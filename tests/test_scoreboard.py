@@ -108,6 +108,19 @@ def test_new_results_replace_only_their_own_rows(scoreboard):
     assert (scoreboard("--draw").page, PUBLISHED.read_text()) == (result.page, content)
 
 
+def test_a_run_that_measured_nothing_keeps_the_published_row(scoreboard):
+    keys = "gru-tf32", "scan-long", "relshift"
+    scoreboard("--draw", save(Path("a.jsonl"), *(timed(key, 8, 1) for key in keys)))
+    new = (
+        timed(keys[0], 2, 1, device="cpu"),
+        timed(keys[1], {"status": "skipped"}, 1),
+        timed(keys[2], 2, {"status": "oom"}),
+    )
+    result = scoreboard("--draw", save(Path("b.jsonl"), *new))
+    assert [result.lines[key]["status"] for key in keys] == ["meets goal", "meets goal", "oom"]
+    assert "from a CPU" in result.err and "scan_accelerated was skipped" in result.err
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
