@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
@@ -33,6 +34,18 @@ def choose_backend(device: torch.device, dtype: torch.dtype) -> Backend:
     if reason := unsupported_gpu(device):
         return fallback(reason)
     return Backend(True, "triton")
+
+
+def path(package: str, x: torch.Tensor, dtype: torch.dtype) -> ModuleType:
+    """An operation's `launch` module if the kernels take `dtype` on x's device, and else its `vectorised` one."""
+    return (_gpu_path if x.is_cuda else _choose_path)(package, x.device, dtype)
+
+
+def _choose_path(package: str, device: torch.device, dtype: torch.dtype) -> ModuleType:
+    return importlib.import_module(".launch" if choose_backend(device, dtype).kernels else ".vectorised", package)
+
+
+_gpu_path = functools.cache(_choose_path)  # A CPU's follows TRITON_INTERPRET.
 
 
 def unsupported_gpu(device: torch.device) -> str | None:

@@ -4,19 +4,16 @@ r_p = (mean(x^2p) + eps)^(-1/2); z_p = x^p·r_p; y = weight[0]·z_3 + weight[1]�
 Backward: dx = Σ_p weight[3-p]·p·x^(p-1)·r_p·(dy - z_p·mean(dy·z_p)); dweight[3-p] = Σ dy·z_p; dbias = Σ dy.
 """
 
-import functools
 import math
 from numbers import Real
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from .._autograd import differentiable
-from .._backend import Backend, choose_backend
+from .._backend import Backend, choose_backend, path
 from .._checks import REAL, check_shape, check_tensors, state_dtype
 from .._memory import stored
-from . import vectorised
 
 
 def poly_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-6) -> Tensor:
@@ -44,21 +41,6 @@ def backend(x: Tensor) -> Backend:
     return choose_backend(x.device, x.dtype)
 
 
-def _choose_path(device: torch.device, dtype: torch.dtype) -> ModuleType:
-    if not choose_backend(device, dtype).kernels:
-        return vectorised
-    from . import launch
-
-    return launch
-
-
-_gpu_path = functools.cache(_choose_path)  # A CPU's follows TRITON_INTERPRET.
-
-
-def _path(x: Tensor) -> ModuleType:
-    return (_gpu_path if x.is_cuda else _choose_path)(x.device, x.dtype)
-
-
 def _empty(like: Tensor) -> Tensor:
     return torch.empty_like(like, memory_format=torch.contiguous_format)
 
@@ -71,7 +53,7 @@ def _allocate(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> list[Tenso
 def _forward(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> list[Tensor]:
     results = _allocate(x, weight, bias, eps)
     if x.numel():
-        _path(x).forward(stored(x), stored(weight), stored(bias), *results, eps)
+        path(__name__, x, x.dtype).forward(stored(x), stored(weight), stored(bias), *results, eps)
     return results
 
 
@@ -81,7 +63,7 @@ def _backward(
     gradients = [_empty(x), _empty(weight), _empty(bias)]
     if not x.numel():
         return [gradient.zero_() for gradient in gradients]
-    _path(x).backward(stored(x), stored(weight), results[0], stored(grads[0]), *gradients)
+    path(__name__, x, x.dtype).backward(stored(x), stored(weight), results[0], stored(grads[0]), *gradients)
     return gradients
 
 

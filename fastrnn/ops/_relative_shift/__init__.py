@@ -3,17 +3,17 @@
 (r, c) = divmod(i·R + j + Q, R + 1); y[b, i, j] = 0 if c == 0 else x[b, r, c - 1].
 """
 
-import functools
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._autograd import needs_custom_op
-from .._backend import Backend, choose_backend
+from .._backend import Backend, choose_backend, path
 from .._checks import REAL, check_tensors
-from . import vectorised
+
+# The kernels only move values, so they take every dtype wherever they take this one.
+_LIKE = torch.float32
 
 
 def relative_shift(x: Tensor) -> Tensor:
@@ -38,19 +38,7 @@ class RelativeShiftFunction:
 
 
 def backend(device: torch.device) -> Backend:
-    """The kernels only move values, so they take every dtype wherever they take fp32."""
-    return choose_backend(device, torch.float32)
-
-
-def _path(device: torch.device) -> ModuleType:
-    if not backend(device).kernels:
-        return vectorised
-    from . import launch
-
-    return launch
-
-
-_gpu_path = functools.cache(_path)  # A CPU's follows TRITON_INTERPRET.
+    return choose_backend(device, _LIKE)
 
 
 def _allocate(source: Tensor, backward: bool) -> Tensor:
@@ -59,7 +47,7 @@ def _allocate(source: Tensor, backward: bool) -> Tensor:
 
 def _shifted(source: Tensor, backward: bool) -> Tensor:
     """y from x or, with `backward`, dx from dy."""
-    shifted = (_gpu_path if source.is_cuda else _path)(source.device).shifted if source.numel() else _allocate
+    shifted = path(__name__, source, _LIKE).shifted if source.numel() else _allocate
     return shifted(source, backward)
 
 

@@ -3,16 +3,12 @@
 Backward: δ_t = dh_t + conj(a_{t+1})·δ_{t+1}; dx_t = δ_t; da_t = δ_t·conj(h_{t-1}).
 """
 
-import functools
-from types import ModuleType
-
 import torch
 from torch import Tensor
 
 from .._autograd import differentiable
-from .._backend import choose_backend
+from .._backend import path
 from .._checks import COMPLEX, REAL, check_broadcasts, check_tensors, given, state_dtype
-from . import vectorised
 
 
 def linear_scan(a: Tensor, x: Tensor, initial_state: Tensor | None = None, reverse: bool = False) -> Tensor:
@@ -43,27 +39,12 @@ def linear_scan(a: Tensor, x: Tensor, initial_state: Tensor | None = None, rever
     return _scan(a, x, initial_state, bool(reverse), keep_copy)[0]
 
 
-def _choose_path(device: torch.device, dtype: torch.dtype) -> ModuleType:
-    if not choose_backend(device, dtype).kernels:
-        return vectorised
-    from . import launch
-
-    return launch
-
-
-_gpu_path = functools.cache(_choose_path)  # A CPU's follows TRITON_INTERPRET.
-
-
-def _path(x: Tensor) -> ModuleType:
-    return (_gpu_path if x.is_cuda else _choose_path)(x.device, x.dtype)
-
-
 def _allocate(a: Tensor, x: Tensor, initial: Tensor | None, reverse: bool, keep_copy: bool) -> list[Tensor]:
     return [x.new_empty(x.shape) for _ in range(1 + keep_copy)]
 
 
 def _forward(a: Tensor, x: Tensor, initial: Tensor | None, reverse: bool, keep_copy: bool) -> list[Tensor]:
-    h = _path(x).forward(a, x, initial, reverse) if x.numel() else x.new_empty(x.shape)
+    h = path(__name__, x, x.dtype).forward(a, x, initial, reverse) if x.numel() else x.new_empty(x.shape)
     return [h, h.clone()] if keep_copy else [h]
 
 
@@ -72,7 +53,7 @@ def _backward(
 ) -> list[Tensor]:
     if not x.numel():
         return [tensor.new_zeros(tensor.shape) for tensor in (a, x, initial) if tensor is not None]
-    da, dx = _path(x).backward(a, results[0], grads[0], reverse)
+    da, dx = path(__name__, x, x.dtype).backward(a, results[0], grads[0], reverse)
     if initial is None:
         return [da, dx]
     first = -1 if reverse else 0

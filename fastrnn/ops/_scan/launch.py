@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._backend import multiprocessors
 from .._checks import state_dtype
-from .._memory import dense
+from .._memory import dense, stored
 from .._triton_launch import Launch
 from .kernels import scan_kernel
 from .tiling import Tiling, segment_span
@@ -40,7 +40,7 @@ def forward(a: Tensor, x: Tensor, initial: Tensor | None, reverse: bool) -> Tens
 def backward(a: Tensor, h: Tensor, dh: Tensor, reverse: bool) -> tuple[Tensor, Tensor]:
     """da and dx for a zero initial state."""
     da, dx = torch.empty_like(h), torch.empty_like(h)
-    _launch(a, dh, dx, None, not reverse, forward_h=dense(h), da=da)
+    _launch(a, dh, dx, None, not reverse, forward_h=stored(h), da=da)
     return da, dx
 
 
