@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from . import emulator, interpreter
+from .scheduling import long_ones_first
 from .slow import SLOW
 
 HAS_GPU = torch.cuda.is_available()
@@ -24,6 +25,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 def pytest_addoption(parser):
     parser.addoption("--do-plot", action="store_true", help="with -m perf, also draws the times to polynorm.png")
+    parser.addoption("--require-gpu", action="store_true", help="stops at once where there is no GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and not HAS_GPU:
+        raise pytest.UsageError("no CUDA GPU is available")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -94,8 +101,8 @@ def hardware(request):
     return request.param
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.nodeid.startswith(SLOW):
             item.add_marker(pytest.mark.slow)
@@ -105,3 +112,6 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skipif(not HAS_GPU, reason="needs a GPU"))
         elif {"kernel_device", "cuda_kernel_device"} & set(item.fixturenames) or "kernels" in devices:
             item.add_marker(pytest.mark.kernels)
+    yield  # -m deselects here
+    if config.getoption("--require-gpu"):
+        items[:] = long_ones_first(items, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))

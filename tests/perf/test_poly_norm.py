@@ -24,7 +24,7 @@ def check_and_time(shape, device):
     ours, eager = (frame[frame["name"] == name] for name in ("polynorm", "polynorm_torch"))
     times = {"kernel ms": ours["median_ms"], "torch ms": eager["median_ms"], "speedup": ours["speedup"]}
     return pd.DataFrame(
-        {"shape": str(shape), **times, "backend": ours["backend"], "on": ours["hardware"]}
+        {"shape": str(shape), **times, "backend": ours["backend"], "on": ours["hardware"], "note": ours["note"]}
     ).reset_index()
 
 
@@ -64,6 +64,6 @@ def test_the_table_and_the_plot(tmp_path):
     table = pd.concat([check_and_time(shape, "cpu") for shape in ((1, 2, 8), (1, 3, 8))])
     assert list(table["phase"]) == ["backward", "forward", "train"] * 2
     assert table[["kernel ms", "torch ms", "speedup"]].notna().all(axis=None)
-    pytest.importorskip("matplotlib")
+    assert table["note"].notna().all()
     draw(table, tmp_path / "plot.svg")
     assert "train, wall clock" in (tmp_path / "plot.svg").read_text()
