@@ -15,7 +15,7 @@ from ._checking import build, check, running
 from ._clocks import wall_clock
 from ._contexts import on_device
 from ._frames import Results
-from ._oracle import Oracles
+from ._oracle import GRADIENT, Oracles
 from ._outcome import Outcome
 from ._registry import nn_runners
 from ._rounds import Samples
@@ -96,7 +96,7 @@ def test_rnns(
         replace(experiment or model, name="experiment", creator=experim_creator),
     ]
     outcomes = _checked(Contest(runners, case), check_grad)
-    if not (control or experiment) and outcomes[0].status == "wrong":
+    if not (control or experiment) and _computes_something_else(outcomes[0]):
         print("control is no LSTM, so its own float64 results are the oracle")
         founder = founding(RNNRunner("control", control_creator))
         runners = [founder, taking_after(founder, RNNRunner("experiment", experim_creator))]
@@ -111,6 +111,14 @@ def test_rnns(
             raise AssertionError(f"{runner.name} cannot be verified: it is {runner.unverifiable}")
         if verbose or outcome.status != "ok":
             print(check_table(outcome))
+
+
+def _computes_something_else(outcome: Outcome) -> bool:
+    """An LSTM that fails only in a gradient, or only in a harder regime, is still an LSTM, and a wrong one."""
+    return any(
+        found.verdict == "fail" and found.regime == "default" and not found.tensor.startswith(GRADIENT)
+        for found in outcome.checks
+    )
 
 
 def _checked(contest: Contest, check_grad: bool) -> list[Outcome]:

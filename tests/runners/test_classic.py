@@ -37,6 +37,15 @@ def test_creators_of_another_cell_are_judged_by_the_control(capsys):
         test_rnns(lambda **keywords: min_gru.bundle(Detached, **keywords), min_gru.loop, **SIZES)
 
 
+def test_an_lstm_with_a_wrong_gradient_is_not_its_own_oracle():
+    def creator(**keywords):
+        bundle = factory.pytorch_lstm_creator(**keywords)
+        return bundle._replace(forward=lambda x, state: bundle.forward((x + x.detach()) / 2, state))
+
+    with pytest.raises(AssertionError, match="control does not match the lstm oracle"):
+        test_rnns(creator, creator, **SIZES)
+
+
 def test_a_plain_tuple_among_the_runners_is_named(monkeypatch, capsys):
     monkeypatch.setitem(nn_runners, "mine", ("mine", factory.lstm_creator, None))
     with pytest.raises(SystemExit):
