@@ -25,5 +25,7 @@ class _Recomputed(torch.autograd.Function):
         inputs = [x.detach().requires_grad_() if need else x for x, need in zip(ctx.saved_tensors, needed, strict=True)]
         with torch.enable_grad():
             outputs = ctx.function(*inputs)
+        pairs = zip((outputs,) if isinstance(outputs, Tensor) else outputs, grads, strict=True)
+        outputs, grads = zip(*[(y, grad) for y, grad in pairs if y.requires_grad], strict=True)
         found = iter(torch.autograd.grad(outputs, [x for x, need in zip(inputs, needed, strict=True) if need], grads))
         return None, *(next(found) if need else None for need in needed)

@@ -64,6 +64,12 @@ def test_recomputing_keeps_only_the_inputs_and_changes_no_gradient():
     assert torch.equal(ours, plain)
 
 
+def test_recomputing_allows_an_output_that_needs_no_gradient():
+    x = torch.randn(5, requires_grad=True)
+    y, _ = recomputed(lambda x, constant: (3 * x, constant.exp()), x, torch.randn(5))
+    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], torch.full((5,), 3.0))
+
+
 YARDSTICKS = {}
 for runner in nn_runners.values():
     for yardstick in (*runner.family.yardsticks, *(runner.yardsticks or ())):
