@@ -53,6 +53,8 @@ def skim(path: Path) -> tuple[list[Record], dict[str, Cells]]:
 def _split(line: bytes) -> tuple[Record, Sequence[bytes]]:
     """The record, and each row's text from its name's value up to its closing brace."""
     start, middle, end = line.index(_BEFORE_ROWS), line.index(_BEFORE_SAMPLES), line.rindex(_AFTER_SAMPLES)
+    if line.find(_BEFORE_ROWS, start + 1) >= 0:
+        raise ValueError("two records share a line")
     rows = line[start + len(_BEFORE_ROWS) : middle].split(_BETWEEN_ROWS)
     match record := _loads(line[:start] + b', "rows": 0, "samples": 0' + line[end:]):
         case {"version": version, "rows": 0, "samples": 0, "environment": {}} if version == VERSION:

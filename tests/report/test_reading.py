@@ -79,6 +79,14 @@ def test_skimming_a_saved_run_changes_no_cell(tmp_path, cells, is_skimmed):
         skim(tmp_path / "run.jsonl")
 
 
+@pytest.mark.parametrize("lost", [1, 20, 400, 2000])
+def test_two_runs_joined_within_a_line_are_refused(tmp_path, lost):
+    first, second = (encode(record({"a": 1}, seqLength=length)) for length in (7, 9))
+    (tmp_path / "both.jsonl").write_bytes(first[:-lost] + second)
+    with pytest.raises(ValueError, match="line 1: not the JSON"):
+        read_results(tmp_path / "both.jsonl")
+
+
 def test_records_may_differ_in_their_environment_columns(tmp_path):
     later = record({"environment": 1}, driver="580.1")
     later["environment"] |= {"fuser": "te", "flags": ["a"], "tf32": True}
