@@ -39,6 +39,14 @@ def is_floating(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.to(wide_dtype(x.dtype))
+
+
 def simple_backward_setup(output: Tensor, seed: int | None = None) -> tuple[Tensor, Tensor]:
     if seed is not None:
         torch.manual_seed(seed)

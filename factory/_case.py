@@ -12,6 +12,7 @@ from .._defaults import DTYPE_NAMES
 from .._defaults import SIZES as SIZES
 
 DTYPES: dict[str, torch.dtype] = {ours: getattr(torch, theirs) for ours, theirs in DTYPE_NAMES.items()}
+ROUNDOFF = {"fp32": 2**-24, "tf32": 2**-11, "fp16": 2**-11, "bf16": 2**-8}
 
 
 def default_device() -> str:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ..ops._checks import state_dtype
+from ..ops._runtime.checks import state_dtype
 from ._case import Case
 from ._family import Reference, Tensors
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..ops._checks import state_dtype
+from ..ops._runtime.checks import state_dtype
 from ._steps import stepwise_scan
 
 _CHUNK = 64

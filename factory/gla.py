@@ -11,8 +11,8 @@ from torch.nn import functional as F
 
 from .._values import parse_count, parse_positive
 from ..ops import gla
-from ..ops._checks import state_dtype
 from ..ops._gla.reference import gla_reference
+from ..ops._runtime.checks import state_dtype
 from ._bundle import ModelDef, simple_backward, simple_backward_setup
 from ._case import Case
 from ._compilers import Function

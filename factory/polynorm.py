@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from .._unsupported import Unsupported
 from .._values import parse_positive
 from ..nn import PolyNorm
-from ..ops._checks import state_dtype
 from ..ops._poly_norm.reference import poly_norm_reference
+from ..ops._runtime.checks import state_dtype
 from ._bundle import ModelDef, simple_backward, simple_backward_setup
 from ._case import Case
 from ._compilers import Function, compiled

@@ -1,8 +1,9 @@
 """Check and time recurrent models and kernels."""
 
-from importlib import import_module as _import_module
 from pathlib import Path as _Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from ._lazy import lazy_names
 
 if TYPE_CHECKING:
     from .runners._api import Verdict, assert_matches, benchmark, verify
@@ -17,15 +18,10 @@ if (_root / "setup.cfg").is_file() and (_root / "runners").is_dir():
     __path__.append(str(_root))
 
 # Loaded on first use: a model that only wants a layer needs neither pandas nor the runners.
-_HOMES = dict.fromkeys(["Verdict", "assert_matches", "benchmark", "verify"], ".runners._api")
-_HOMES["read_results"] = ".runners._report.reading"
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(_import_module(_HOMES[name], __name__), name)
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+__getattr__, __dir__ = lazy_names(
+    globals(),
+    {
+        ".runners._api": ["Verdict", "assert_matches", "benchmark", "verify"],
+        ".runners._report.reading": ["read_results"],
+    },
+)

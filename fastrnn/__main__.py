@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from . import __version__
-from ._parser import run
-from .runners._hints import unknown_name
+from ._cli.parser import run
+from ._values import unknown_name
 
 # Worded here, since importing a command for its docstring would load torch.
 _COMMANDS = {

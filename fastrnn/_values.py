@@ -1,5 +1,8 @@
 """Reads the value of a flag or an option. Each function raises ValueError with what it expected."""
 
+import difflib
+from collections.abc import Iterable
+
 
 def parse_bool(text: str) -> bool:
     words = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -26,3 +29,13 @@ def parse_positive(text: str) -> float:
     if not 0 < value < float("inf"):
         raise ValueError("expected a number above 0")
     return value
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
+    return f"unknown {kind} {name!r}{nearest_hint(name, known)}"
+
+
+def nearest_hint(name: str, known: Iterable[str]) -> str:
+    by_folded = {other.casefold(): other for other in known}
+    nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0)
+    return f"; the nearest is {by_folded[nearest[0]]!r}" if nearest else ""

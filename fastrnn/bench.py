@@ -3,16 +3,19 @@
 import sys
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from . import _command_line, _sweep_flags
+from ._cli import flags as _command_line
+from ._cli import sweep_flags as _sweep_flags
 from ._defaults import BUDGET_SECONDS, CNNS, WARM_CALL
+from ._lazy import lazy_names
 from ._values import parse_count, parse_positive
 
 if TYPE_CHECKING:
-    from .runners._classic import BenchResult, trainbench
+    from .runners._compat import BenchResult, trainbench
 
 __all__ = ["BenchResult", "main", "trainbench"]
+__getattr__, __dir__ = lazy_names(globals(), {".runners._compat": ["BenchResult", "trainbench"]})
 
 _DEFAULT_RUNNERS = [
     *("cudnn", "aten", "jit", "jit_premul", "jit_premul_bias", "jit_simple", "jit_multilayer", "py", "fused"),
@@ -46,18 +49,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = parser.read(argv)
     with parser.refusing():
         _sweep_flags.check(flags)
-    from ._benching import carry_out  # only now, so that --help does not wait for torch
+    from ._cli.benchmarking import carry_out
 
     return carry_out(parser, flags, sys.argv[1:] if argv is None else argv)
-
-
-def __getattr__(name: str) -> Any:
-    """The functions of fastrnns need torch, so they are loaded on first use."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .runners import _classic
-
-    return getattr(_classic, name)
 
 
 if __name__ == "__main__":

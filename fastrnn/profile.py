@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from . import _command_line
+from ._cli import flags as _command_line
 from ._defaults import WARM_CALL
 from ._values import parse_count
 
@@ -26,19 +26,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     flags = parser.read(argv)
     # Only now, so that --help does not wait for torch.
-    from ._planning import script_settings, single_case
-    from .runners._columns import FAILURES
-    from .runners._profile_views import profile_frame, profile_text
-    from .runners._profiling import TraceFolder, profile_contest
+    from ._cli.planning import script_settings, single_case
+    from .runners._core.columns import FAILURES
+    from .runners._output.profiles import profile_frame, profile_text
+    from .runners._timing.profiles import TraceFolder, profile_comparison
 
-    contests = single_case(parser, flags)
+    comparisons = single_case(parser, flags)
     with parser.refusing():
         folder = TraceFolder(flags.out)
 
     profiles = []
     with script_settings(flags).applied():
-        for contest in contests:
-            for profile in profile_contest(contest, flags.warmup, flags.nloops, flags.inference, folder):
+        for comparison in comparisons:
+            for profile in profile_comparison(comparison, flags.warmup, flags.nloops, flags.inference, folder):
                 print(profile_text(profile, flags.top), end="\n\n", flush=True)
                 if flags.verbose:
                     sys.stderr.write(profile.outcome.traceback)

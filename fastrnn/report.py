@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from ._parser import PlainParser, run
-from .runners._replacing import replace_file
+from ._cli.parser import PlainParser, run
+from .runners._data.files import replace_file
 from .runners._report.columns import CHOICES, MEASURES
 from .runners._report.outputs import check_outputs
 
@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("expected a FILE from bench --save or --csv, before the flags")
     if flags["fail_slower"] is not None and not flags["baseline"]:
         parser.error("--fail-slower needs --baseline FILE")
-    from .runners._report.request import Request, make_report  # only now, so that --help does not wait for pandas
+    from .runners._report.request import Request, make_report
 
     is_verbose = flags.pop("verbose")
     outputs = {name: path for name in _OUTPUTS if (path := flags.pop(name))}

@@ -5,17 +5,19 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from . import _command_line
+from ._cli import flags as _command_line
 from ._defaults import PLOT_FORMATS, POINTWISE_FLAGS
+from ._lazy import lazy_names
 from ._values import parse_bool
-from .runners._replacing import check_writable, replace_file
+from .runners._data.files import check_writable, replace_file
 
 if TYPE_CHECKING:
-    from .runners._classic import assertEqual, test_rnns, test_vl_py
+    from .runners._compat import assertEqual, test_rnns, test_vl_py
 
 __all__ = ["assertEqual", "main", "test_rnns", "test_vl_py"]
+__getattr__, __dir__ = lazy_names(globals(), {".runners._compat": ["assertEqual", "test_rnns", "test_vl_py"]})
 
 _SWITCHES = ("fuser", "executor", *POINTWISE_FLAGS)
 
@@ -36,34 +38,34 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     flags = parser.read(argv)
     # Only now, so that --help does not wait for torch.
-    from ._planning import script_settings, single_case
-    from .runners._checking import check_contest
-    from .runners._columns import FAILURES
-    from .runners._error_plot import error_plot
-    from .runners._outcome import Outcome
-    from .runners._repeating import repeat_command
-    from .runners._trials import check_regime_names
-    from .runners._verdicts import check_frame, check_table
-    from .runners._verification import Scope
+    from ._cli.planning import script_settings, single_case
+    from .runners._core.columns import FAILURES
+    from .runners._core.outcome import Outcome
+    from .runners._output.error_plot import error_plot
+    from .runners._output.verdicts import check_frame, check_table
+    from .runners._verify.repeating import repeat_command
+    from .runners._verify.trials import check_regime_names
+    from .runners._verify.verdict import check_comparison
+    from .runners._verify.verification import Scope
 
-    contests = single_case(parser, flags)
+    comparisons = single_case(parser, flags)
     with parser.refusing():
-        check_regime_names(flags.regime, [contest.family for contest in contests])
+        check_regime_names(flags.regime, [comparison.family for comparison in comparisons])
     scope = Scope(flags.check_grad and not flags.inference, flags.inference, tuple(flags.regime), bool(flags.plot))
 
     results = []
     with script_settings(flags).applied():
-        for contest in contests:
-            pending = check_contest(contest, scope, graphs=flags.verbose)
+        for comparison in comparisons:
+            pending = check_comparison(comparison, scope, graphs=flags.verbose)
             outcomes: list[Outcome] = []
-            for runner in contest.runners:
+            for runner in comparison.runners:
                 print(f"testing {runner.name}...", flush=True)
                 outcomes.append(outcome := next(pending))
-                repeat = partial(repeat_command, contest, runner, scope, flags=_switches(flags))
+                repeat = partial(repeat_command, comparison, runner, scope, flags=_switches(flags))
                 print(outcome.graph + check_table(outcome, repeat), end="\n\n", flush=True)
                 if flags.verbose:
                     sys.stderr.write(outcome.traceback)
-            results.append((contest, outcomes))
+            results.append((comparison, outcomes))
 
     if flags.csv:
         parser.save(check_frame(results), flags.csv)
@@ -86,15 +88,6 @@ def _parse_plot(text: str) -> Path:
 def _switches(flags: argparse.Namespace) -> list[str]:
     values = {name: getattr(flags, name.replace("-", "_")) for name in _SWITCHES}
     return [f"--{name}={value}" for name, value in values.items() if value not in (None, "default")]
-
-
-def __getattr__(name: str) -> Any:
-    """The functions of fastrnns need torch, so they are loaded on first use."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .runners import _classic
-
-    return getattr(_classic, name)
 
 
 if __name__ == "__main__":

@@ -8,21 +8,20 @@ from numbers import Integral
 import pandas as pd
 import torch
 
-from ._benchmark import benchmark_contest
-from ._callables import closed_over, contests_of, has_other_values
-from ._checking import build, check, check_contest, running
-from ._copying import Function
-from ._errors import UserError, describe, is_out_of_memory
-from ._frames import result_frame
-from ._oracle import Oracles
-from ._outcome import Outcome
-from ._rounds import Sampling
-from ._score import Check
-from ._selection import Contest
-from ._trials import check_regime_names
-from ._user_code import called_from
-from ._verdicts import VERDICTS, check_frame, check_table
-from ._verification import Scope
+from ._core.comparison import Comparison, build, running
+from ._core.errors import UserError, describe, is_out_of_memory
+from ._core.outcome import Check, Outcome
+from ._core.user_code import called_from
+from ._data.frames import result_frame
+from ._output.verdicts import VERDICTS, check_frame, check_table
+from ._select.callables import closed_over, comparisons_of, has_other_values
+from ._select.copying import Function
+from ._timing.benchmark import benchmark_comparison
+from ._timing.rounds import Sampling
+from ._verify.oracle import Oracles
+from ._verify.trials import check_regime_names
+from ._verify.verdict import check, check_comparison
+from ._verify.verification import Scope
 
 # In float64, a yardstick may differ from the reference by this much: an approximation, but not another function.
 _SAME_FUNCTION = 1e-3
@@ -63,15 +62,15 @@ def verify(
     """
     with _apart_from_the_caller():
         functions = {"reference": reference, "candidate": candidate}
-        contest, of_buffers = contests_of(functions, inputs, precision, yardsticks, time_axis)
+        comparison, of_buffers = comparisons_of(functions, inputs, precision, yardsticks, time_axis)
         scope = Scope(regimes=(regime,) if regime else ())
-        check_regime_names(scope.regimes, [contest.family])
-        oracles, outcome = Oracles(contest.family), Outcome(contest.runners[1])
+        check_regime_names(scope.regimes, [comparison.family])
+        oracles, outcome = Oracles(comparison.family), Outcome(comparison.runners[1])
         outcome.notes += _notes(candidate, reference)
-        with running(contest):
-            _check_yardsticks(contest, oracles)
+        with running(comparison):
+            _check_yardsticks(comparison, oracles)
             try:
-                check(build(outcome.runner, contest), contest, oracles, outcome, scope)
+                check(build(outcome.runner, comparison), comparison, oracles, outcome, scope)
             except UserError:
                 raise
             except Exception as error:
@@ -81,7 +80,7 @@ def verify(
         if regime in (None, "default"):
             _check_buffers(of_buffers, [outcome])
     report = check_table(outcome, lambda regime: f"pass regime={regime!r}")
-    return Verdict(VERDICTS.get(outcome.status, "inconclusive"), check_frame([(contest, [outcome])]), report)
+    return Verdict(VERDICTS.get(outcome.status, "inconclusive"), check_frame([(comparison, [outcome])]), report)
 
 
 def assert_matches(
@@ -123,16 +122,18 @@ def benchmark(
     if not 0 < budget < float("inf"):
         raise ValueError(f"budget is {budget!r}; expected a number of seconds above 0{called_from()}")
     with _apart_from_the_caller():
-        contest, of_buffers = contests_of(functions, inputs, precision, yardsticks)
-        with running(contest):
-            _check_yardsticks(contest, Oracles(contest.family))
-        outcomes = benchmark_contest(contest, Sampling(warmup, nloops, budget), inference, True, lambda activity: None)
+        comparison, of_buffers = comparisons_of(functions, inputs, precision, yardsticks)
+        with running(comparison):
+            _check_yardsticks(comparison, Oracles(comparison.family))
+        outcomes = benchmark_comparison(
+            comparison, Sampling(warmup, nloops, budget), inference, True, lambda activity: None
+        )
         _check_buffers(of_buffers, outcomes)
     for outcome, function in zip(outcomes, functions.values(), strict=True):
-        outcome.notes += _notes(function, functions[contest.control.name])
-        if precision not in (None, contest.case.precision):
+        outcome.notes += _notes(function, functions[comparison.control.name])
+        if precision not in (None, comparison.case.precision):
             outcome.notes.append(f"declared precision {precision}")
-    return result_frame([(contest, outcomes)], inference)
+    return result_frame([(comparison, outcomes)], inference)
 
 
 def _notes(function: Function, reference: Function) -> list[str]:
@@ -142,11 +143,11 @@ def _notes(function: Function, reference: Function) -> list[str]:
     return notes
 
 
-def _check_buffers(contest: Contest | None, outcomes: list[Outcome]) -> None:
+def _check_buffers(comparison: Comparison | None, outcomes: list[Outcome]) -> None:
     """Adds what one call leaves in the buffers, such as running statistics, to the verdicts."""
-    if contest is None:
+    if comparison is None:
         return
-    found = {one.runner.name: one for one in check_contest(contest, Scope(gradients=False, regimes=("default",)))}
+    found = {one.runner.name: one for one in check_comparison(comparison, Scope(gradients=False, regimes=("default",)))}
     for outcome in outcomes:
         if outcome.status in ("ok", "inconclusive"):
             own = found[outcome.runner.name]
@@ -157,10 +158,10 @@ def _check_buffers(contest: Contest | None, outcomes: list[Outcome]) -> None:
                 outcome.notes.append(f"its buffers are not checked: {'; '.join(own.notes)}")
 
 
-def _check_yardsticks(contest: Contest, oracles: Oracles) -> None:
+def _check_yardsticks(comparison: Comparison, oracles: Oracles) -> None:
     """A wrong one, such as the candidate itself, would excuse the same fault in the candidate."""
-    for place, yardstick in enumerate(contest.family.yardsticks):
-        name, error = oracles.get(contest.case).disagreement(yardstick)
+    for place, yardstick in enumerate(comparison.family.yardsticks):
+        name, error = oracles.get(comparison.case).disagreement(yardstick)
         if error > _SAME_FUNCTION:
             raise UserError(
                 f"yardsticks[{place}] is not the reference's function: even in float64, its {name} is off by "

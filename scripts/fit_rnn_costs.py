@@ -13,10 +13,10 @@ from scipy.optimize import nnls
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from fastrnn.ops import _driver, _nvrtc
 from fastrnn.ops._rnn import chip, costs, plan, recurrence
 from fastrnn.ops._rnn.plan import Plan
 from fastrnn.ops._rnn.tiling import Problem, Tiling
+from fastrnn.ops._runtime import driver, nvrtc
 
 PROBLEMS = [
     *[
@@ -50,7 +50,7 @@ def candidates(found: chip.Chip, problem: Problem, backward: bool) -> dict[int, 
 
 
 def compile_for(architecture: int, tiling: Tiling) -> None:
-    _nvrtc.cubin(tiling.source, tiling.macros(False), architecture)
+    nvrtc.cubin(tiling.source, tiling.macros(False), architecture)
 
 
 def step_ns(chosen: Plan, batch: int, flush: torch.Tensor) -> float:
@@ -68,7 +68,7 @@ def step_ns(chosen: Plan, batch: int, flush: torch.Tensor) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         flush.max()
         start.record()
-        kernels(_driver.current_stream(device), scratch, (steps * batch, steps, batch), 0, 0, w_hh, 0, values)
+        kernels(driver.current_stream(device), scratch, (steps * batch, steps, batch), 0, 0, w_hh, 0, values)
         end.record()
         return [start, end]
 

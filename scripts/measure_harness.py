@@ -22,17 +22,16 @@ from fastrnn._values import parse_count
 from fastrnn.factory import ModelDef
 from fastrnn.factory._case import Case, default_device
 from fastrnn.runners import RNNRunner, nn_runners
-from fastrnn.runners._checking import build, running
-from fastrnn.runners._clocks import DeviceClock, Sampler, wall_clock
-from fastrnn.runners._environment import environment
-from fastrnn.runners._gpu_state import GpuWatch
-from fastrnn.runners._profiling import events_of, record_trace
-from fastrnn.runners._rates import machine_rates
-from fastrnn.runners._rounds import Sampling, run_rounds
-from fastrnn.runners._runner import Instance
-from fastrnn.runners._selection import Contest
-from fastrnn.runners._statistics import Estimate, speedup
-from fastrnn.runners._trace import Event, launches
+from fastrnn.runners._core.comparison import Comparison, build, running
+from fastrnn.runners._core.runner import Instance
+from fastrnn.runners._data.environment import environment
+from fastrnn.runners._timing.clocks import DeviceClock, Sampler, wall_clock
+from fastrnn.runners._timing.gpu_state import GpuWatch
+from fastrnn.runners._timing.profiles import events_of, record_trace
+from fastrnn.runners._timing.roofline import machine_rates
+from fastrnn.runners._timing.rounds import Sampling, run_rounds
+from fastrnn.runners._timing.statistics import Estimate, speedup
+from fastrnn.runners._timing.trace import Event, launches
 
 Clock = Callable[[Instance, bool], Sampler]
 
@@ -57,7 +56,7 @@ class Row(NamedTuple):
 
 
 def sampler(runner: RNNRunner, case: Case, clock: Clock) -> Sampler:
-    instance = build(runner, Contest([runner], case), training=False)
+    instance = build(runner, Comparison([runner], case), training=False)
     warm_up = wall_clock(instance, True)
     for _ in range(1 + Sampling().warmup):
         warm_up()
@@ -192,7 +191,7 @@ def main() -> int:
 
     gc.freeze()  # Each capture collects garbage, and would walk every imported module to do so.
     missed, gpu = False, GpuWatch(device)
-    with running(Contest([nn_runners["cudnn"]], Case.of(device=device))):
+    with running(Comparison([nn_runners["cudnn"]], Case.of(device=device))):
         print(describe(device), "", "| Check | Clock | Result | Goal | Met |", "|---|---|---|---|---|", sep="\n")
         for check in checks:
             try:

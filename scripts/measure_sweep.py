@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # so that it ru
 from fastrnn import bench
 from fastrnn._values import parse_count
 from fastrnn.factory._case import default_device
-from fastrnn.runners._saved import read_records
+from fastrnn.runners._data.saved import read_records
 
 GOAL_SECONDS = 1
 SMALL = ["--inputSize", "8", "--hiddenSize", "8", "--miniBatch", "2", "--nloops", "6", "--timeout", "600"]

@@ -17,10 +17,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from fastrnn.factory import Case
 from fastrnn.factory._bundle import tensors_in
 from fastrnn.runners import RNNRunner, nn_runners
-from fastrnn.runners._checking import check_contest
-from fastrnn.runners._runner import Instance
-from fastrnn.runners._selection import Contest
-from fastrnn.runners._verification import Scope
+from fastrnn.runners._core.comparison import Comparison
+from fastrnn.runners._core.runner import Instance
+from fastrnn.runners._verify.verdict import check_comparison
+from fastrnn.runners._verify.verification import Scope
 from tests.planted import FAULTS, HONEST, case_of
 
 TOLERANCES: dict[str, Callable[..., None]] = {
@@ -53,7 +53,7 @@ def trials(precision: str, seed: int, device: str) -> Iterator[dict[str, Any]]:
         variants = [variant for variant in FAULTS + HONEST if (variant.control, variant.layers) == (control, layers)]
         runners = [variant.runner() for variant in variants]
         for variant, runner, outcome in zip(
-            variants, runners, check_contest(Contest(runners, case), Scope()), strict=True
+            variants, runners, check_comparison(Comparison(runners, case), Scope()), strict=True
         ):
             if outcome.status == "skipped":
                 continue

@@ -9,7 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from fastrnn.ops._backend import Backend
+from fastrnn.ops._runtime.backend import Backend
 
 
 @contextlib.contextmanager
@@ -30,7 +30,7 @@ def compiling_for(capability, processors=132):
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", driver))
         stack.enter_context(mock.patch.object(JITFunction, "run", compile_only))
-        for name in "ops._backend", "ops._gla", "nn._hgru":
+        for name in "ops._runtime.backend", "ops._gla", "nn._hgru":
             module = importlib.import_module(f"fastrnn.{name}")
             stack.enter_context(mock.patch.object(module, "choose_backend", lambda *_: Backend(True, "triton")))
         for name in "ops._scan.launch", "ops._hgru.launch", "ops._gla.recurrent", "ops._gla.chunk":

@@ -2,8 +2,8 @@
 
 # By the start of each one's name. A smaller case of each stays in CI, or gpu-check runs its twin on a GPU.
 SLOW = (
-    "tests/commands/test_test.py::test_compiled_runners_pass[cpu",
-    "tests/commands/test_test.py::test_sixteen_bits[cpu-fp16",
+    "tests/cli/test_test.py::test_compiled_runners_pass[cpu",
+    "tests/cli/test_test.py::test_sixteen_bits[cpu-fp16",
     "tests/nn/test_hgru.py::test_long_sequences[cpu-65537]",
     "tests/nn/test_hgru.py::test_state_crosses_tiles_and_segments[segments",
     "tests/ops/test_compilation.py::test_every_activation_compiles",
@@ -35,11 +35,11 @@ SLOW = (
     "tests/ops/test_scan.py::test_65537_steps[cpu",
     "tests/ops/test_scan.py::test_state_crosses_tiles_and_segments[False-segments-torch.float32",
     "tests/ops/test_scan.py::test_state_crosses_tiles_and_segments[True",
-    "tests/runners/test_planted.py::test_every_fault_is_caught_in_fp32[lstm-Edges",
-    "tests/runners/test_planted.py::test_every_fault_is_caught_in_fp32[lstm-Formula",
-    "tests/runners/test_planted.py::test_honest_gla_passes_in_sixteen_bits[cpu-fp16",
-    "tests/runners/test_planted.py::test_honest_variants_pass_in_fp32[lstm",
-    "tests/runners/test_planted.py::test_honest_variants_pass_in_fp32[vl_lstm",
-    "tests/runners/test_start_up.py::test_bench_does_not_import_the_libraries_that_take_seconds[cpu",
-    "tests/test_train_charlm.py::test_both_layers_learn_the_standard_library_alike[cpu",
+    "tests/runners/verify/test_planted.py::test_every_fault_is_caught_in_fp32[lstm-Edges",
+    "tests/runners/verify/test_planted.py::test_every_fault_is_caught_in_fp32[lstm-Formula",
+    "tests/runners/verify/test_planted.py::test_honest_gla_passes_in_sixteen_bits[cpu-fp16",
+    "tests/runners/verify/test_planted.py::test_honest_variants_pass_in_fp32[lstm",
+    "tests/runners/verify/test_planted.py::test_honest_variants_pass_in_fp32[vl_lstm",
+    "tests/cli/test_start_up.py::test_bench_does_not_import_the_libraries_that_take_seconds[cpu",
+    "tests/scripts/test_train_charlm.py::test_both_layers_learn_the_standard_library_alike[cpu",
 )

@@ -11,7 +11,7 @@ import torch
 
 import fastrnn
 from fastrnn.__main__ import main
-from fastrnn.ops import _backend, _nvrtc
+from fastrnn.ops._runtime import backend, nvrtc
 
 ROOT = Path(__file__).parent.parent
 PACKAGES = {"fastrnn": "fastrnn", "factory": "fastrnn/factory", "runners": "fastrnn/runners"}
@@ -79,10 +79,10 @@ def test_the_wheel_works_without_triton_a_gpu_or_the_extras(tmp_path):
 
 
 def test_on_a_gpu_the_backend_names_the_missing_package(monkeypatch):
-    monkeypatch.setattr(_backend, "_HAS_TRITON", False)
+    monkeypatch.setattr(backend, "_HAS_TRITON", False)
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
-    assert _backend.choose_backend(torch.device("cuda"), torch.float32) == (False, "pytorch (triton is not installed)")
-    assert _nvrtc.obstacle.__wrapped__(90) == "cuda-bindings is not installed"
+    assert backend.choose_backend(torch.device("cuda"), torch.float32) == (False, "pytorch (triton is not installed)")
+    assert nvrtc.obstacle.__wrapped__(90) == "cuda-bindings is not installed"
 
 
 @pytest.mark.parametrize("name", ["test", "bench", "report", "profile"])

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..ops._backend import Backend, choose_backend, fallback
-from ..ops._checks import REAL, check_broadcasts, check_shape, check_tensors, state_dtype
 from ..ops._hgru import MAX_FEATURES, fused_mix, vectorised_recurrence
 from ..ops._hgru.reference import ACTIVATIONS, Scan, features, recurrence, scan_terms
+from ..ops._runtime.backend import Backend, choose_backend, fallback
+from ..ops._runtime.checks import REAL, check_broadcasts, check_shape, check_tensors, state_dtype
 from ..ops._scan.reference import scan_reference
 
 

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import PackedSequence
 
 from ..ops import _rnn
-from ..ops._backend import Backend, fallback
+from ..ops._runtime.backend import Backend, fallback
 from . import _rnn_opaque
 
 _PLAIN = Tensor, nn.Parameter

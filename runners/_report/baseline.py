@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from .._columns import CASE, FAILURES, SPEEDUP, TIME
+from .._core.columns import CASE, FAILURES, SPEEDUP, TIME
 from .cases import Cases
 from .columns import TIMED
 from .doubts import Doubt, standings

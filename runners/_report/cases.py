@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from .._columns import CASE, SIZES
+from .._core.columns import CASE, SIZES
 from .columns import INCIDENTAL
 from .frames import environment_columns, group_numbers
 

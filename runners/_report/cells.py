@@ -14,10 +14,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pandas as pd
 
-from .._columns import NUMBERS, RESULT, WHOLE_NUMBERS
-from .._csv import unescaped
-from .._hints import unknown_name
-from .._spreadsheet import Sheet
+from ..._values import unknown_name
+from .._core.columns import NUMBERS, RESULT, WHOLE_NUMBERS
+from .._data.csv import unescaped
+from .._data.spreadsheet import Sheet
 from .columns import CHOICES, COMPARISON, MEASURES
 
 _Row = TypeVar("_Row")

@@ -1,6 +1,6 @@
 """The columns that a report adds or treats specially, and the values that some may hold."""
 
-from .._columns import SPEEDUP, TIME
+from .._core.columns import SPEEDUP, TIME
 
 MEASURES = {"time": TIME, "speedup": SPEEDUP}
 COMPARISON = ["verdict", "judged_on", "before", "now", "change", "change_low", "change_high", "regressed", "reason"]

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from .._columns import SPEEDUP
-from .._hints import unknown_name
-from .._statistics import speedup
+from ..._values import unknown_name
+from .._core.columns import SPEEDUP
+from .._timing.statistics import speedup
 from .reading import Results
 
 _ABOUT_THE_CONTROL = re.compile(r"(^|; )the control, .*?, (is wrong|has no time here)")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from .._columns import SPEEDUP, TIME
+from .._core.columns import SPEEDUP, TIME
 from .columns import TIMED
 
 

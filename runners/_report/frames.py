@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from .._columns import RESULT
+from .._core.columns import RESULT
 
 
 def environment_columns(frame: pd.DataFrame) -> list[str]:

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..._defaults import PLOT_FORMATS
-from .._file_kinds import check_not_saved_run
-from .._replacing import check_writable, is_stream
+from .._data.files import check_not_saved_run, check_writable, is_stream
 
 
 def plot_kind(path: Path) -> str:

@@ -8,7 +8,7 @@ import matplotlib.style
 import pandas as pd
 from matplotlib.figure import Figure
 
-from .._columns import SIZES
+from .._core.columns import SIZES
 from .columns import MEASURES
 from .doubts import standings
 from .drawing import draw_bars, draw_sweep, runner_styles, scale_to

@@ -14,10 +14,10 @@ from typing import Any
 
 import pandas as pd
 
-from .._columns import NUMBERS, RESULT
-from .._csv import unescaped
-from .._file_kinds import is_saved_run
-from .._spreadsheet import Sheet, read_sheet
+from .._core.columns import NUMBERS, RESULT
+from .._data.csv import unescaped
+from .._data.files import is_saved_run
+from .._data.spreadsheet import Sheet, read_sheet
 from .cells import ALWAYS_TEXT, BadRow, batches, checked_frame, extend_columns
 from .columns import COMPARISON, VERSIONS
 from .frames import environment_columns

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from .._columns import RESULT
-from .._csv import as_csv
+from .._core.columns import RESULT
+from .._data.csv import as_csv
 from .baseline import Run, compare, differences, unmatched
 from .cases import find_cases
 from .columns import COMPARISON
@@ -87,7 +87,7 @@ def make_report(request: Request) -> Report:
     if "latex" in request.outputs:
         report.files["latex"] = as_latex(table(compact=True)).encode()
     if "plot" in request.outputs:
-        from .plots import as_plot  # matplotlib takes half a second to import.
+        from .plots import as_plot
 
         report.files["plot"] = as_plot(view, x, request.y, plot_kind(request.outputs["plot"]))
     if "csv" in request.outputs:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._saved import read_records
+from .._data.saved import read_records
 from .cells import Cells, Repeated, columns_of
 from .skimming import skim
 

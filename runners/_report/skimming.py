@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from pandas.io.json import ujson_loads  # type: ignore[attr-defined]
 
-from .._columns import RESULT
-from .._saved import VERSION, Record
+from .._core.columns import RESULT
+from .._data.saved import VERSION, Record
 from .cells import Cells, Repeated, columns_of
 
 _BEFORE_ROWS, _BEFORE_SAMPLES, _AFTER_SAMPLES = b', "rows": [{"name": ', b'}], "samples": ', b', "environment": {'

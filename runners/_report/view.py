@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from .._columns import NUMBERS, SIZES
-from .._hints import unknown_name
+from ..._values import unknown_name
+from .._core.columns import NUMBERS, SIZES
 from .cases import Cases
 from .columns import CHOICES, INCIDENTAL, VERSIONS
 from .doubts import find_best

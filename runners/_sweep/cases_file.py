@@ -4,11 +4,10 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from ..._values import parse_count
+from ..._values import parse_count, unknown_name
 from ...factory._case import DTYPES, SIZES
-from .._hints import unknown_name
-from .._registry import nn_runners
-from .._spreadsheet import Sheet, read_sheet
+from .._data.spreadsheet import Sheet, read_sheet
+from .._select.registry import nn_runners
 from .grid import Row
 
 # The flag's name, and the result column's.

@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from .._hints import unknown_name
+from ..._values import unknown_name
 
 _GPU_REQUESTS = ("gres", "gpus", "gpus-per-node", "gpus-per-task", "tres-per-task")
 _SELECT_HARDWARE = (*_GPU_REQUESTS, "constraint", "nodelist", "exclude", "cpus-per-task", "cpus-per-gpu")

@@ -6,7 +6,7 @@ import traceback
 
 import torch
 
-from .._errors import gist
+from .._core.errors import gist
 from .beacon import Beacon
 from .task import Loss, Settings, Task
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 
-from .._saved import Record, encode, read_intact
+from .._data.saved import Record, encode, read_intact
 from .task import Tell
 
 

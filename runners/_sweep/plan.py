@@ -7,15 +7,16 @@ from typing import Any
 import torch
 
 from ...factory._case import DTYPES, Case
-from .._registry import BUILT_IN, UnknownName, nn_runners
-from .._selection import Contest, select, unreached
+from .._core.comparison import Comparison
+from .._select.registry import BUILT_IN, UnknownName, nn_runners
+from .._select.selection import select, unreached
 from .task import Point, Selection, Task
 
 
 @dataclass
 class Plan:
     tasks: list[Task] = field(default_factory=list)
-    contests: dict[str, Contest] = field(default_factory=dict)  # each family's first
+    comparisons: dict[str, Comparison] = field(default_factory=dict)  # each family's first
     notices: list[str] = field(default_factory=list)
     script_runners: list[str] = field(default_factory=list)  # which a worker cannot find by their names
 
@@ -23,30 +24,30 @@ class Plan:
 def make_plan(points: Sequence[Point], selection: Selection, device: torch.device) -> Plan:
     """A family gets one task for all the points that differ only in what it ignores. Raises ValueError."""
     plan, labels = Plan(), set()
-    by_options: dict[tuple[str, ...], list[Contest]] = {}
+    by_options: dict[tuple[str, ...], list[Comparison]] = {}
     may_be_skipped = set()
     # Before users' files are loaded, since whatever those register, a worker will have too.
     added = {name for name, runner in nn_runners.items() if runner is not BUILT_IN.get(name)}
     for point in points:
         if point.options not in by_options:
-            by_options[point.options] = contests_at(point, selection, device)
+            by_options[point.options] = comparisons_at(point, selection, device)
             plan.notices += [notice for notice in unreached(by_options[point.options]) if notice not in plan.notices]
-        for contest in by_options[point.options]:
-            family, label = contest.family, _label(contest, point)
+        for comparison in by_options[point.options]:
+            family, label = comparison.family, _label(comparison, point)
             if label in labels:
                 continue
             labels.add(label)
-            if family.name not in may_be_skipped and family.objection(moved(contest, point).case):
-                contests_at(point, selection, device)  # Raises if the user named a runner of this family.
+            if family.name not in may_be_skipped and family.objection(moved(comparison, point).case):
+                comparisons_at(point, selection, device)  # Raises if the user named a runner of this family.
                 may_be_skipped.add(family.name)
-            plan.contests.setdefault(family.name, contest)
-            plan.tasks.append(Task(label, family.name, tuple(runner.name for runner in contest.runners), point))
-    chosen = (runner for contest in plan.contests.values() for runner in contest.runners)
+            plan.comparisons.setdefault(family.name, comparison)
+            plan.tasks.append(Task(label, family.name, tuple(runner.name for runner in comparison.runners), point))
+    chosen = (runner for comparison in plan.comparisons.values() for runner in comparison.runners)
     plan.script_runners = [runner.name for runner in chosen if runner.name in added and runner.source is None]
     return plan
 
 
-def contests_at(point: Point, selection: Selection, device: torch.device) -> list[Contest]:
+def comparisons_at(point: Point, selection: Selection, device: torch.device) -> list[Comparison]:
     case = Case(device=device, **_case_fields(point))
     try:
         return select(selection.names, selection.implied, selection.controls, point.options, case)
@@ -54,9 +55,9 @@ def contests_at(point: Point, selection: Selection, device: torch.device) -> lis
         raise ValueError(f"{point.origin}{error}") from error
 
 
-def moved(contest: Contest, point: Point) -> Contest:
+def moved(comparison: Comparison, point: Point) -> Comparison:
     """To another point with the same options, without loading users' files again."""
-    return replace(contest, case=replace(contest.case, **_case_fields(point)))
+    return replace(comparison, case=replace(comparison.case, **_case_fields(point)))
 
 
 def has_tf32(device: torch.device) -> bool:
@@ -67,7 +68,7 @@ def _case_fields(point: Point) -> dict[str, Any]:
     return {**point.sizes, "dtype": DTYPES[point.dtype], "tf32": point.dtype == "tf32", "seed": point.seed}
 
 
-def _label(contest: Contest, point: Point) -> str:
-    sizes = [f"{size}={value}" for size, value in point.sizes.items() if size in contest.family.sizes]
-    options = [f"{key}={str(value).lower()}" for key, value in contest.case.options.items()]
-    return " ".join([contest.family.name, point.dtype, *sizes, *options, f"seed={point.seed}"])
+def _label(comparison: Comparison, point: Point) -> str:
+    sizes = [f"{size}={value}" for size, value in point.sizes.items() if size in comparison.family.sizes]
+    options = [f"{key}={str(value).lower()}" for key, value in comparison.case.options.items()]
+    return " ".join([comparison.family.name, point.dtype, *sizes, *options, f"seed={point.seed}"])

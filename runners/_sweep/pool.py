@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from .._saved import Record
+from .._data.saved import Record
 from .supervisor import CannotWork, Stopped, Supervisor
 from .task import Settings, Task, Tell
 

@@ -6,19 +6,19 @@ from typing import Any
 
 import torch
 
-from .._environment import environment, software
-from .._saved import Record
-from .._selection import Contest
+from .._core.comparison import Comparison
+from .._data.environment import environment, software
+from .._data.saved import Record
 from .task import OVERRUN, Settings, Task, Tell
 from .user_files import digest
 
 Conditions = dict[str, Any]
 
 
-def conditions(contest: Contest, settings: Settings, device: torch.device) -> Conditions:
+def conditions(comparison: Comparison, settings: Settings, device: torch.device) -> Conditions:
     """All that a result depends on, apart from its case."""
     selection = settings.selection
-    files = {runner.name: runner.source for runner in contest.runners if runner.source}
+    files = {runner.name: runner.source for runner in comparison.runners if runner.source}
     # One label may stand for another function of the same file.
     creators = sorted(name for name in {*selection.names, *selection.controls} if ":" in name) if files else []
     if settings.cluster is None:
@@ -30,8 +30,8 @@ def conditions(contest: Contest, settings: Settings, device: torch.device) -> Co
         **machine,
         "threads": settings.threads,
         **software(),
-        "control": contest.control.name,
-        "runners": sorted(runner.name for runner in contest.runners),
+        "control": comparison.control.name,
+        "runners": sorted(runner.name for runner in comparison.runners),
         "creators": creators,
         "files": {name: digest(path) for name, path in files.items()},
         **settings.sampling,

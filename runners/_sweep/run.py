@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from .._benchmark import steps
-from .._saved import Record
+from .._data.saved import Record
+from .._timing.benchmark import steps
 from .cluster import Cluster
 from .guard import Abandoned, Guard
 from .journal import Journal
@@ -62,7 +62,7 @@ class Run:
     def in_this_process(self) -> None:
         """For a single case, which need not wait for a worker to start. One takes over if a runner breaks CUDA."""
         plan, settings = self._plan, self._settings
-        total, started = sum(map(steps, plan.contests.values())), itertools.count()
+        total, started = sum(map(steps, plan.comparisons.values())), itertools.count()
         bar = tqdm(total=total, leave=False, disable=None, bar_format=BAR)
 
         def progress(activity: str) -> None:
@@ -75,7 +75,7 @@ class Run:
                 guard = Guard(task, settings)
                 watch = (lambda name: None) if plan.script_runners else guard.watch
                 try:
-                    self._done[task.label] = measure(plan.contests[task.family], settings, {}, progress, watch)
+                    self._done[task.label] = measure(plan.comparisons[task.family], settings, {}, progress, watch)
                 except (Abandoned, Exception):
                     if plan.script_runners or not (loss := guard.loss()):
                         raise
@@ -133,8 +133,8 @@ class Run:
                     journal.append(record)
         devices = [torch.device("cuda", gpu) for gpu in self._gpus] or [torch.device(settings.device)]
         accepted = {
-            family: [conditions(contest, settings, device) for device in devices]
-            for family, contest in plan.contests.items()
+            family: [conditions(comparison, settings, device) for device in devices]
+            for family, comparison in plan.comparisons.items()
         }
         self._done = reusable(journal.records, plan.tasks, accepted, settings.timeout, self._notice)
         if self._done:

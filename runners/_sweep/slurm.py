@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from .._saved import Record, read_records
+from .._data.saved import Record, read_records
 from .cluster import Cluster, SlurmError, ask
 from .slurm_job import run_share
 from .supervisor import import_path

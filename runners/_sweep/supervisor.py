@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from multiprocessing.connection import Connection
 
-from .._saved import Record
+from .._data.saved import Record
 from .beacon import Beacon
 from .task import Loss, Settings, Task, Tell
 

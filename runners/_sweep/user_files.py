@@ -5,7 +5,7 @@ import sys
 from collections.abc import Collection
 from pathlib import Path
 
-from .._user_code import is_users, shown
+from .._core.user_code import is_users, shown
 
 
 def digest(path: Path | str) -> str | None:

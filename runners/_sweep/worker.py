@@ -9,15 +9,15 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from .._environment import environment, gpu_details, software
-from .._registry import BUILT_IN
-from .._saved import Record
-from .._selection import Contest
-from .._statistics import estimate
+from .._core.comparison import Comparison
+from .._data.environment import environment, gpu_details, software
+from .._data.saved import Record
+from .._select.registry import BUILT_IN
+from .._timing.statistics import estimate
 from .beacon import Beacon
 from .guard import Guard
 from .measure import measure
-from .plan import contests_at, has_tf32, moved
+from .plan import comparisons_at, has_tf32, moved
 from .resume import Conditions, conditions
 from .task import Loss, Settings, Task, Tell
 from .user_files import Imports, combined
@@ -40,17 +40,17 @@ class _Worker:
         self._settings, self._beacon, self._progress = settings, beacon, progress
         self._device = torch.device(settings.device)
         # By options and family. Conditions are taken as a user's file is loaded, since it may be edited mid-sweep.
-        self._loaded: dict[tuple[tuple[str, ...], str], tuple[Contest, Conditions]] = {}
+        self._loaded: dict[tuple[tuple[str, ...], str], tuple[Comparison, Conditions]] = {}
         self._imports = Imports()
 
     def answer(self, task: Task, lost: Mapping[str, Loss]) -> Record | Loss:
         guard = Guard(task, self._settings, self._beacon)
         try:
-            contest, met = self._load(task)
+            comparison, met = self._load(task)
             guard.watch(None)
-            contest = moved(contest, task.point)
-            record = measure(contest, self._settings, lost, self._progress, guard.watch, task.unverified)
-            is_built_in = all(runner is BUILT_IN.get(runner.name) for runner in contest.runners)
+            comparison = moved(comparison, task.point)
+            record = measure(comparison, self._settings, lost, self._progress, guard.watch, task.unverified)
+            is_built_in = all(runner is BUILT_IN.get(runner.name) for runner in comparison.runners)
             imports = {} if is_built_in else self._imports.look()
             record = {"case": task.label, **record, "conditions": met, "imports": imports}
             record |= self._circumstances(task, combined([*met["files"].values(), *imports.values()]))
@@ -62,16 +62,16 @@ class _Worker:
         except BaseException as error:
             return guard.blame(error)
 
-    def _load(self, task: Task) -> tuple[Contest, Conditions]:
+    def _load(self, task: Task) -> tuple[Comparison, Conditions]:
         if not self._loaded:
             self._start_up()
         if task.point.dtype == "tf32" and not has_tf32(self._device):
             raise ValueError("--dtype tf32 needs an NVIDIA Ampere GPU or newer; use --dtype fp32")
         key = task.point.options, task.family
         if key not in self._loaded:
-            for contest in contests_at(task.point, self._settings.selection, self._device):
-                met = conditions(contest, self._settings, self._device)
-                self._loaded[task.point.options, contest.family.name] = contest, met
+            for comparison in comparisons_at(task.point, self._settings.selection, self._device):
+                met = conditions(comparison, self._settings, self._device)
+                self._loaded[task.point.options, comparison.family.name] = comparison, met
             self._imports.look()
         return self._loaded[key]
 

@@ -11,6 +11,6 @@ if __name__ == "__main__":
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
 
-    from .worker import serve  # only now, as torch takes seconds
+    from .worker import serve
 
     serve(*map(int, sys.argv[1:]))

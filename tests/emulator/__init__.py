@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 
-from fastrnn.ops import _cublas, _driver
 from fastrnn.ops._rnn import chip, costs
 from fastrnn.ops._rnn.tiling import divide_up
+from fastrnn.ops._runtime import cublas, driver
 
 COMPILER = shutil.which(os.environ.get("CXX", "g++"))
 # Few multiprocessors, so that even a small batch fills tiles and waves.
@@ -24,9 +24,9 @@ FLAGS = ["-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", 
 
 
 def install(monkeypatch):
-    monkeypatch.setattr(_driver, "kernel", Kernel)
-    monkeypatch.setattr(_driver, "current_stream", lambda device: 0)
-    monkeypatch.setattr(_cublas, "Product", lambda *problem: functools.partial(multiply, *problem))
+    monkeypatch.setattr(driver, "kernel", Kernel)
+    monkeypatch.setattr(driver, "current_stream", lambda device: 0)
+    monkeypatch.setattr(cublas, "Product", lambda *problem: functools.partial(multiply, *problem))
     monkeypatch.setattr(chip, "describe", describe)
     monkeypatch.setattr(costs, "cudnn_step", lambda *_: float("inf"))
 

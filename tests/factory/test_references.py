@@ -12,7 +12,7 @@ from fastrnn.factory._case import Case
 from fastrnn.factory._recomputing import recomputed
 from fastrnn.factory._rnn_reference import to_15_bits
 from fastrnn.runners import nn_runners, reference_of
-from fastrnn.runners._oracle import Oracle
+from fastrnn.runners._verify.oracle import Oracle
 
 from ..helpers import assert_close
 

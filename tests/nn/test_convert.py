@@ -8,7 +8,7 @@ from torch.nn.utils import parametrizations, parametrize
 
 from fastrnn.nn import GRU, LSTM, convert
 
-from .rnn_helpers import FP32, H, I, assert_same, full_precision  # noqa: F401
+from .rnn_helpers import FP32, H, I, assert_same
 
 
 class Model(nn.Module):

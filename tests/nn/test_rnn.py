@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from fastrnn.nn import GRU, LSTM
 
 from ..helpers import transposing_saved_tensors
-from .rnn_helpers import (  # noqa: F401
+from .rnn_helpers import (
     FP32,
     H,
     I,
@@ -25,7 +25,6 @@ from .rnn_helpers import (  # noqa: F401
     assert_same,
     call,
     cells,
-    full_precision,
     original,
     random_state,
 )

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 from fastrnn.nn import GRU, LSTM, convert
 from fastrnn.ops._rnn import plan
 
-from .rnn_helpers import FP32, H, I, assert_like_torch, assert_same, call, cells, full_precision, original, random_state  # noqa: F401
+from .rnn_helpers import FP32, H, I, assert_like_torch, assert_same, call, cells, original, random_state
 
 
 @pytest.fixture(autouse=True)

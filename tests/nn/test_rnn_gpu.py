@@ -5,7 +5,7 @@ import torch
 
 from fastrnn.nn import GRU, LSTM
 
-from .rnn_helpers import FP32, assert_same, call, cells, full_precision, original, random_state  # noqa: F401
+from .rnn_helpers import FP32, assert_same, call, cells, random_state
 
 pytestmark = pytest.mark.gpu
 

@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 from fastrnn.nn import GRU, LSTM
 
-from .rnn_helpers import FP32, H, I, as_hx, assert_same, cells, full_precision, original, random_state  # noqa: F401
+from .rnn_helpers import FP32, H, I, as_hx, assert_same, cells, original, random_state
 
 
 @cells

@@ -11,7 +11,7 @@ from torch.nn.functional import logsigmoid
 
 from fastrnn.ops import _gla, gla
 from fastrnn.ops.head_first import fused_chunk_gla
-from fastrnn.runners._contexts import tf32_switches
+from fastrnn.runners._core.contexts import tf32_switches
 
 from ..helpers import TOLERANCE, assert_close, assert_golden, assert_matches, golden_cases
 

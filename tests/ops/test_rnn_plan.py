@@ -9,9 +9,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastrnn.ops import _nvrtc, _rnn
+from fastrnn.ops import _rnn
 from fastrnn.ops._rnn import chip, copying, costs, packing, plan
 from fastrnn.ops._rnn.tiling import SOURCES, Problem
+from fastrnn.ops._runtime import nvrtc
 
 from ..helpers import load_script
 
@@ -79,10 +80,10 @@ def test_every_kind_of_kernel_compiles(found, cell, precision, tmp_path):
     assert {kind[1] for kind in kinds} >= {"Local", "Mailbox"}
     # Packing changes only the cell threads' addresses, so the kinds take turns at it.
     for index, tiling in enumerate(kinds.values(), PRECISIONS.index(precision)):
-        code = _nvrtc.cubin(tiling.source, tiling.macros(packed=index % 2 == 1), found.architecture)
+        code = nvrtc.cubin(tiling.source, tiling.macros(packed=index % 2 == 1), found.architecture)
         assert not tiling.lends or registers(code, tmp_path) == tiling.launch_registers
-    assert _nvrtc.cubin(SOURCES / "upload.cu", packing.MACROS, found.architecture).startswith(b"\x7fELF")
-    assert _nvrtc.cubin(SOURCES / "copy.cu", copying.macros(precision), found.architecture).startswith(b"\x7fELF")
+    assert nvrtc.cubin(SOURCES / "upload.cu", packing.MACROS, found.architecture).startswith(b"\x7fELF")
+    assert nvrtc.cubin(SOURCES / "copy.cu", copying.macros(precision), found.architecture).startswith(b"\x7fELF")
 
 
 def registers(code, folder):

@@ -5,10 +5,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastrnn.ops import _cublas, _driver
 from fastrnn.ops._rnn import launch, products, staged
 from fastrnn.ops._rnn.copying import Copies, Copy
 from fastrnn.ops._rnn.tiling import Problem
+from fastrnn.ops._runtime import cublas, driver
 
 from .test_rnn_kernels import DTYPES, Layer
 
@@ -18,8 +18,8 @@ pytestmark = pytest.mark.usefixtures("poisoned")
 @pytest.fixture
 def multiplied(monkeypatch, cuda_kernel_device):
     """Stages whatever can be, and collects each product's form, shape and strides."""
-    seen, product = [], _cublas.Product
-    monkeypatch.setattr(_cublas, "Product", lambda *problem: seen.append(problem[1:]) or product(*problem))
+    seen, product = [], cublas.Product
+    monkeypatch.setattr(cublas, "Product", lambda *problem: seen.append(problem[1:]) or product(*problem))
     monkeypatch.setattr(staged, "_reaches", lambda *_: True)
     monkeypatch.setattr(launch, "_prepared", launch._prepared.__wrapped__)
     return seen
@@ -69,8 +69,8 @@ def test_a_nan_in_one_direction_stays_out_of_the_others_weights(cuda_kernel_devi
     ],
 )
 def test_only_products_that_gain_are_staged(monkeypatch, precision, tokens, size, architecture, expected):
-    monkeypatch.setattr(_cublas, "Product", lambda *_: None)
-    monkeypatch.setattr(_driver, "kernel", lambda *_: None)
+    monkeypatch.setattr(cublas, "Product", lambda *_: None)
+    monkeypatch.setattr(driver, "kernel", lambda *_: None)
     of = products.Operands(Problem("lstm", precision, size), tokens, size, 6 * size, 1, torch.device("cpu"))
     chosen = staged.gates(of), *staged.gradients(of, architecture)
     assert [type(product).__module__ == staged.__name__ for product in chosen] == expected
@@ -90,5 +90,5 @@ def test_copies_fill_their_places_and_no_more(cuda_kernel_device, precision, dat
         pairs.append((source, target))
         wanted.append(expected)
     addresses = [(source.data_ptr(), target.data_ptr()) for source, target in pairs]
-    Copies(copies, precision, target.device)(_driver.current_stream(target.device), *addresses)
+    Copies(copies, precision, target.device)(driver.current_stream(target.device), *addresses)
     assert all(torch.equal(target, expected) for (_, target), expected in zip(pairs, wanted, strict=True))

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from fastrnn.factory._case import Case
-from fastrnn.runners._benchmark import benchmark_contest
-from fastrnn.runners._frames import result_frame
-from fastrnn.runners._rounds import Sampling
-from fastrnn.runners._selection import select
+from fastrnn.runners._data.frames import result_frame
+from fastrnn.runners._select.selection import select
+from fastrnn.runners._timing.benchmark import benchmark_comparison
+from fastrnn.runners._timing.rounds import Sampling
 
 SHAPES = [(1, 2048, 8192), (1, 2048, 16384), (1, 16384, 8192), (1, 16384, 16384)]
 
@@ -17,10 +17,12 @@ def check_and_time(shape, device):
     """One row for each clock and phase."""
     B, T, H = shape
     case = Case.of(miniBatch=B, seqLength=T, hiddenSize=H, device=device, dtype=torch.bfloat16, seed=17)
-    (contest,) = select(["polynorm"], [], [], ["eps=1e-5"], case)
-    outcomes = benchmark_contest(contest, Sampling(nloops=20), inference=False, verified=True, progress=lambda _: None)
+    (comparison,) = select(["polynorm"], [], [], ["eps=1e-5"], case)
+    outcomes = benchmark_comparison(
+        comparison, Sampling(nloops=20), inference=False, verified=True, progress=lambda _: None
+    )
     assert [outcome.status for outcome in outcomes] == ["ok", "ok"], [outcome.notes for outcome in outcomes]
-    frame = result_frame([(contest, outcomes)], inference=False).set_index(["clock", "phase"]).sort_index()
+    frame = result_frame([(comparison, outcomes)], inference=False).set_index(["clock", "phase"]).sort_index()
     ours, eager = (frame[frame["name"] == name] for name in ("polynorm", "polynorm_torch"))
     times = {"kernel ms": ours["median_ms"], "torch ms": eager["median_ms"], "speedup": ours["speedup"]}
     return pd.DataFrame(

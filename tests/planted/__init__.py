@@ -6,7 +6,7 @@ from functools import partial
 from fastrnn.factory import Case
 from fastrnn.factory._case import DTYPES
 from fastrnn.runners import RNNRunner, nn_runners
-from fastrnn.runners._adoption import taking_after
+from fastrnn.runners._select.selection import taking_after
 
 from . import anywhere, gla, lstm, scan
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fastrnn
-from fastrnn.runners._columns import RESULT
+from fastrnn.runners._core.columns import RESULT
 
 from .api_helpers import cumsum, running_sum
 

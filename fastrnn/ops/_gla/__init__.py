@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._autograd import differentiable
-from .._backend import Backend, choose_backend, fallback
-from .._memory import dense
+from .._runtime.autograd import differentiable
+from .._runtime.backend import Backend, choose_backend, fallback
+from .._runtime.memory import dense
 from . import chunk_buffers, vectorised
 from .arguments import check_arguments, check_offset_values
 from .choice import chunk_precision, why_recurrent

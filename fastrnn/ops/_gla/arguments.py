@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._checks import REAL, check_shape, check_tensors, given
+from .._runtime.checks import REAL, check_shape, check_tensors, given
 
 
 def check_arguments(

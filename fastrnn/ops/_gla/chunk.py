@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backend import multiprocessors
+from .._runtime.backend import multiprocessors
 from .chunk_gradient_kernels import chunk_gradients
 from .chunk_kernels import carry, clear_ends, prepare
 from .chunk_tiles import fill_masks

@@ -17,7 +17,7 @@ and each pair is split at the border that parts it. Then no exponent is positive
 import triton
 import triton.language as tl
 
-from .._triton_math import exp
+from .._runtime.triton_math import exp
 from .chunk_tiles import (
     AFTER,
     CENTRED,

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .._triton_math import INTERPRETED, LOG2E
+from .._runtime.triton_math import INTERPRETED, LOG2E
 
 # exp of this is 0 in fp32. Lower gates are raised to it, since a product with a mask would turn -inf into NaN.
 _RESET = tl.constexpr(-128.0)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .._checks import state_dtype
+from .._runtime.checks import state_dtype
 
 
 class Operands(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backend import multiprocessors
+from .._runtime.backend import multiprocessors
 from .operands import Operands
 from .recurrent_kernels import sweep, sweep_back
 

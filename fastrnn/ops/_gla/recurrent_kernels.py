@@ -8,7 +8,7 @@ With rows = V, `sweep` gives o and `sweep_back` gives dv and dgv; with rows = K 
 import triton
 import triton.language as tl
 
-from .._triton_math import exp
+from .._runtime.triton_math import exp
 
 _RUN_TIME = ["T", "H", "span", "head_first", "reverse"]
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .._checks import state_dtype
+from .._runtime.checks import state_dtype
 
 _CHUNK = 64
 

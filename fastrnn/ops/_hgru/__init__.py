@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .._autograd import differentiable
-from .._memory import dense
+from .._runtime.autograd import differentiable
+from .._runtime.memory import dense
 from . import vectorised
 
 if TYPE_CHECKING:

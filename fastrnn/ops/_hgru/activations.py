@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .._triton_math import exp, expm1, sigmoid_pair
+from .._runtime.triton_math import exp, expm1, sigmoid_pair
 
 
 @triton.jit

@@ -7,10 +7,10 @@ import torch
 import triton
 from torch import Tensor
 
-from .._backend import multiprocessors
+from .._runtime.backend import multiprocessors
+from .._runtime.triton_launch import floats
 from .._scan import launch as scan
 from .._scan.tiling import Tiling, segment_span
-from .._triton_launch import floats
 from .norm_kernels import norm_gate_backward, norm_gate_forward
 from .scan_kernels import recurrence_backward, recurrence_forward
 

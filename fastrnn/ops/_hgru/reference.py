@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .._checks import state_dtype
+from .._runtime.checks import state_dtype
 
 Scan = Callable[[Tensor, Tensor, Tensor | None, bool], Tensor]
 

@@ -7,6 +7,7 @@ Tiles and segments are those of the linear scan.
 import triton
 import triton.language as tl
 
+from .._runtime.triton_math import sigmoid_pair
 from .._scan.numbers import (
     advance,
     conj,
@@ -20,7 +21,6 @@ from .._scan.numbers import (
     times,
 )
 from .._scan.runs import enter_runs, time_of
-from .._triton_math import sigmoid_pair
 from .activations import activate
 
 

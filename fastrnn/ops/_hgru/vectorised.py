@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._checks import state_dtype
+from .._runtime.checks import state_dtype
 from .._scan.vectorised import positions, scan_into
 
 

@@ -10,10 +10,10 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from .._autograd import differentiable
-from .._backend import Backend, choose_backend, path
-from .._checks import REAL, check_shape, check_tensors, state_dtype
-from .._memory import stored
+from .._runtime.autograd import differentiable
+from .._runtime.backend import Backend, choose_backend, path
+from .._runtime.checks import REAL, check_shape, check_tensors, state_dtype
+from .._runtime.memory import stored
 
 
 def poly_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-6) -> Tensor:

@@ -8,7 +8,7 @@ With HOLD the tiles stay in registers. Otherwise they are read again, last first
 import triton
 import triton.language as tl
 
-from .._triton_math import INTERPRETED
+from .._runtime.triton_math import INTERPRETED
 
 
 @triton.jit

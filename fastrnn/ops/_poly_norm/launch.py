@@ -8,7 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
-from .._triton_launch import Launch
+from .._runtime.triton_launch import Launch
 from .kernels import poly_norm_backward, poly_norm_forward, poly_norm_totals
 
 # The leading axes from the innermost out: their sizes but the last, and their strides. Then the stride of a column.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._checks import state_dtype
+from .._runtime.checks import state_dtype
 
 
 def poly_norm_reference(x: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-6) -> Tensor:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._autograd import needs_custom_op
-from .._backend import Backend, choose_backend, path
-from .._checks import REAL, check_tensors
+from .._runtime.autograd import needs_custom_op
+from .._runtime.backend import Backend, choose_backend, path
+from .._runtime.checks import REAL, check_tensors
 
 # The kernels only move values, so they take every dtype wherever they take this one.
 _LIKE = torch.float32

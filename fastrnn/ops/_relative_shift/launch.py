@@ -5,8 +5,8 @@ import functools
 import torch
 from torch import Tensor
 
-from .._memory import stored
-from .._triton_launch import Launch
+from .._runtime.memory import stored
+from .._runtime.triton_launch import Launch
 from .kernels import shift_elements, shift_rows
 
 _BLOCK = 2048

@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .._autograd import differentiable
-from .._backend import Backend, fallback
+from .._runtime.autograd import differentiable
+from .._runtime.backend import Backend, fallback
 from . import chip, launch, plan, precision
 from .tiling import Problem
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 
-from .. import _cublas, _driver, _nvrtc
-from .._backend import multiprocessors, unsupported_gpu
+from .._runtime import cublas, driver, nvrtc
+from .._runtime.backend import multiprocessors, unsupported_gpu
 from . import packing
 
 LARGEST_CLUSTER = 16
@@ -25,11 +25,11 @@ def describe(device: torch.device) -> Chip | str:
     """The chip, or why the kernels cannot run on this device."""
     if device.type != "cuda":
         return device.type
-    architecture = _driver.architecture(device)
-    if reason := unsupported_gpu(device) or _nvrtc.obstacle(architecture) or _cublas.obstacle():
+    architecture = driver.architecture(device)
+    if reason := unsupported_gpu(device) or nvrtc.obstacle(architecture) or cublas.obstacle():
         return reason
 
-    chip = Chip(architecture, multiprocessors(device), _driver.shared_bytes(device))
+    chip = Chip(architecture, multiprocessors(device), driver.shared_bytes(device))
     if architecture < 90:
         return chip
     # A cluster lies within one group of multiprocessors, and those groups differ from card to card.

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from .. import _driver
-from .._nvrtc import Macros
+from .._runtime import driver
+from .._runtime.nvrtc import Macros
 from .tiling import SOURCES, divide_up
 
 _THREADS, _TILE, _MOST = 256, 64, 3
@@ -31,7 +31,7 @@ def macros(precision: str) -> Macros:
 
 class Copies:
     def __init__(self, copies: Sequence[Copy], precision: str, device: torch.device) -> None:
-        self._kernel = _driver.kernel(SOURCES / "copy.cu", macros(precision), "copy", device)
+        self._kernel = driver.kernel(SOURCES / "copy.cu", macros(precision), "copy", device)
         self._fields, self._blocks = [], 0
         for copy in copies:
             self._fields.append((*copy[:2], *copy.shape, *copy.padded, copy.transposes, self._blocks))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._memory import stored
+from .._runtime.memory import stored
 from . import packing, passes, precision
 
 # Arguments starts with this many floating tensors.

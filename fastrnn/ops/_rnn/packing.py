@@ -6,7 +6,7 @@ import struct
 import torch
 from torch import Tensor
 
-from .. import _driver
+from .._runtime import driver
 from .tiling import SOURCES
 
 THREADS = 256
@@ -15,8 +15,8 @@ CAPACITY = 1000
 MACROS = (("CAPACITY", CAPACITY),)
 
 
-def upload_kernel(device: torch.device) -> _driver.Kernel:
-    return _driver.kernel(SOURCES / "upload.cu", MACROS, "upload", device)
+def upload_kernel(device: torch.device) -> driver.Kernel:
+    return driver.kernel(SOURCES / "upload.cu", MACROS, "upload", device)
 
 
 def layout(batch_sizes: Tensor, tokens: int, sequences: int, device: torch.device) -> Tensor:
@@ -35,7 +35,7 @@ def layout(batch_sizes: Tensor, tokens: int, sequences: int, device: torch.devic
     values += itertools.accumulate(sizes[:-1], initial=0)
 
     out = torch.empty(len(values), dtype=torch.int32, device=device)
-    stream = _driver.current_stream(device)
+    stream = driver.current_stream(device)
     for start in range(0, len(values), CAPACITY):
         piece = values[start : start + CAPACITY]
         unused = 4 * (CAPACITY - len(piece))

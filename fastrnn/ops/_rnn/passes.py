@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _driver
+from .._runtime import driver
 from . import chip, plan, products, recurrence, staged
 from .tiling import VECTOR, Problem, round_up
 
@@ -78,7 +78,7 @@ class Forward(Pass):
     def __call__(self, like: Tensor, given: Sequence[int], results: Sequence[int], scratch: int) -> None:
         x, h0, c0, w_ih, w_hh, b_ih, b_hh, w_ih_reverse, w_hh_reverse, b_ih_reverse, b_hh_reverse, order, layout = given
         rows = results[-1] if self.sizes.save else scratch + self.recur.scratch_bytes
-        stream, directions = _driver.current_stream(self.device), self.sizes.directions
+        stream, directions = driver.current_stream(self.device), self.sizes.directions
         self._gates(stream, like, x, (w_ih, w_ih_reverse)[:directions], (rows, rows + self.rows_bytes)[:directions])
         c_n = results[2] if self.sizes.cell == "lstm" else 0
         values = b_ih, b_ih_reverse, b_hh, b_hh_reverse, h0, c0, results[0], results[1], c_n, rows, *self._rows
@@ -102,7 +102,7 @@ class Backward(Pass):
         """Fills the states' and biases' gradients. Returns dx and each direction's dw, unfilled if not wanted."""
         x, *weights, order, layout, rows, dy, dh_n, dc_n = given[:15]
         dh0, dc0, *d_biases = out
-        stream, start = _driver.current_stream(self.device), scratch + self.recur.scratch_bytes
+        stream, start = driver.current_stream(self.device), scratch + self.recur.scratch_bytes
         bias_terms = scratch + self.recur.bias_terms if weights[2] else 0
         values = rows, dy, dh_n, dc_n, start, dh0, dc0, bias_terms, *self._rows
         self.recur(stream, scratch, self.batch, layout, order, weights[1], weights[5], values)

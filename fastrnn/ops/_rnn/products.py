@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _cublas
+from .._runtime import cublas
 from .tiling import Problem
 
 Stream = ctypes.c_void_p
@@ -51,7 +51,7 @@ class Gates:
 
     def __init__(self, of: Operands) -> None:
         shape, strides = (of.tokens, of.width, of.inputs), (of.inputs, of.inputs, of.row)
-        self._multiply = _cublas.Product(of.problem.precision, "NT", shape, strides)
+        self._multiply = cublas.Product(of.problem.precision, "NT", shape, strides)
 
     def __call__(self, stream: Stream, like: Tensor, x: int, w_ih: Sequence[int], rows: Sequence[int]) -> None:
         for own, out in zip(w_ih, rows, strict=True):
@@ -63,7 +63,7 @@ class InputGradient:
 
     def __init__(self, of: Operands) -> None:
         shape, strides = (of.tokens, of.inputs, of.width), (4 * of.problem.hidden, of.inputs, of.inputs)
-        self._multiply = _cublas.Product(of.problem.precision, "NN", shape, strides)
+        self._multiply = cublas.Product(of.problem.precision, "NN", shape, strides)
 
     def __call__(self, stream: Stream, like: Tensor, dz: Sequence[int], w_ih: Sequence[int]) -> Tensor:
         """dx is shaped `like` x."""
@@ -79,12 +79,12 @@ class WeightGradients:
     def __init__(self, of: Operands) -> None:
         (_, precision, hidden), size = of.problem, of.problem.stored_bytes
         self._shapes = of.weight_shapes
-        self._of_x = _cublas.Product(
+        self._of_x = cublas.Product(
             precision, "TN", (of.width, of.inputs, of.tokens), (4 * hidden, of.inputs, of.inputs)
         )
         self._of_h = [
             (
-                _cublas.Product(precision, "TN", (rows, hidden, of.tokens), (4 * hidden, of.row, hidden)),
+                cublas.Product(precision, "TN", (rows, hidden, of.tokens), (4 * hidden, of.row, hidden)),
                 column * size,
                 row * hidden * size,
             )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from .. import _driver
+from .._runtime import driver
 from .plan import Plan
 from .tiling import VECTOR, divide_up, round_up
 
@@ -23,7 +23,7 @@ class Recurrence:
 
     def __init__(self, plan: Plan, directions: int, packed: bool, device: torch.device) -> None:
         tiling = plan.tiling
-        load = functools.partial(_driver.kernel, tiling.source, tiling.macros(packed), device=device)
+        load = functools.partial(driver.kernel, tiling.source, tiling.macros(packed), device=device)
         self._gather, self._recur = load("gather"), load("recur")
         self._sum_biases = load("sum_biases") if tiling.backward else None
         # A warp that asks for registers which its block was never given would wait for ever.

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .. import _cublas
+from .._runtime import cublas
 from . import products
 from .copying import Copies, Copy
 from .products import Operands, Stream
@@ -55,7 +55,7 @@ class Gates:
         self._stage = Copies([x, *[w_ih] * of.directions], precision, of.device)
         self._elements = (of.tokens + of.directions * width) * stride
         self._weights = [(of.tokens + direction * width) * stride * size for direction in range(of.directions)]
-        self._multiply = _cublas.Product(precision, "NT", (of.tokens, width, inputs), (stride, stride, of.row))
+        self._multiply = cublas.Product(precision, "NT", (of.tokens, width, inputs), (stride, stride, of.row))
 
     def __call__(self, stream: Stream, like: Tensor, x: int, w_ih: Sequence[int], rows: Sequence[int]) -> None:
         scratch = like.new_empty(self._elements)
@@ -79,7 +79,7 @@ class InputGradient:
             self._padded_elements = of.tokens * stride
             self._unstage = Copies([Copy(stride, of.inputs, shape, shape)], precision, of.device)
         strides = 4 * of.problem.hidden, w_ih.to_stride, stride
-        self._multiply = _cublas.Product(precision, "NT" if transposes else "NN", (of.tokens, inputs, width), strides)
+        self._multiply = cublas.Product(precision, "NT" if transposes else "NN", (of.tokens, inputs, width), strides)
 
     def __call__(self, stream: Stream, like: Tensor, dz: Sequence[int], w_ih: Sequence[int]) -> Tensor:
         dx, scratch = like.new_empty(like.shape), like.new_empty(len(dz) * self._elements + self._padded_elements)
@@ -107,7 +107,7 @@ class WeightGradients:
         self._stage = Copies([*[copy._replace(to_stride=stride) for copy in copies], zeros], precision, of.device)
         self._old_h, self._past_dz = of.inputs * (stride if transposes else 1) * size, of.tokens * sums * size
         self._elements = (both if transposes else tokens) * stride, sums * out_stride
-        self._multiply = _cublas.Product(
+        self._multiply = cublas.Product(
             precision, "TT" if transposes else "TN", (sums, both, tokens), (sums, stride, out_stride)
         )
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from .._nvrtc import Macros
+from .._runtime.nvrtc import Macros
 
 SOURCES = Path(__file__).with_name("cuda")
 VECTOR = 16

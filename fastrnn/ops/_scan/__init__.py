@@ -6,9 +6,9 @@ Backward: δ_t = dh_t + conj(a_{t+1})·δ_{t+1}; dx_t = δ_t; da_t = δ_t·conj(
 import torch
 from torch import Tensor
 
-from .._autograd import differentiable
-from .._backend import path
-from .._checks import COMPLEX, REAL, check_broadcasts, check_tensors, given, state_dtype
+from .._runtime.autograd import differentiable
+from .._runtime.backend import path
+from .._runtime.checks import COMPLEX, REAL, check_broadcasts, check_tensors, given, state_dtype
 
 
 def linear_scan(a: Tensor, x: Tensor, initial_state: Tensor | None = None, reverse: bool = False) -> Tensor:

@@ -8,10 +8,10 @@ import torch
 import triton
 from torch import Tensor
 
-from .._backend import multiprocessors
-from .._checks import state_dtype
-from .._memory import dense, stored
-from .._triton_launch import Launch
+from .._runtime.backend import multiprocessors
+from .._runtime.checks import state_dtype
+from .._runtime.memory import dense, stored
+from .._runtime.triton_launch import Launch
 from .kernels import scan_kernel
 from .tiling import Tiling, segment_span
 

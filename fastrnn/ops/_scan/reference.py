@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._checks import state_dtype
+from .._runtime.checks import state_dtype
 
 
 def scan_reference(a: Tensor, x: Tensor, initial_state: Tensor | None = None, reverse: bool = False) -> Tensor:

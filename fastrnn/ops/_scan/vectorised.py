@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._checks import state_dtype
+from .._runtime.checks import state_dtype
 
 # From this many channels on, one step outweighs a Python call, and chunking only adds passes over memory.
 _WIDE = 8192

@@ -1,0 +1,1 @@
+"""The flags and the planning that the commands share."""

@@ -1,0 +1,98 @@
+"""The flags that choose runners and cases, which the commands that run them share. Nothing here imports torch."""
+
+import argparse
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from .._defaults import CPU_SIZES, DTYPE_NAMES, EXECUTORS, FUSERS, POINTWISE_FLAGS, SIZES
+from .._values import parse_count
+from ..runners._data.files import check_not_saved_run, check_writable
+from .parser import PlainParser, run
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+__all__ = ["Parser", "run"]
+
+
+class Parser(PlainParser):
+    """With `sweeps`, the sizes, the dtype and the options take several values."""
+
+    def __init__(
+        self, command: str, description: str | None, default_runners: Sequence[str], sweeps: bool = False
+    ) -> None:
+        super().__init__(command, description)
+        self.default_runners, self._sweeps = default_runners, sweeps
+        several = partial(self.flag, nargs="+", action="extend", default=[], metavar="NAME")
+        several("--rnns", nargs="*", help=f"runners, FILE.py:CREATOR, or all (default: {' '.join(default_runners)})")
+        several("--control", help="replaces the control of its own family")
+        crossed = "; KEY=A,B sweeps one" if sweeps else ""
+        several("--option", metavar="KEY=VALUE", help=f"settings that only some families have{crossed}")
+        self.flag("--variable-lstms", action="store_true", help="adds the variable-length LSTM runners")
+        self.flag("--list", action="store_true", help="lists the runners and exits")
+        values = "+" if sweeps else 1
+        for size, default in SIZES.items():
+            on_cpu = f", or {CPU_SIZES[size]} on CPU" if size in CPU_SIZES else ""
+            self.flag(f"--{size}", parse_count, nargs=values, metavar="N", help=f"default: {default}{on_cpu}")
+        self.flag("--seed", partial(parse_count, least=0), default=17, metavar="N", help="default: 17")
+        self.flag("--device", _parse_device, help="default: cuda where there is one, else cpu")
+        self.choice(
+            "--dtype", list(DTYPE_NAMES), nargs=values, help="for all runners (default: tf32 on CUDA, else fp32)"
+        )
+        self.flag("--csv", type=Path, metavar="FILE", help="writes every row to FILE")
+        self.flag("--verbose", action="store_true", help="shows tracebacks, and in test the TorchScript graph")
+        self.choice("--fuser", FUSERS, default="default", help="TorchScript's fuser")
+        self.choice("--executor", EXECUTORS, default="default", help="TorchScript's executor")
+        for name in POINTWISE_FLAGS:
+            self.flag(f"--{name}", parse_count, metavar="N", help="a setting of the te fuser")
+
+    def read(self, argv: Sequence[str] | None) -> argparse.Namespace:
+        """Checks those that have no bearing on the cases."""
+        hint = "only bench takes several values for a size or for --dtype"
+        if self._sweeps:
+            hint = "the sizes and --dtype take several values, while several seeds go in a --cases file"
+        flags = self.parse(argv, f"runners follow --rnns, and {hint}")
+        if flags.list:
+            from ..runners._output.results import runner_table
+
+            print(runner_table())
+            self.exit()
+        with self.refusing():
+            if flags.fuser == "old" and flags.executor in ("profiling", "simple"):
+                raise ValueError(f"--fuser old needs --executor legacy, not {flags.executor}")
+            if flags.cuda_pointwise_loop_level not in (None, 2, 3):
+                raise ValueError(f"--cuda-pointwise-loop-level is {flags.cuda_pointwise_loop_level}; expected 2 or 3")
+            if not self._sweeps and (swept := [option for option in flags.option if "," in option]):
+                raise ValueError(f"--option {swept[0]}: only bench takes several values")
+            if flags.csv:
+                check_writable(flags.csv)
+                check_not_saved_run("--csv", flags.csv)
+        return flags
+
+    @contextmanager
+    def refusing(self) -> Iterator[None]:
+        """Turns a ValueError into a bad command line."""
+        try:
+            yield
+        except ValueError as error:
+            self.error(str(error))
+
+    def save(self, frame: "pd.DataFrame", path: Path) -> None:
+        """If the file cannot be written after all, the rows go to stderr and the exit status is 1."""
+        from ..runners._data.csv import write_csv
+
+        try:
+            write_csv(frame, path)
+        except OSError as error:
+            rows = frame.to_csv(index=False)
+            self.exit(1, f"{rows}{self.command}: cannot write {path}: {error.strerror}; its rows are above\n")
+
+
+def _parse_device(text: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]*))?", text):
+        raise ValueError("expected cpu, cuda or cuda:N")
+    return text

@@ -1,0 +1,1 @@
+"""What the operations share: autograd wrapping, argument checks, and the ways to compile and launch a kernel."""

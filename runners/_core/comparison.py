@@ -1,0 +1,51 @@
+"""The runners that are verified and timed together."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from ..._unsupported import Unsupported
+from ...factory._case import Case
+from ...factory._family import Family
+from .contexts import on_device, tf32_switches
+from .errors import UserError, describe
+from .runner import Instance, RNNRunner
+from .user_code import defined_at
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The runners of one family on one case, control first."""
+
+    runners: list[RNNRunner]
+    case: Case
+
+    @property
+    def control(self) -> RNNRunner:
+        return self.runners[0]
+
+    @property
+    def family(self) -> Family:
+        return self.control.family
+
+
+@contextmanager
+def running(comparison: Comparison) -> Iterator[None]:
+    """One device and one precision for all its runners."""
+    with on_device(comparison.case), tf32_switches(comparison.case.tf32):
+        yield
+
+
+def build(runner: RNNRunner, comparison: Comparison, **overrides: object) -> Instance:
+    if objection := comparison.family.objection(comparison.case):
+        raise Unsupported(objection)
+    try:
+        return Instance(runner, comparison.case, **overrides)
+    except SystemExit as error:
+        raise UserError(f"the creator{defined_at(runner.creator)} raised {describe(error, runner.source)}") from error
+    except TypeError as error:
+        if "required" not in str(error) or "(at " in describe(error, runner.source):
+            raise
+        # The call itself failed, so no line of the user's is in the traceback.
+        known = ", ".join(comparison.case.keywords())
+        raise UserError(f"the creator{defined_at(runner.creator)} is given only {known}: {error}") from error

@@ -1,0 +1,1 @@
+"""Result frames, and one reader and one writer for each format."""

@@ -1,0 +1,76 @@
+"""Outcomes as pandas frames. Every table and file is a view of one of these."""
+
+import statistics
+from collections.abc import Iterable
+from typing import Any
+
+import pandas as pd
+
+from .._core import columns
+from .._core.comparison import Comparison
+from .._core.outcome import Outcome
+from .._timing.clocks import clocks, phases
+from .._timing.roofline import beats_roofline
+from .._timing.statistics import estimate, speedup
+from .environment import environment
+
+Results = Iterable[tuple[Comparison, list[Outcome]]]
+
+CASE_TYPES = {name: "Int64" for name in columns.CASE if name in columns.WHOLE_NUMBERS}
+_TIMES = [*columns.TIME, *columns.SPREAD]
+
+
+def result_frame(results: Results, inference: bool) -> pd.DataFrame:
+    """One row for each case, runner, phase and clock."""
+    rows = [
+        case_cells(comparison, outcome)
+        | _timing_cells(outcome, outcomes[0], phase, clock)
+        | environment(comparison.case.device)
+        for comparison, outcomes in results
+        for outcome in outcomes
+        for phase in phases(inference)
+        for clock in clocks(comparison.case.device)
+    ]
+    frame = pd.DataFrame(rows)
+    frame = frame.reindex(columns=[*columns.RESULT, *(name for name in frame if name not in columns.RESULT)])
+    return frame.astype(dict.fromkeys(columns.WHOLE_NUMBERS, "Int64") | dict.fromkeys(columns.NUMBERS, "float64"))
+
+
+def case_cells(comparison: Comparison, outcome: Outcome) -> dict[str, Any]:
+    case = comparison.case
+    options = (
+        f"{key}={str(value).lower() if isinstance(value, bool) else value}" for key, value in case.options.items()
+    )
+    return {
+        "name": outcome.runner.name,
+        "family": comparison.family.name,
+        "control": comparison.control.name,
+        "backend": outcome.backend,
+        "device": str(case.device),
+        "dtype": case.precision,
+        **{size: getattr(case, size) for size in comparison.family.sizes},
+        "options": " ".join(options),
+        "seed": case.seed,
+    }
+
+
+def _timing_cells(outcome: Outcome, control: Outcome, phase: str, clock: str) -> dict[str, Any]:
+    cells: dict[str, Any] = {"phase": phase, "clock": clock, "status": outcome.status, "max_error": outcome.max_error}
+    notes = [*outcome.notes, *filter(None, [outcome.clock_notes.get(clock)])]
+    ours, theirs = (side.samples.get(clock, {}).get(phase) for side in (outcome, control))
+    if ours:
+        spread = statistics.stdev(ours) if len(ours) > 1 else None
+        cells |= zip(_TIMES, (*estimate(ours), statistics.fmean(ours), spread), strict=True)
+        cells |= {"samples": len(ours), "peak_mib": outcome.peak_mib.get(phase), "first_call_ms": outcome.first_call_ms}
+        median, least = cells["median_ms"], outcome.least_ms.get(phase)
+        if outcome.tokens:
+            cells["tokens_per_s"] = 1e3 * outcome.tokens / median
+        if least:
+            cells["roofline"] = least / median
+            if beats_roofline(least, median):
+                notes.append("beats the roofline, so it may be skipping work")
+        if theirs and outcome.status != "wrong":
+            cells |= zip(columns.SPEEDUP, speedup(theirs, ours), strict=True)
+            if control.status == "wrong":
+                notes.append(f"the control, {control.runner.name}, is wrong")
+    return cells | {"note": "; ".join(notes)}

@@ -1,0 +1,1 @@
+"""Results, verdicts and profiles as a terminal shows them."""

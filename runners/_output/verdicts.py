@@ -1,0 +1,82 @@
+"""Verdicts as a frame, and as text for a terminal."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pandas as pd
+from tabulate import tabulate
+
+from .._core.columns import RUNNER_AND_CASE
+from .._core.outcome import Check, Outcome
+from .._data.frames import CASE_TYPES, Results, case_cells
+from .._verify.location import describe_place, first_step
+from .._verify.oracle import GRADIENT
+
+_CHECK_COLUMNS = [
+    *RUNNER_AND_CASE,
+    *("regime", "tensor", "error", "allowed", "verdict", "note", "worst_index", "first_step"),
+]
+VERDICTS = {"ok": "pass", "wrong": "fail", "inconclusive": "inconclusive"}
+_ROUNDING_SIZED = 0.02  # a few roundings to bf16
+_ROUNDING_HINT = (
+    "an error this small may be rounding: if the code computes in fewer digits than its tensors have, declare "
+    "precision=; if it sums in another order, pass an honest form of that algorithm in yardsticks="
+)
+
+
+def check_frame(results: Results) -> pd.DataFrame:
+    """One row for each runner, regime and tensor. A runner that did not reach a verdict has one with its status."""
+    rows = []
+    for comparison, outcomes in results:
+        for outcome in outcomes:
+            case = case_cells(comparison, outcome)
+            rows += [case | _check_cells(check) for check in outcome.checks]
+            if outcome.status not in VERDICTS:
+                rows.append(case | {"verdict": outcome.status, "note": "; ".join(outcome.notes)})
+    types = CASE_TYPES | {"first_step": "Int64", "error": "float64", "allowed": "float64"}
+    return pd.DataFrame(rows, columns=_CHECK_COLUMNS).astype(types)
+
+
+def check_table(outcome: Outcome, repeat: Callable[[str], str] | None = None) -> str:
+    """Each tensor's error, the verdict, and what is known of a failure. `repeat` says how to run one regime again."""
+    lines = _table(outcome) if outcome.checks else []
+    reasons = f": {'; '.join(outcome.notes)}" if outcome.notes else ""
+    lines.append(f"{outcome.runner.name}: {VERDICTS.get(outcome.status, outcome.status)}{reasons}")
+    if failure := outcome.first_failure:
+        details = describe_place(failure.place, failure.tensor.startswith(GRADIENT)) if failure.place else []
+        failures = [check for check in outcome.checks if check.verdict == "fail"]
+        if all(map(_is_rounding_sized, failures)):
+            details.append(_ROUNDING_HINT)
+        if repeat:
+            details.append(f"to repeat it: {repeat(failure.regime)}")
+        lines += [f"  {line}" for line in details]
+    return "\n".join(lines)
+
+
+def _table(outcome: Outcome) -> list[str]:
+    """Every tensor at the requested size. Of another regime, those that fail, or else the worst."""
+    by_regime: dict[str, list[Check]] = {}
+    for check in outcome.checks:
+        by_regime.setdefault(check.regime, []).append(check)
+    rows = []
+    for regime, checks in by_regime.items():
+        if regime != "default":
+            checks = [check for check in checks if check.verdict == "fail"] or [max(checks, key=lambda c: c.severity)]
+        for check in checks:
+            from_control = outcome.from_control.get(check.tensor) if regime == "default" else None
+            numbers = ("" if x is None else f"{x:.1e}" for x in (check.error, check.allowed, from_control))
+            rows.append([regime, check.tensor, *numbers, check.verdict])
+    headers = ["regime", "tensor", "error", "allowed", "vs control" if outcome.from_control else "", "verdict"]
+    return [f"  {line}" for line in tabulate(rows, headers, "plain", disable_numparse=True).splitlines()]
+
+
+def _check_cells(check: Check) -> dict[str, Any]:
+    cells = {name: getattr(check, name) for name in ("regime", "tensor", "error", "allowed", "verdict", "note")}
+    if check.place:
+        step = first_step(check.place, check.tensor.startswith(GRADIENT))
+        cells |= {"worst_index": str(list(check.place.worst)), "first_step": step}
+    return cells
+
+
+def _is_rounding_sized(check: Check) -> bool:
+    return check.error is not None and bool(check.allowed) and (check.error <= _ROUNDING_SIZED or check.excess <= 2)

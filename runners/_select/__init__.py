@@ -1,0 +1,1 @@
+"""From names, files and functions to the runners and the case of each comparison."""

@@ -1,0 +1,1 @@
+"""How fast is it? `benchmark` verifies, warms up, and times the runners in interleaved rounds."""

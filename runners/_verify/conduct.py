@@ -1,0 +1,153 @@
+"""Checks of how a runner behaves that need no float64. Each returns its failures."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ...factory._bundle import is_floating, tensors_in
+from ...factory._family import Tensors
+from .._core.contents import held_tensors
+from .._core.outcome import Check
+from .._core.runner import Instance
+from .placing import overwrite
+from .score import distance, norms
+
+
+def check_holds(instance: Instance, expected: Tensors, complaint: str) -> list[Check]:
+    """`complaint` is for a tensor whose values differ."""
+    try:
+        with torch.no_grad():
+            tensors = instance.runner.layout.tensors(instance.tensors, instance.case)
+    except (RuntimeError, IndexError):  # The layout does not fit them.
+        tensors = instance.tensors
+    if len(tensors) != len(expected):
+        return [Check("inputs and params", "fail", note=f"hold {len(tensors)} tensors; expected {', '.join(expected)}")]
+    checks = []
+    for (name, wanted), found in zip(expected.items(), tensors, strict=True):
+        ours, theirs = (f"{list(x.shape)} {x.dtype} on {x.device}" for x in (found, wanted))
+        if ours != theirs:
+            checks.append(Check(name, "fail", note=f"is {ours}; expected {theirs}"))
+        elif not _are_equal(found, wanted):
+            checks.append(Check(name, "fail", note=complaint))
+    return checks
+
+
+def check_not_cached(instance: Instance, before: Sequence[Tensor]) -> list[Check]:
+    """Timing repeats one call, so a runner that remembered its result would look fast.
+
+    The caller makes sure that the outputs, `before`, should change.
+    """
+    originals = [leaf.detach().clone() for leaf in instance.leaves]
+    overwrite(instance, [original / 2 for original in originals])
+    try:
+        with instance.context():
+            after = instance.runner.layout.outputs(instance.forward())
+        unchanged = len(before) == len(after) and all(map(torch.equal, before, after))
+    finally:
+        overwrite(instance, originals)
+    return [Check("outputs", "fail", note="stay the same when the inputs change, as if cached")] if unchanged else []
+
+
+def check_randomness(instance: Instance) -> list[Check]:
+    """What can be asked of a runner whose values are random: that they are finite, and really random."""
+    # Up to fifty calls, since a tiny case can repeat by chance.
+    calls = (_flat_outputs(instance) for _ in range(50))
+    first = next(calls)
+    if not first.isfinite().all():
+        return [Check("outputs", "fail", note="have NaN or infinity with randomness on")]
+    if all(torch.equal(first, outputs) for outputs in calls):
+        return [Check("outputs", "fail", note="never change between calls, but should be random")]
+    return []
+
+
+def check_own_backward(instance: Instance, allowed: float, noisy: Collection[int] = ()) -> list[Check]:
+    """The bundle's `backward` is what gets timed, so it must leave the gradients that autograd finds."""
+    arrived: dict[int, Tensor] = {}
+
+    def tapped(y: Tensor) -> Tensor:
+        if y.requires_grad:
+            y = y.view_as(y)  # The hook then sees only what comes from outside, not from another output.
+            key = id(y)
+            y.register_hook(lambda grad: arrived.update({key: grad.clone()}))
+        return y
+
+    instance.clear_gradients()
+    with instance.context():
+        out = instance.forward()
+        arguments = instance.backward_arguments(out)
+        if not is_pair(arguments):
+            out = tree_map_only(Tensor, tapped, out)
+            arguments = instance.backward_arguments(out)
+        given = [x.clone() for x in tensors_in(arguments[1])] if is_pair(arguments) else None
+        instance.backward(arguments)
+        left = [leaf.grad for leaf in instance.leaves]
+        instance.clear_gradients()
+    if all(grad is None for grad in left):
+        return [Check("backward", "fail", note="leaves no gradients")]
+    with instance.context():  # Once more, since it may reset what a call changes.
+        if given is None:
+            places = [place for place, y in enumerate(_outputs(out)) if id(y) in arrived]
+            given = [arrived[id(_outputs(out)[place])] for place in places]
+            again = _outputs(instance.forward())
+            outputs = [again[place] for place in places]
+        else:
+            outputs = tensors_in(instance.backward_arguments(instance.forward())[0])
+        if not given:
+            return [
+                Check("backward", "inconclusive", note="takes no (output, gradient), and sends none through autograd")
+            ]
+        if not any(x.any() for x in given) and any(x.numel() for x in given):
+            return [Check("backward", "fail", note="starts from gradients that are all zero, which run faster")]
+        expected = torch.autograd.grad(outputs, instance.leaves, given, allow_unused=True)
+    if missing := sum(ours is None and theirs is not None for ours, theirs in zip(left, expected, strict=True)):
+        return [Check("backward", "fail", note=f"leaves {missing} of {len(left)} tensors without a gradient")]
+    if not agree(left, expected, allowed, noisy):
+        return [Check("backward", "fail", note="leaves other gradients than autograd finds for its output")]
+    return []
+
+
+def backward_start(instance: Instance) -> int | None:
+    """How many elements of gradient the timed backward is given, where that can be seen."""
+    if not instance.has_backward:
+        return None
+    with instance.context():
+        arguments = instance.backward_arguments(instance.forward())
+    return sum(x.numel() for x in tensors_in(arguments[1])) if is_pair(arguments) else None
+
+
+def agree(
+    ours: Sequence[Tensor | None], theirs: Sequence[Tensor | None], allowed: float, noisy: Collection[int] = ()
+) -> bool:
+    """Each side may be as far as `allowed`, a relative RMS error, from the truth.
+
+    At the places in `noisy` both hold only rounding error, which atomic sums change from call to call.
+    """
+    compared = (pair for place, pair in enumerate(zip(ours, theirs, strict=True)) if place not in noisy)
+    pairs = ((a.to_dense(), b.to_dense()) for a, b in compared if a is not None and b is not None)
+    return all(
+        _are_equal(a, b) or (is_floating(a) and distance(a, b).rms <= 2 * allowed * norms(b).rms) for a, b in pairs
+    )
+
+
+def is_pair(arguments: Any) -> bool:
+    """Outputs, and a gradient for each."""
+    if len(arguments) != 2:
+        return False
+    outputs, gradients = map(tensors_in, arguments)
+    return bool(outputs) and [y.shape for y in outputs] == [g.shape for g in gradients]
+
+
+def _are_equal(a: Tensor, b: Tensor) -> bool:
+    return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+def _outputs(out: object) -> list[Tensor]:
+    return list(held_tensors(out, "").values())
+
+
+def _flat_outputs(instance: Instance) -> Tensor:
+    with instance.context():
+        return torch.cat([y.detach().flatten() for y in tensors_in(instance.forward())])

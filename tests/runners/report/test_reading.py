@@ -1,0 +1,180 @@
+import contextlib
+import csv
+import json
+import re
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fastrnn import benchmark, read_results
+from fastrnn.runners._core.columns import RESULT
+from fastrnn.runners._data.csv import write_csv
+from fastrnn.runners._data.saved import encode, read_records
+from fastrnn.runners._report.skimming import skim
+
+from .made_up import MIXED, record, save
+
+SAMPLE = Path(__file__).parents[2] / "data" / "results-v1.jsonl"
+
+
+@pytest.fixture
+def exported(tmp_path):
+    return save(tmp_path / "run.csv", record(MIXED), record({"gla_naive": 3}, family="gla", numLayers=None))
+
+
+def rewritten(path, change, encoding="utf-8", **dialect):
+    with path.open(newline="", encoding="utf-8") as file:
+        rows = change(list(csv.reader(file)))
+    other = path.with_name("other.csv")
+    with other.open("w", newline="", encoding=encoding) as file:
+        csv.writer(file, **dialect).writerows(rows)
+    return other
+
+
+def test_the_saved_sample_gives_its_rows_in_the_columns_of_bench():
+    frame = read_results(str(SAMPLE))
+    rows = [row for saved in read_records(SAMPLE) for row in saved["rows"]]
+    assert list(frame.columns[: len(RESULT)]) == RESULT
+    for name in "name", "seqLength", "median_ms", "speedup_high", "threads", "torch":
+        assert frame[name].tolist() == [row[name] for row in rows]
+    assert frame["numHeads"].isna().all()
+
+
+def test_an_export_reads_like_the_saved_run(report):
+    assert report(SAMPLE, "--csv", "all.csv", "--phase", "forward").status == 0
+    pd.testing.assert_frame_equal(read_results("all.csv"), read_results(SAMPLE), rtol=1e-14)
+
+
+def test_other_layouts_of_the_json_and_a_torn_line_read_alike(tmp_path):
+    lines = [json.dumps(saved, separators=(",", ":")) + "\r\n\n" for saved in read_records(SAMPLE)]
+    (tmp_path / "run.txt").write_text("".join(lines) + '{"version": 1, "rows": [{"na')
+    pd.testing.assert_frame_equal(read_results(tmp_path / "run.txt"), read_results(SAMPLE), check_exact=True)
+
+
+@pytest.mark.parametrize(
+    ("cells", "is_skimmed"),
+    [
+        ({}, True),
+        ({"seqLength": 1000, "cuda": "12.8"}, True),
+        ({"max_error": 1.25e-7, "std_ms": 0, "roofline": -0.0}, True),
+        ({"hardware": 'a}, "device": b', "note": '}, {"name": null, "note": e-1, '}, True),
+        ({"extra": {"a": 1, "phase": [2]}}, True),
+        ({"extra": [{"a": 1}, {"name": 2}]}, False),
+        ({"backend": {"a": 1, "device": 2}}, False),
+        ({"tokens_per_s": 1e17}, False),
+    ],
+)
+def test_skimming_a_saved_run_changes_no_cell(tmp_path, cells, is_skimmed):
+    saved = [record({"a": 1}, seqLength=7), record({"a": cells | {"ms": 1}, "b": 2, "c": {"status": "oom"}})]
+    (tmp_path / "dense.jsonl").write_bytes(
+        b"".join(encode(one).replace(b'], "samples"', b'],"samples"') for one in saved)
+    )
+    frames = map(read_results, [save(tmp_path / "run.jsonl", *saved), tmp_path / "dense.jsonl"])
+    pd.testing.assert_frame_equal(*frames, check_exact=True)
+    with contextlib.nullcontext() if is_skimmed else pytest.raises(ValueError):
+        skim(tmp_path / "run.jsonl")
+
+
+@pytest.mark.parametrize("lost", [1, 20, 400, 2000])
+def test_two_runs_joined_within_a_line_are_refused(tmp_path, lost):
+    first, second = (encode(record({"a": 1}, seqLength=length)) for length in (7, 9))
+    (tmp_path / "both.jsonl").write_bytes(first[:-lost] + second)
+    with pytest.raises(ValueError, match="line 1: not the JSON"):
+        read_results(tmp_path / "both.jsonl")
+
+
+def test_records_may_differ_in_their_environment_columns(tmp_path):
+    later = record({"environment": 1}, driver="580.1")
+    later["environment"] |= {"fuser": "te", "flags": ["a"], "tf32": True}
+    frame = read_results(save(tmp_path / "run.jsonl", *[record({"a": 1})] * 11, later, record({"a": 1})))
+    for name, value in ("driver", "580.1"), ("fuser", "te"), ("flags", '["a"]'), ("tf32", True):
+        assert frame[name].dropna().to_dict() == dict.fromkeys(range(66, 72), value)
+
+
+def test_an_export_that_went_through_a_spreadsheet(exported):
+    def as_in_germany(rows):
+        cells = [[re.sub(r"^(\d+)\.(\d+(e-\d+)?)$", r"\1,\2", cell) for cell in row] for row in rows[1:]]
+        shouted = [[cell.upper() if cell in ("ok", "wall") else cell for cell in row] for row in cells]
+        return [["Results for the paper"], [], [name.upper() for name in rows[0]], *shouted, [""] * len(rows[0])]
+
+    other = rewritten(exported, as_in_germany, "utf-8-sig", delimiter=";")
+    pd.testing.assert_frame_equal(read_results(other), read_results(exported), rtol=1e-14)
+
+
+def test_the_frame_of_benchmark_as_pandas_saves_it(report):
+    frame = benchmark({"ref": torch.tanh, "=1+1": torch.tanh, "sine": torch.sin}, (torch.randn(8),), nloops=6)
+    for index in True, False:
+        frame.to_csv("custom.csv", index=index)
+        pd.testing.assert_frame_equal(read_results("custom.csv")[RESULT], frame[RESULT], rtol=1e-12)
+    shown = [(line["runner"], line["status"]) for line in report("custom.csv").lines]
+    assert shown == [("ref", "ok"), ("=1+1", "ok"), ("sine", "wrong^1")]
+    assert report("custom.csv", "--plot", "a.svg", "--latex", "a.tex", "--baseline", "custom.csv").status == 0
+
+
+@settings(max_examples=8)
+@given(st.text("=+-@'\",;\n|$_aN/λ1 ", min_size=1).map(str.strip).filter(bool) | st.sampled_from(["NA", "nan", "007"]))
+def test_any_name_and_note_survive_an_export(tmp_path_factory, text):
+    folder = tmp_path_factory.mktemp("names")
+    write_csv(read_results(save(folder / "run.jsonl", record({text: {"ms": 1, "note": text}}))), folder / "run.csv")
+    for path in folder / "run.csv", rewritten(folder / "run.csv", list, delimiter=";"):
+        assert set(read_results(path)[["name", "control", "note"]].to_numpy().flat) == {text}
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "cause"),
+    [
+        ("median_ms", "#VALUE!", "median_ms: '#VALUE!' is not a number"),
+        ("median_ms", "inf", "median_ms: 'inf' is not a number"),
+        ("median_ms", "0", "median_ms is not a positive number"),
+        ("median_ms", "3198765", "median_ms is not between low_ms and high_ms"),
+        ("speedup_low", "", "only one of speedup_low and speedup_high is given"),
+        ("seqLength", "1.5", "seqLength: '1.5' is not a whole number"),
+        ("seed", "9" * 30, "seed: the number is too large"),
+        ("status", "okay", "status: unknown value 'okay'; the nearest is 'ok'"),
+        ("status", "", "status is empty"),
+        ("name", "", "name is empty"),
+    ],
+)
+def test_a_bad_cell_names_its_line(exported, column, cell, cause):
+    def spoiled(rows):
+        rows[4][rows[0].index(column)] = cell
+        return rows
+
+    with pytest.raises(ValueError, match=re.escape(f"other.csv, line 5: {cause}")):
+        read_results(rewritten(exported, spoiled, lineterminator="\n"))
+
+
+def test_a_bad_saved_cell_names_its_line(tmp_path):
+    bad = record({"a": 1})
+    bad["rows"][2]["median_ms"] = "1"
+    path = save(tmp_path / "run.jsonl", record({"a": 1}), bad)
+    path.write_bytes(b"\n" + path.read_bytes())
+    with pytest.raises(ValueError, match="line 3: median_ms: '1' is not a number"):
+        read_results(path)
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "cause"),
+    [
+        ("status", "okay", "status: unknown value 'okay'"),
+        ("seqLength", 1.5, "seqLength: 1.5 is not a whole number"),
+        ("samples", 1.5, "samples: 1.5 is not a whole number"),
+        ("peak_mib", True, "peak_mib: True is not a number"),
+        ("median_ms", -1, "median_ms is not a positive number"),
+    ],
+)
+def test_a_bad_cell_in_any_part_of_a_skimmed_row_names_its_line(tmp_path, column, cell, cause):
+    good, bad = record({"a": 1}), record({"a": 1})
+    bad["rows"][2][column] = cell
+    with pytest.raises(ValueError, match=f"line 3: {cause}"):
+        read_results(save(tmp_path / "run.jsonl", good, good, bad, good, bad))
+
+
+def test_an_export_that_was_cut_short_is_refused(exported):
+    exported.write_bytes(exported.read_bytes()[:-40])
+    with pytest.raises(ValueError, match="line 61: the file ends in the middle of a row"):
+        read_results(exported)
