@@ -1,5 +1,7 @@
 """The result columns, by what they hold. Nothing here imports torch or pandas."""
 
+import enum
+
 from ... import _defaults
 
 SIZES = list(_defaults.SIZES)
@@ -9,9 +11,20 @@ TIME = ["median_ms", "low_ms", "high_ms"]
 SPREAD = ["mean_ms", "std_ms"]
 SPEEDUP = ["speedup", "speedup_low", "speedup_high"]
 _FIGURES = ["tokens_per_s", "peak_mib", "first_call_ms", "roofline", "max_error"]
+_REMARKS = ["note", "caveats"]
 
-RESULT = [*RUNNER_AND_CASE, "phase", "clock", "status", *TIME, *SPREAD, "samples", *SPEEDUP, *_FIGURES, "note"]
+RESULT = [*RUNNER_AND_CASE, "phase", "clock", "status", *TIME, *SPREAD, "samples", *SPEEDUP, *_FIGURES, *_REMARKS]
 WHOLE_NUMBERS = [*SIZES, "seed", "samples"]
 NUMBERS = [*TIME, *SPREAD, *SPEEDUP, *_FIGURES]
 
 FAILURES = ("wrong", "error", "oom", "timeout")  # values of `status`
+
+
+class Caveat(enum.StrEnum):
+    """Why a row's figures cannot be taken at face value, where its status and backend do not tell.
+
+    The column `caveats` holds these codes, with spaces between them. Reports word them in _report/caveats.py.
+    """
+
+    TOO_FAST = enum.auto()
+    WRONG_CONTROL = enum.auto()

@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from .._core import columns
+from .._core.columns import Caveat
 from .._core.comparison import Comparison
 from .._core.outcome import Outcome
 from .._timing.clocks import clocks, phases
@@ -57,6 +58,7 @@ def case_cells(comparison: Comparison, outcome: Outcome) -> dict[str, Any]:
 def _timing_cells(outcome: Outcome, control: Outcome, phase: str, clock: str) -> dict[str, Any]:
     cells: dict[str, Any] = {"phase": phase, "clock": clock, "status": outcome.status, "max_error": outcome.max_error}
     notes = [*outcome.notes, *filter(None, [outcome.clock_notes.get(clock)])]
+    caveats: list[Caveat] = []
     ours, theirs = (side.samples.get(clock, {}).get(phase) for side in (outcome, control))
     if ours:
         spread = statistics.stdev(ours) if len(ours) > 1 else None
@@ -69,8 +71,10 @@ def _timing_cells(outcome: Outcome, control: Outcome, phase: str, clock: str) ->
             cells["roofline"] = least / median
             if beats_roofline(least, median):
                 notes.append("beats the roofline, so it may be skipping work")
+                caveats.append(Caveat.TOO_FAST)
         if theirs and outcome.status != "wrong":
             cells |= zip(columns.SPEEDUP, speedup(theirs, ours), strict=True)
             if control.status == "wrong":
                 notes.append(f"the control, {control.runner.name}, is wrong")
-    return cells | {"note": "; ".join(notes)}
+                caveats.append(Caveat.WRONG_CONTROL)
+    return cells | {"note": "; ".join(notes), "caveats": " ".join(caveats)}
