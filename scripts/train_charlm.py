@@ -26,6 +26,7 @@ from torch.nn import functional as F
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # so that a checkout needs no installation
 
 import fastrnn.nn
+from fastrnn.ops._runtime.tf32 import has_tf32, why_no_tf32
 
 # The default on a GPU, and on a CPU.
 SIZES = {
@@ -212,10 +213,9 @@ def settle(flags: argparse.Namespace) -> None:
         raise ValueError(f"--device is {flags.device}; this machine has {', '.join(devices)}")
     flags.device = torch.device(flags.device or devices[0])
     on_cpu = flags.device.type == "cpu"
-    has_tf32 = not on_cpu and torch.cuda.get_device_capability(flags.device) >= (8, 0)
-    flags.dtype = flags.dtype or ("tf32" if has_tf32 else "fp32")
-    if flags.dtype == "tf32" and not has_tf32:
-        raise ValueError(f"--dtype tf32 needs an NVIDIA Ampere GPU or newer; on {flags.device} use --dtype fp32")
+    flags.dtype = flags.dtype or ("tf32" if has_tf32(flags.device) else "fp32")
+    if flags.dtype == "tf32" and not has_tf32(flags.device):
+        raise ValueError(f"--dtype tf32 {why_no_tf32()}; on {flags.device} use --dtype fp32")
     for size, defaults in SIZES.items():
         if getattr(flags, size) is None:
             setattr(flags, size, defaults[on_cpu])

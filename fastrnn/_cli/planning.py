@@ -8,11 +8,12 @@ import torch
 
 from .._defaults import CPU_SIZES, SIZES, SLURM_JOBS
 from ..factory._case import default_device
+from ..ops._runtime.tf32 import has_tf32, tf32_is_overridden, why_no_tf32
 from ..runners._core.comparison import Comparison
 from ..runners._core.contexts import ScriptSettings
 from ..runners._sweep.cluster import Cluster, find_cluster
 from ..runners._sweep.grid import Row, cross
-from ..runners._sweep.plan import Plan, has_tf32, make_plan
+from ..runners._sweep.plan import Plan, make_plan
 from ..runners._sweep.task import Selection
 from .flags import Parser
 
@@ -45,7 +46,7 @@ def plan_of(
     points = cross({name: [value] for name, value in defaults.items()} | given, flags.option, rows)
     for point in points:
         if point.dtype == "tf32" and not tf32:
-            raise ValueError(f"{point.origin}--dtype tf32 needs an NVIDIA Ampere GPU or newer; on {device} use fp32")
+            raise ValueError(f"{point.origin}--dtype tf32 {why_no_tf32()}; on {device} use fp32")
     plan = make_plan(points, selection, device)
 
     where = f" in the partition {flags.slurm}" if getattr(flags, "slurm", None) else ""
@@ -114,5 +115,5 @@ def _on_slurm(flags: argparse.Namespace) -> Place:
         raise ValueError(f"Slurm chooses each job's GPU, so use --device cuda in place of {flags.device}")
     cluster = find_cluster(flags.slurm, flags.slurm_option, flags.slurm_jobs or SLURM_JOBS)
     device = torch.device(flags.device or ("cuda" if cluster.has_gpus else "cpu"))
-    # This machine may have no GPU to ask. A worker on one that lacks tf32 says so.
-    return Place(device, device.type == "cuda", cluster)
+    # This machine may have no GPU to ask. A worker on one that lacks tf32 says so. Jobs inherit our variables.
+    return Place(device, device.type == "cuda" and not tf32_is_overridden(), cluster)

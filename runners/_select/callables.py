@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ...factory._bundle import Creator, is_floating
 from ...factory._case import DTYPES, ROUNDOFF, SIZES, Case
+from ...ops._runtime.tf32 import tf32_is_overridden
 from .._core.comparison import Comparison
 from .._core.contents import held_tensors, named_outputs
 from .._core.errors import UserError
@@ -136,7 +137,8 @@ def _case_of(tensors: Sequence[Tensor], precision: str | None) -> Case:
         raise ValueError(f"precision is {precision!r}, which is finer than the inputs' {dtype}{called_from()}")
     device = next((x.device for x in tensors if x.is_cuda), torch.device("cpu"))
     sizes: dict[str, Any] = dict.fromkeys(SIZES, 1)
-    return Case(**sizes, device=device, dtype=dtype, tf32=precision == "tf32" and dtype == torch.float32, seed=17)
+    tf32 = precision == "tf32" and dtype == torch.float32 and not tf32_is_overridden()
+    return Case(**sizes, device=device, dtype=dtype, tf32=tf32, seed=17)
 
 
 def _time_axes(creator: Creator, axis: int, case: Case) -> dict[str, int]:

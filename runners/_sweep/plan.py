@@ -60,10 +60,6 @@ def moved(comparison: Comparison, point: Point) -> Comparison:
     return replace(comparison, case=replace(comparison.case, **_case_fields(point)))
 
 
-def has_tf32(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-
-
 def _case_fields(point: Point) -> dict[str, Any]:
     return {**point.sizes, "dtype": DTYPES[point.dtype], "tf32": point.dtype == "tf32", "seed": point.seed}
 

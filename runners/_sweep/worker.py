@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 
 import torch
 
+from ...ops._runtime.tf32 import has_tf32, why_no_tf32
 from .._core.comparison import Comparison
 from .._data.environment import environment, gpu_details, software
 from .._data.saved import Record
@@ -17,7 +18,7 @@ from .._timing.statistics import estimate
 from .beacon import Beacon
 from .guard import Guard
 from .measure import measure
-from .plan import comparisons_at, has_tf32, moved
+from .plan import comparisons_at, moved
 from .resume import Conditions, conditions
 from .task import Loss, Settings, Task, Tell
 from .user_files import Imports, combined
@@ -66,7 +67,7 @@ class _Worker:
         if not self._loaded:
             self._start_up()
         if task.point.dtype == "tf32" and not has_tf32(self._device):
-            raise ValueError("--dtype tf32 needs an NVIDIA Ampere GPU or newer; use --dtype fp32")
+            raise ValueError(f"--dtype tf32 {why_no_tf32()}; use --dtype fp32")
         key = task.point.options, task.family
         if key not in self._loaded:
             for comparison in comparisons_at(task.point, self._settings.selection, self._device):

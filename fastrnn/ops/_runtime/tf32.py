@@ -1,0 +1,21 @@
+"""Whether fp32 products may lose digits. The answer is the one that PyTorch's own operator would get."""
+
+import os
+
+import torch
+
+
+def tf32_is_overridden() -> bool:
+    """cuBLAS and cuDNN obey this variable whatever PyTorch asks of them. NVIDIA defines no value but 0."""
+    return os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
+
+
+def has_tf32(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0) and not tf32_is_overridden()
+
+
+def why_no_tf32() -> str:
+    """Completes a sentence that starts with "tf32"."""
+    if tf32_is_overridden():
+        return "is switched off by NVIDIA_TF32_OVERRIDE=0"
+    return "needs an NVIDIA Ampere GPU or newer"
