@@ -3,8 +3,12 @@
 import importlib
 import re
 import shlex
+import shutil
+from unittest import mock
 
 import pytest
+
+from fastrnn.runners import nn_runners
 
 from ..helpers import ROOT
 
@@ -24,13 +28,19 @@ def test_links(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), link
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
-def test_examples(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    examples = [block for block in blocks if "import " in block]  # The others are signatures.
-    assert examples
-    for example in examples:
-        exec(example, {})
+def examples(page):
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    return [block for block in blocks if "import " in block]  # The others are signatures and excerpts.
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def test_examples(page, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT)
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / "tests/data/results-v1.jsonl", "run.jsonl")
+    with mock.patch.dict(nn_runners):  # An example may register a runner.
+        for example in examples(page):
+            exec(example, {})
 
 
 @pytest.mark.parametrize("command", ["test", "bench", "report", "profile"])
