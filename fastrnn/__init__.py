@@ -7,7 +7,7 @@ from ._lazy import lazy_names
 
 if TYPE_CHECKING:
     from .runners._api import Verdict, assert_matches, benchmark, verify
-    from .runners._report.reading import read_results
+    from .runners._data.results import read_results
 
 __version__ = "1.0.0"
 __all__ = ["Verdict", "__version__", "assert_matches", "benchmark", "read_results", "verify"]
@@ -22,6 +22,6 @@ __getattr__, __dir__ = lazy_names(
     globals(),
     {
         ".runners._api": ["Verdict", "assert_matches", "benchmark", "verify"],
-        ".runners._report.reading": ["read_results"],
+        ".runners._data.results": ["read_results"],
     },
 )

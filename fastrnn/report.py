@@ -7,9 +7,8 @@ from functools import partial
 from pathlib import Path
 
 from ._cli.parser import PlainParser, run
+from .runners._core.columns import CHOICES
 from .runners._data.files import replace_file
-from .runners._report.columns import CHOICES, MEASURES
-from .runners._report.outputs import check_outputs
 
 __all__ = ["main"]
 
@@ -31,7 +30,7 @@ def _parser() -> PlainParser:
     several = partial(parser.flag, nargs="+", action="extend", default=[])
     several("--where", metavar="COLUMN=VALUE", help="keeps the rows with this value, or with any of A,B")
     parser.flag("--x", metavar="COLUMN", help="goes across the plot and the table")
-    parser.choice("--y", list(MEASURES), default="time", help="for the plot, and the table with --x (default: time)")
+    parser.choice("--y", ["time", "speedup"], default="time", help="for the plot and the --x table (default: time)")
     several("--label", metavar="NAME=TEXT", help="shows TEXT for a runner, family, column or hardware")
     several("--control", metavar="NAME", help="takes its family's speedups again from the saved rounds")
     parser.flag("--baseline", type=Path, metavar="FILE", help="an earlier run to compare with")
@@ -52,21 +51,18 @@ def _parse_percent(text: str) -> float:
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
-    flags = vars(parser.parse(argv, "put the files together, before the flags"))
-    if not flags["files"]:
+    flags = parser.parse(argv, "put the files together, before the flags")
+    if not flags.files:
         parser.error("expected a FILE from bench --save or --csv, before the flags")
-    if flags["fail_slower"] is not None and not flags["baseline"]:
+    if flags.fail_slower is not None and not flags.baseline:
         parser.error("--fail-slower needs --baseline FILE")
-    from .runners._report.request import Request, make_report
+    from .runners._report.request import make_report
 
-    is_verbose = flags.pop("verbose")
-    outputs = {name: path for name in _OUTPUTS if (path := flags.pop(name))}
-    request = Request(outputs=outputs, **flags)
+    flags.outputs = outputs = {name: path for name in _OUTPUTS if (path := getattr(flags, name))}
     try:
-        check_outputs(outputs, [*request.files, *filter(None, [request.baseline])])
-        report = make_report(request)
+        report = make_report(flags)
     except ValueError as error:
-        if is_verbose:
+        if flags.verbose:
             traceback.print_exc()
         parser.error(str(error))
 

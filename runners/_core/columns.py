@@ -17,7 +17,17 @@ RESULT = [*RUNNER_AND_CASE, "phase", "clock", "status", *TIME, *SPREAD, "samples
 WHOLE_NUMBERS = [*SIZES, "seed", "samples"]
 NUMBERS = [*TIME, *SPREAD, *SPEEDUP, *_FIGURES]
 
-FAILURES = ("wrong", "error", "oom", "timeout")  # values of `status`
+# What `report --baseline` adds.
+CHANGE = ["verdict", "judged_on", "before", "now", "change", "change_low", "change_high", "regressed", "reason"]
+
+# Values of `status`.
+FAILURES = ("wrong", "error", "oom", "timeout")
+TIMED = ("ok", "unverified", "inconclusive", "wrong")
+CHOICES = {
+    "phase": ["train", "inference", "forward", "backward"],
+    "clock": ["wall", "device"],
+    "status": [*TIMED, "error", "oom", "timeout", "skipped"],
+}
 
 
 class Caveat(enum.StrEnum):

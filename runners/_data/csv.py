@@ -16,11 +16,8 @@ def write_csv(frame: pd.DataFrame, path: Path) -> None:
 
 
 def as_csv(frame: pd.DataFrame) -> str:
-    escaped = frame.copy(deep=False)
-    for name, cells in frame.select_dtypes(exclude="number").items():
-        if any(_escaped(cell) is not cell for cell in cells.unique()):
-            escaped[name] = cells.map(_escaped)
-    return escaped.rename(columns=_escaped).to_csv(index=False, lineterminator="\n")
+    texts = {name: cells.map(_escaped) for name, cells in frame.select_dtypes(exclude="number").items()}
+    return pd.DataFrame(dict(frame.items()) | texts).rename(columns=_escaped).to_csv(index=False, lineterminator="\n")
 
 
 def unescaped(cell: str) -> str:

@@ -22,13 +22,18 @@ def read_records(path: Path) -> list[Record]:
 
 def read_intact(path: Path) -> tuple[list[Record], int]:
     """Also says how many bytes come before the torn line, if there is one."""
-    records, length = [], 0
+    records, length = read_by_line(path)
+    return list(records.values()), length
+
+
+def read_by_line(path: Path) -> tuple[dict[int, Record], int]:
+    records, length = {}, 0
     try:
         with path.open("rb") as lines:
             for number, line in enumerate(lines, 1):
                 try:
                     if line.strip():
-                        records.append(_checked(json.loads(line)))
+                        records[number] = _checked(json.loads(line))
                 except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
                     if _is_torn(line):
                         break

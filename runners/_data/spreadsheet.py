@@ -24,14 +24,8 @@ _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,'’ \u00a0\u202f])[0-9]{3}(\1[0
 @dataclass
 class Sheet:
     columns: list[str]
-    lines: list[int]  # where each record starts in the file
-    records: list[list[str]]  # each as long as `columns`
+    rows: list[tuple[int, dict[str, str]]]  # each with the line on which it starts
     separator: str
-
-    @functools.cached_property
-    def rows(self) -> list[tuple[int, dict[str, str]]]:
-        cells = (dict(zip(self.columns, record, strict=True)) for record in self.records)
-        return list(zip(self.lines, cells, strict=True))
 
     def number(self, text: str) -> float:
         """A finite number, with a decimal point or comma. The ValueError leaves naming the line to the caller."""
@@ -65,7 +59,7 @@ class Sheet:
     @functools.cached_property
     def _marks(self) -> str:
         """The marks that may start the fraction in a number such as 1,024, going by the rest of the file."""
-        with_comma = (cell for record in self.records for cell in record if "," in cell)
+        with_comma = (cell for _, cells in self.rows for cell in cells.values() if "," in cell)
         if any(_PLAIN.fullmatch(cell) and not _EITHER_WAY.fullmatch(cell) for cell in with_comma):
             return ","
         return ".," if self.separator == ";" else "."
@@ -113,22 +107,20 @@ def _parse(text: str, known: dict[str, str]) -> Sheet:
         if 2 * sum(map(bool, cells)) > len(columns) and any(map(_PLAIN.fullmatch, cells)):
             raise ValueError(f"line {line}: values above the header, which is on line {header_line}")
 
-    sheet = Sheet(columns, [], [], separator)
+    sheet = Sheet(columns, [], separator)
     named = {0, *places}  # pandas and R put row numbers in a first column that has no name.
-    has_gaps, is_short = len(places) < len(header), False
+    is_short = False
     for line, cells in records:
         # Files that were joined repeat their header.
         if cells == header or (cells[0].startswith(("#", "```")) and not any(cells[1:])):
             continue
         is_short = len(cells) <= places[-1]
-        if has_gaps or len(cells) != len(header):
-            if stray := [cell for place, cell in enumerate(cells) if cell and place not in named]:
-                raise ValueError(f"line {line}: {stray[0]!r} is in a column that has no name")
-            cells = [cells[place] if place < len(cells) else "" for place in places]
-        sheet.lines.append(line)
-        sheet.records.append(cells)
+        if stray := [cell for place, cell in enumerate(cells) if cell and place not in named]:
+            raise ValueError(f"line {line}: {stray[0]!r} is in a column that has no name")
+        cells += [""] * (len(header) - len(cells))
+        sheet.rows.append((line, {name: cells[place] for name, place in zip(columns, places, strict=True)}))
     if is_short and not text.endswith(("\n", "\r")):
-        raise ValueError(f"line {sheet.lines[-1]}: the file ends in the middle of a row")
+        raise ValueError(f"line {sheet.rows[-1][0]}: the file ends in the middle of a row")
     return sheet
 
 

@@ -1,40 +1,33 @@
-"""Which rows were timed together, and which columns tell one such contest from another."""
+"""Which rows were timed together, and which columns tell one such comparison from another."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import pandas as pd
 
 from .._core.columns import CASE, SIZES
-from .columns import INCIDENTAL
-from .frames import environment_columns, group_numbers
+from .._data.results import Results, environment_columns
+from .caveats import with_caveats
 
+# These change within any sweep, or follow from the case.
+INCIDENTAL = ["gpu_uuid", "sm_mhz", "memory_mhz", "command", "tf32"]
 _LONGEST_SETTING = 48  # characters that still fit a table's column; a commit has 40
 
 
 @dataclass
-class Cases:
-    """`frame` has gained a column for each option, `repeat`, and `_contest`, which numbers the contests."""
-
-    frame: pd.DataFrame
+class Run:
+    results: Results
+    frame: pd.DataFrame  # with a column for each option, `repeat`, `_caveats`, and `_comparison`, which numbers them
     environment: list[str]
     options: list[str]
-    keys: list[str]  # with the family, these identify a contest
-
-    def varying(self, rows: pd.DataFrame) -> list[str]:
-        """The keys that differ among `rows`. A size that some families ignore does not differ for that reason."""
-
-        def differs(name: str) -> bool:
-            if name == "control":
-                return bool((rows.groupby("family")["control"].nunique() > 1).any())
-            return rows[name].nunique(dropna=name in SIZES) > 1
-
-        return [name for name in self.keys if differs(name)]
+    keys: list[str]  # with the family, these identify a comparison
 
 
-def find_cases(results: pd.DataFrame) -> Cases:
-    environment = environment_columns(results)
-    options = _option_columns(results)
-    frame = results.assign(**options)
+def find_cases(results: Results) -> Run:
+    environment = environment_columns(results.frame)
+    options = _option_columns(results.frame)
+    frame = results.frame.assign(**options)
     machine = ["hardware", "threads"] if (frame["device"] == "cpu").any() else ["hardware"]
     keys = [*(name for name in machine if name in environment), "dtype", *SIZES, *options, "seed", "control"]
 
@@ -49,18 +42,21 @@ def find_cases(results: pd.DataFrame) -> Cases:
             frame["_row"] = finer
             keys.append(name)
 
-    frame["_contest"] = group_numbers(frame, ["family", *keys, "phase", "clock"])
-    frame["repeat"] = 1
-    if not frame["_row"].is_unique:
-        # A saved line is one contest, and in a CSV each starts with its control. If a spreadsheet has sorted the rows,
-        # count the leftovers too.
-        is_first = ~frame.duplicated(["_contest", "_record"])
-        starts = is_first.where(frame["_record"] >= 0, frame["name"] == frame["control"])
-        started = starts.groupby(frame["_contest"]).cumsum().clip(lower=1)
-        leftover = frame.groupby([frame["_row"], started]).cumcount()
-        frame["repeat"] = (leftover * len(frame) + started).groupby(frame["_contest"]).rank("dense").astype(int)
-        frame["_contest"] = group_numbers(frame, ["_contest", "repeat"])
-    return Cases(frame.drop(columns="_row"), environment, list(options), [*keys, "repeat"])
+    # A saved line is one comparison, and in a CSV each starts with its control. If a spreadsheet has sorted the rows,
+    # count the leftovers too.
+    cases = group_numbers(frame, ["family", *keys, "phase", "clock"])
+    is_first = ~frame.assign(_case=cases).duplicated(["_case", "_record"])
+    starts = is_first.where(frame["_record"] >= 0, frame["name"] == frame["control"])
+    started = starts.groupby(cases).cumsum().clip(lower=1) * (not frame["_row"].is_unique)
+    leftover = frame.groupby([frame["_row"], started]).cumcount()
+    frame["repeat"] = (leftover * len(frame) + started).groupby(cases).rank("dense").astype(int)
+    frame["_comparison"] = group_numbers(frame.assign(_case=cases), ["_case", "repeat"])
+    return Run(results, with_caveats(frame), environment, list(options), [*keys, "repeat"])
+
+
+def group_numbers(frame: pd.DataFrame, columns: Sequence[str]) -> np.ndarray:
+    """Rows that agree in `columns` get the same number. They count up in order of appearance."""
+    return frame.groupby(list(dict.fromkeys(columns)), dropna=False, sort=False).ngroup().to_numpy()
 
 
 def _option_columns(frame: pd.DataFrame) -> dict[str, pd.Series]:

@@ -1,17 +1,14 @@
 """Speedups over another control, taken again from the saved rounds."""
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
 from ..._values import unknown_name
-from .._core.columns import SPEEDUP
+from .._core.columns import SPEEDUP, Caveat
+from .._data.results import Results
 from .._timing.statistics import speedup
-from .reading import Results
-
-_ABOUT_THE_CONTROL = re.compile(r"(^|; )the control, .*?, (is wrong|has no time here)")
 
 
 def control_of_each_family(frame: pd.DataFrame, names: Sequence[str]) -> dict[str, str]:
@@ -28,32 +25,33 @@ def control_of_each_family(frame: pd.DataFrame, names: Sequence[str]) -> dict[st
 
 def with_controls(results: Results, controls: dict[str, str]) -> Results:
     """A case in which the new control was not timed gets no speedups, since only paired rounds make a fair ratio."""
-    frame = results.frame.copy()
-    wanted = frame["family"].map(controls)
-    changing = wanted.notna() & (wanted != frame["control"])
-    if (exported := changing & (frame["_record"] < 0)).any():
-        name = wanted[exported].iloc[0]
-        raise ValueError(f"--control {name} needs the rounds that bench --save keeps; a CSV has only their medians")
-    if not changing.any():
+    if not controls:
         return results
-
-    frame.loc[changing, "control"] = wanted[changing]
+    frame = results.frame
     wrong = set(frame.loc[frame["status"] == "wrong", ["_record", "name"]].itertuples(index=False, name=None))
-    needed = frame.loc[changing, ["_record", "name", "control", "clock", "phase", "note"]]
-    ratios, notes = [], []
-    for record, name, control, clock, phase, note in needed.to_numpy().tolist():
-        ours, theirs = (results.rounds(record, runner, clock, phase) for runner in (name, control))
-        has_ratio = bool(ours) and (record, name) not in wrong
-        is_paired = has_ratio and len(ours) == len(theirs)
-        ratios.append(speedup(theirs, ours) if is_paired else (None, None, None))
-        remarks = [_ABOUT_THE_CONTROL.sub("", note).removeprefix("; ")]
-        if has_ratio and not is_paired:
-            remarks.append(f"the control, {control}, has no time here")
-        elif has_ratio and (record, control) in wrong:
-            remarks.append(f"the control, {control}, is wrong")
-        notes.append("; ".join(filter(None, remarks)))
-    frame.loc[changing, SPEEDUP] = np.array(ratios, float)
-    frame.loc[changing, "note"] = notes
+    rows = frame.to_dict("records")
+    for row in rows:
+        if (control := controls.get(row["family"], row["control"])) == row["control"]:
+            continue
+        if row["_record"] < 0:
+            raise ValueError(
+                f"--control {control} needs the rounds that bench --save keeps; a CSV has only their medians"
+            )
+        notes = [
+            note for note in row["note"].split("; ") if note and note != f"the control, {row['control']}, is wrong"
+        ]
+        caveats = [code for code in row["caveats"].split() if code != Caveat.WRONG_CONTROL]
+        ours, theirs = results.rounds(row, row["name"]), results.rounds(row, control)
+        row |= dict.fromkeys(SPEEDUP)
+        if ours and row["status"] != "wrong" and len(ours) != len(theirs):
+            notes.append(f"the control, {control}, has no time here")
+        elif ours and row["status"] != "wrong":
+            row |= zip(SPEEDUP, speedup(theirs, ours), strict=True)
+            if (row["_record"], control) in wrong:
+                notes.append(f"the control, {control}, is wrong")
+                caveats.append(Caveat.WRONG_CONTROL)
+        row |= {"control": control, "note": "; ".join(notes), "caveats": " ".join(caveats)}
+    frame = pd.DataFrame(rows, dtype=object).astype(frame.dtypes)
     # The control leads its case, since in an exported CSV nothing else marks where a repeat begins.
     cases = frame["_record"].ne(frame["_record"].shift()).cumsum()
     follows = (frame["_record"] >= 0) & (frame["name"] != frame["control"])

@@ -2,37 +2,31 @@
 
 import io
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import matplotlib.style
 import pandas as pd
 from matplotlib.figure import Figure
 
 from .._core.columns import SIZES
-from .columns import MEASURES
-from .doubts import standings
-from .drawing import draw_bars, draw_sweep, runner_styles, scale_to
-from .frames import distinct_texts, group_numbers, texts
-from .text import one_line
-from .view import View, sizes_equal_to
+from .cases import group_numbers
+from .caveats import full_status
+from .drawing import draw_bars, draw_sweep, scale_to
+from .formats import one_line
+from .tables import why_missing
+from .view import MEASURES, View, distinct_texts, listed, sizes_equal_to, texts
 
 _MOST_PANELS, _MOST_REMARKS = 12, 6
 _PANEL_WIDTH, _SWEEP_HEIGHT = 3.4, 2.15  # inches; one panel fills a column of a two-column paper
 _CHARACTERS_AN_INCH = 20
 _TITLE_WIDTH = 38  # characters that fit over the axes, beside the names of bars
-STYLE = {
-    "font.size": 8,
-    "axes.titlesize": 8,
-    "legend.fontsize": 7,
-    "xtick.labelsize": 7,
-    "ytick.labelsize": 7,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.linewidth": 0.6,
-    "axes.axisbelow": True,
-    "grid.color": "0.9",
-    "grid.linewidth": 0.5,
-    "hatch.linewidth": 0.4,
+_STYLE = {
+    **{"font.size": 8, "axes.titlesize": 8, "xtick.labelsize": 7, "ytick.labelsize": 7},
+    **{"legend.fontsize": 7, "legend.handlelength": 2.8, "legend.columnspacing": 1.2, "legend.labelspacing": 0.3},
+    **{"axes.spines.top": False, "axes.spines.right": False, "axes.linewidth": 0.6, "axes.axisbelow": True},
+    **{"grid.color": "0.9", "grid.linewidth": 0.5, "hatch.linewidth": 0.4},
     "text.parse_math": False,
     "pdf.fonttype": 42,  # Publishers refuse the default, Type 3.
     "svg.fonttype": "none",
@@ -50,10 +44,10 @@ class _Panel:
     x_label: str = ""
 
 
-def as_plot(view: View, x: str | None, measure: str, kind: str) -> bytes:
-    with matplotlib.style.context(["default", STYLE]):
+def as_file(draw: Callable[[], Figure], kind: str, **settings: Any) -> bytes:
+    with matplotlib.style.context(["default", _STYLE]):
         content = io.BytesIO()
-        make_figure(view, x, measure).savefig(content, format=kind, dpi=300, metadata=_METADATA[kind])
+        draw().savefig(content, format=kind, metadata=_METADATA[kind], **settings)
     return content.getvalue()
 
 
@@ -61,18 +55,13 @@ def make_figure(view: View, x: str | None, measure: str) -> Figure:
     panels = [panel for _, rows in view.rows.groupby("family", sort=False) for panel in _panels(view, rows, x)]
     if len(panels) > _MOST_PANELS:
         narrowing = ", ".join(name for name in ["family", *view.varying] if view.rows[name].nunique() > 1)
-        raise ValueError(
-            f"the plot would have {len(panels)} panels; choose {_MOST_PANELS} at most with --where on {narrowing}"
-        )
+        raise ValueError(f"the plot would have {len(panels)} panels; keep {_MOST_PANELS} with --where on {narrowing}")
     across = min(len(panels), 2)
     bands = [panels[start : start + across] for start in range(0, len(panels), across)]
     heights = [max(_height(panel, measure) for panel in band) for band in bands]
     width = _PANEL_WIDTH * across
-    footer = [
-        line
-        for remark in [f"{view.setting}.", *_remarks(view, panels, measure)]
-        for line in textwrap.wrap(one_line(remark), int(width * _CHARACTERS_AN_INCH))
-    ]
+    remarks = map(one_line, [f"{view.setting}.", *_remarks(view, panels, measure)])
+    footer = [line for remark in remarks for line in textwrap.wrap(remark, int(width * _CHARACTERS_AN_INCH))]
     footer_height = 0.11 * len(footer) + 0.06
     height = sum(heights) + footer_height
 
@@ -80,7 +69,6 @@ def make_figure(view: View, x: str | None, measure: str) -> Figure:
     figure.set_layout_engine("constrained", rect=(0, footer_height / height, 1, 1 - footer_height / height))
     figure.text(0.06 / width, 0.04 / height, "\n".join(footer), fontsize=6, color="0.25", va="bottom")
     grid = figure.add_gridspec(len(bands), across, height_ratios=heights)
-    styles = runner_styles(view.rows)
     for place, panel in enumerate(panels):
         axes = figure.add_subplot(grid[divmod(place, across)])
         axes.set_title(textwrap.fill(one_line(panel.title), _TITLE_WIDTH), loc="left")
@@ -88,7 +76,7 @@ def make_figure(view: View, x: str | None, measure: str) -> Figure:
         quantity = "time (ms)" if measure == "time" else one_line(f"speedup over {controls}")
         if panel.x:
             x_label = textwrap.wrap(one_line(panel.x_label), _TITLE_WIDTH)
-            draw_sweep(axes, view, panel.rows, panel.x, measure, styles, len(x_label))
+            draw_sweep(axes, view, panel.rows, panel.x, measure, len(x_label))
             # One scale for a family's panels, so that equal heights mean equal values.
             scale_to(axes, view.rows[view.rows["family"] == panel.rows["family"].iloc[0]], measure)
             axes.set(xlabel="\n".join(x_label), ylabel=textwrap.fill(quantity, 30))
@@ -101,12 +89,13 @@ def make_figure(view: View, x: str | None, measure: str) -> Figure:
 def _panels(view: View, rows: pd.DataFrame, x: str | None) -> list[_Panel]:
     """Of one family. By default `x` is the size or option with the most values."""
     varying = [name for name in view.varying if rows[name].nunique(dropna=False) > 1]
-    numeric = [name for name in varying if name in [*SIZES, *view.cases.options] and rows[name].dtype.kind in "if"]
+    numeric = [name for name in varying if name in [*SIZES, *view.run.options] and rows[name].dtype.kind in "if"]
     x = x or max(reversed(numeric), key=lambda name: rows[name].nunique(), default=None)
     if x not in varying:
         x = None
     # Sizes that follow x, such as an input as wide as the state, are part of the sweep.
-    tied = [name for name in numeric if x in numeric and name != x and _follows(rows, name, x)]
+    tied = [name for name in numeric if x in numeric and name != x]
+    tied = [name for name in tied if len(rows[[x, name]].drop_duplicates()) == len(rows[[x]].drop_duplicates())]
     others = [name for name in varying if name != x and name not in tied]
     rows = rows.assign(_lacks_x=rows[x].isna() if x else True)
 
@@ -132,15 +121,11 @@ def _panels(view: View, rows: pd.DataFrame, x: str | None) -> list[_Panel]:
     return panels
 
 
-def _follows(rows: pd.DataFrame, name: str, x: str | None) -> bool:
-    return len(rows[[x, name]].drop_duplicates()) == rows[x].nunique(dropna=False)
-
-
 def _height(panel: _Panel, measure: str) -> float:
     title = 0.15 * sum(len(textwrap.wrap(text, _TITLE_WIDTH)) for text in (panel.title, panel.x_label))
     if not panel.x:
         return title + 0.5 + 0.2 * len(panel.rows)
-    entries = len(set(zip(panel.rows["name"], standings(panel.rows, measure), strict=True)))
+    entries = len({(row["name"], full_status(row, measure)) for row in panel.rows.to_dict("records")})
     return title + _SWEEP_HEIGHT + 0.07 * entries
 
 
@@ -151,26 +136,21 @@ def _remarks(view: View, panels: list[_Panel], measure: str) -> list[str]:
     for panel in panels:
         if panel.x:
             rows = panel.rows[panel.rows[MEASURES[measure][0]].isna()]
-            for name, standing, value in zip(rows["name"], standings(rows, measure), texts(rows[panel.x]), strict=True):
-                reason = "no ratio" if standing == "ok" else standing
-                missing.setdefault(f"{view.label(name)} ({reason}) at {view.label(panel.x)}", []).append(value)
+            for row, value in zip(rows.to_dict("records"), texts(rows[panel.x]), strict=True):
+                what = f"{view.label(row['name'])} ({why_missing(row, measure)}) at {view.label(panel.x)}"
+                missing.setdefault(what, []).append(value)
     remarks = [f"Medians{' with 95% intervals' * bool(has_intervals)}; {view.timing}."]
     if missing:
-        remarks.append(f"Not drawn: {'; '.join(f'{what} {_listed(values)}' for what, values in missing.items())}.")
+        remarks.append(f"Not drawn: {'; '.join(f'{what} {listed(values)}' for what, values in missing.items())}.")
     notes = []
     for note, rows in view.rows[(view.rows["note"] != "") & view.rows["median_ms"].notna()].groupby("note", sort=False):
         places = [
-            f"{view.label(name)} {_listed(view.shown(rows[name]))}"
+            f"{view.label(name)} {listed(view.shown(rows[name]))}"
             for name in view.varying
             if rows[name].notna().all() and rows[name].nunique() < view.rows[name].nunique()
         ]
-        subject = " at ".join(filter(None, [_listed(view.shown(rows["name"])), ", ".join(places)]))
+        subject = " at ".join(filter(None, [listed(view.shown(rows["name"])), ", ".join(places)]))
         notes.append(textwrap.shorten(f"{subject}: {note}", 200, placeholder="…"))
     if len(notes) > _MOST_REMARKS:
         notes[_MOST_REMARKS - 1 :] = [f"The table has {len(notes) - _MOST_REMARKS + 1} more notes."]
     return remarks + notes
-
-
-def _listed(values: list[str]) -> str:
-    distinct = list(dict.fromkeys(values))
-    return ", ".join(distinct[:6]) + (f" and {len(distinct) - 6} more" if len(distinct) > 6 else "")

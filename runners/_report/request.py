@@ -1,45 +1,24 @@
 """Makes every output of one report, before any is written."""
 
+from argparse import Namespace
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import pandas as pd
 
-from .._core.columns import RESULT
+from ..._defaults import PLOT_FORMATS
+from .._core.columns import CHANGE, RESULT
 from .._data.csv import as_csv
-from .baseline import Run, compare, differences, unmatched
-from .cases import find_cases
-from .columns import COMPARISON
+from .._data.files import check_not_saved_run, check_writable, is_stream
+from .._data.results import Row, load
+from .baseline import differences, find_changes, left_out
+from .cases import INCIDENTAL, find_cases
 from .controls import control_of_each_family, with_controls
-from .doubts import with_doubts
-from .frames import distinct_texts
-from .latex import as_latex
-from .outputs import plot_kind
-from .reading import Results, load
-from .tables import Table, comparison_table, long_table, wide_table
-from .text import as_markdown, as_text, one_line
-from .view import column_named, make_view, one_timing, read_labels, where
+from .formats import as_latex, as_markdown, as_text, one_line
+from .tables import Table, change_table, long_table, wide_table
+from .view import column_named, make_view, one_timing, read_labels, texts, where
 
 _MOST_NAMED = 10
-
-
-@dataclass
-class Request:
-    """The flags of `fastrnn.report`."""
-
-    files: Sequence[Path]
-    outputs: dict[str, Path]  # by flag
-    phase: str | None
-    clock: str | None
-    where: Sequence[str]
-    x: str | None
-    y: str
-    label: Sequence[str]
-    control: Sequence[str]
-    baseline: Path | None
-    fail_slower: float | None
 
 
 @dataclass
@@ -50,34 +29,35 @@ class Report:
     has_regressed: bool = False
 
 
-def make_report(request: Request) -> Report:
-    """Raises ValueError with one line for the user."""
+def make_report(request: Namespace) -> Report:
+    """`request` has the flags, and as `outputs` the paths by flag. Raises ValueError with one line for the user."""
+    _check_outputs(request)
     results = load(request.files)
     controls = control_of_each_family(results.frame, request.control)
-    run = _prepared(results, controls)
-    chosen = where(run.cases.frame, request.where)
+    run = find_cases(with_controls(results, controls))
+    chosen = where(run.frame, request.where)
     x = request.x and column_named(request.x, chosen, "--x")
     rows = one_timing(chosen, request.phase, request.clock)
-    view = make_view(run.cases, rows, read_labels(run.cases.frame, request.label), x)
+    view = make_view(run, rows, read_labels(run.frame, request.label), x)
     report = Report()
 
-    baseline = _prepared(load([request.baseline]), controls) if request.baseline else None
+    baseline = request.baseline and find_cases(with_controls(load([request.baseline]), controls))
     if baseline:
-        comparison = compare(view.rows, run, baseline, request.fail_slower)
-        if (comparison["_place"] < 0).all():
+        changes = find_changes(view.rows, run, baseline, request.fail_slower)
+        if not any(row["_old"] for row in changes):
             raise ValueError(f"{request.baseline} has none of these runners and cases for {view.timing}")
-        counts = Counter(comparison["verdict"])
+        counts = Counter(row["verdict"] for row in changes)
         remarks = [", ".join(f"{counts[word]} {word}" for word in ("faster", "slower", "same", "unclear")) + "."]
-        lacking = _lacking(rows, run, baseline)
-        remarks += differences(view.rows, comparison, run, baseline) + lacking
+        lacking = left_out(changes[0], run, baseline)
+        remarks += differences(changes, run, baseline) + lacking
         if request.fail_slower is not None:
-            report.notices += _regressions(view.rows, view.varying, comparison, request.fail_slower)
+            report.notices += _regressions(changes, view.varying, request.fail_slower)
             report.notices += [one_line(f"not compared, and so not failed. {line}") for line in lacking]
-            report.has_regressed = bool(comparison["regressed"].any())
+            report.has_regressed = any(row["regressed"] for row in changes)
 
     def table(compact: bool) -> Table:
         if baseline:
-            return comparison_table(view, comparison, remarks, compact)
+            return change_table(view, changes, remarks, compact)
         return wide_table(view, x, request.y) if x else long_table(view, compact)
 
     if not request.outputs:
@@ -87,49 +67,52 @@ def make_report(request: Request) -> Report:
     if "latex" in request.outputs:
         report.files["latex"] = as_latex(table(compact=True)).encode()
     if "plot" in request.outputs:
-        from .plots import as_plot
+        from .plots import as_file, make_figure
 
-        report.files["plot"] = as_plot(view, x, request.y, plot_kind(request.outputs["plot"]))
+        kind = request.outputs["plot"].suffix.lower()[1:]
+        report.files["plot"] = as_file(lambda: make_figure(view, x, request.y), kind, dpi=300)
     if "csv" in request.outputs:
-        exported = run.results.frame.loc[chosen.index, [*RESULT, *run.cases.environment]]
+        exported = run.results.frame.loc[chosen.index, [*RESULT, *run.environment]]
         if baseline:
-            exported = exported.join(compare(chosen, run, baseline, request.fail_slower)[COMPARISON])
+            exported = exported.join(
+                pd.DataFrame(find_changes(chosen, run, baseline, request.fail_slower), chosen.index, CHANGE)
+            )
         report.files["csv"] = as_csv(exported).encode(errors="replace")
 
     if set(request.outputs) != {"csv"}:
         if not request.phase and {"train", "inference"} <= set(chosen["phase"].unique()):
             report.notices.append("this shows train; the results also have --phase inference")
-        if unshown := view.unshown_differences():
+        others = [name for name in run.environment if name not in [*view.varying, *INCIDENTAL]]
+        if unshown := [name for name in others if rows[name].nunique() > 1]:
             report.notices.append(f"the rows also differ in {one_line(', '.join(unshown))}")
     return report
 
 
-def _prepared(results: Results, controls: dict[str, str]) -> Run:
-    results = with_controls(results, controls) if controls else results
-    cases = find_cases(results.frame)
-    cases.frame = with_doubts(cases.frame)
-    return Run(results, cases)
+def _check_outputs(request: Namespace) -> None:
+    """That each can be written, and would replace neither results nor another output."""
+    taken = [(path, "is an input") for path in [*request.files, request.baseline] if path]
+    for flag, path in request.outputs.items():
+        if flag == "plot" and path.suffix.lower() not in PLOT_FORMATS:
+            raise ValueError(f"--plot {path}: expected a name that ends in .pdf, .png or .svg")
+        check_writable(path)
+        if is_stream(path):
+            continue
+        for other, use in taken:
+            if path.resolve() == other.resolve() or (path.exists() and other.exists() and path.samefile(other)):
+                raise ValueError(f"--{flag} {path}: that file {use}; choose another name")
+        check_not_saved_run(f"--{flag}", path)
+        taken.append((path, f"is also written by --{flag}"))
 
 
-def _lacking(rows: pd.DataFrame, run: Run, baseline: Run) -> list[str]:
-    old, first = baseline.cases.frame, rows.iloc[0]
-    lacking = unmatched(run.cases.frame, old[(old["phase"] == first["phase"]) & (old["clock"] == first["clock"])])
-    names = ", ".join(distinct_texts(lacking["name"]))
-    return [f"Only in the baseline: {len(lacking)} of its rows, of {names}."] if len(lacking) else []
-
-
-def _regressions(rows: pd.DataFrame, varying: list[str], comparison: pd.DataFrame, limit: float) -> list[str]:
+def _regressions(changes: list[Row], varying: list[str], limit: float) -> list[str]:
     lines = []
-    failing = comparison.index[comparison["regressed"]]
-    for place in failing[:_MOST_NAMED]:
-        row, change = rows.loc[[place]], comparison["change"][place]
-        case = "".join(f" {name}={value}" for name in varying for value in distinct_texts(row[name]))
-        what = (
-            f"has status {row['status'].item()}" if pd.isna(change) else f"is {change:.1f}% slower (limit {limit:g}%)"
-        )
-        lines.append(one_line(f"regression: {row['name'].item()}{case} {what}"))
-    if len(failing) > _MOST_NAMED:
-        lines.append(f"and {len(failing) - _MOST_NAMED} more regressions")
-    if unclear := int(((comparison["verdict"] == "unclear") & ~comparison["regressed"]).sum()):
-        lines.append(f"unclear, and so not failed: {unclear} of {len(comparison)} rows")
+    for row in (row for row in changes if row["regressed"]):
+        case = "".join(f" {name}={value}" for name in varying for value in texts([row[name]]) if value)
+        slower = f"is {row['change']:.1f}% slower (limit {limit:g}%)"
+        what: str = f"has status {row['status']}" if pd.isna(row["change"]) else slower
+        lines.append(one_line(f"regression: {row['name']}{case} {what}"))
+    if len(lines) > _MOST_NAMED:
+        lines[_MOST_NAMED:] = [f"and {len(lines) - _MOST_NAMED} more regressions"]
+    if unclear := sum(row["verdict"] == "unclear" and not row["regressed"] for row in changes):
+        lines.append(f"unclear, and so not failed: {unclear} of {len(changes)} rows")
     return lines

@@ -1,30 +1,34 @@
 """What a table holds, whatever its format."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from .columns import MEASURES
-from .digits import figures, percentages
-from .doubts import WORDING, Doubt, doubts_about, standings, wordings
-from .frames import distinct_texts, group_numbers, texts
-from .view import View, ranks, sizes_equal_to
+from .._data.results import Row
+from .cases import group_numbers
+from .caveats import FELL_BACK, caveats_of, full_status, is_control, wording
+from .view import MEASURES, View, ranks, sizes_equal_to
 
 _MOST_COLUMNS = 40
-_BEST = "the fastest verified runner of each case, with any whose interval overlaps its own"
+_FEWEST_DIGITS, _MOST_DIGITS = 2, 4
+
+
+class Cell(NamedTuple):
+    text: str = ""
+    is_best: bool = False
+    marks: Sequence[str] = ()  # keys into the table's notes
 
 
 @dataclass
 class Column:
     header: str
-    cells: list[str]
+    cells: list[Cell]
     is_figure: bool = False  # The report wrote the cells itself, so they need no escaping.
     to_right: bool = False
-    is_signed: bool = False
-    best: Sequence[bool] = ()
-    marks: Sequence[str] = ()  # each cell's keys into the table's notes, joined by commas
 
 
 @dataclass
@@ -32,143 +36,143 @@ class Table:
     caption: str
     columns: list[Column]
     groups: list[int]  # for each line; lines that belong together have one number
-    notes: dict[str, str] = field(default_factory=dict)  # by mark
+    notes: dict[str, str] = field(default_factory=dict)  # each with its mark
     remarks: list[str] = field(default_factory=list)
 
-    def caption_with(self, emphasis: str) -> str:
-        has_best = any(any(column.best) for column in self.columns)
-        return f"{self.caption} {emphasis}: {_BEST}." if has_best else self.caption
+    def __post_init__(self) -> None:
+        self.columns = [column for column in self.columns if any(cell.text for cell in column.cells)]
 
 
 def long_table(view: View, compact: bool) -> Table:
     """A line for each case and runner. A compact one has no backends, and statuses only if they say something."""
-    rows = view.rows
-    columns = [*_case_columns(view, rows, view.varying), _runner_column(view, rows, compact)]
+    rows = view.rows.to_dict("records")
+    notes: dict[str, str] = {}
+    columns = _leading_columns(view, view.rows, view.varying, compact)
     for measure, header in ("time", "time (ms)"), ("speedup", "speedup"):
-        values, intervals = _figures(rows, measure)
-        columns.append(Column(header, values, True, True, best=_best(rows, measure)))
-        columns.append(Column("95% interval", intervals, True))
-    peaks = ["" if np.isnan(peak) else f"{peak:.{int(peak < 100)}f}" for peak in rows["peak_mib"].tolist()]
+        columns.append(Column(header, [figure_cell(row, measure) for row in rows], True, True))
+        columns.append(Column("95% interval", [Cell(_digits_of(row, measure)[1]) for row in rows], True))
+    peaks = [Cell("" if math.isnan(peak) else f"{peak:.{int(peak < 100)}f}") for peak in view.rows["peak_mib"]]
     columns.append(Column("peak MiB", peaks, True, True))
     if not compact:
-        columns.append(Column("backend", texts(rows["backend"])))
-    marks, notes = numbered(_row_notes(rows, with_backend=compact))
-    statuses = standings(rows)
-    if notes or not compact or set(statuses) != {"ok"}:
-        columns.append(Column("status", statuses, marks=marks))
+        columns.append(Column("backend", [Cell(row["backend"]) for row in rows]))
+    statuses = [Cell(full_status(row), marks=_marks(notes, _note(row, with_backend=compact))) for row in rows]
+    if notes or not compact or any(cell.text != "ok" for cell in statuses):
+        columns.append(Column("status", statuses))
     caption = f"Median time ({view.timing}) and speedup over {view.controls}. {view.setting}."
-    if (rows["_doubts"] > 0).any():
+    if any(view.rows["_caveats"]):
         caption += " Figures in parentheses are in doubt, for the reason under status."
-    return Table(caption, [column for column in columns if any(column.cells)], rows["_contest"].tolist(), notes)
+    return Table(caption, columns, view.rows["_comparison"].tolist(), notes)
 
 
 def wide_table(view: View, x: str, measure: str) -> Table:
     """A line for each runner, and a column for each value of `x`."""
-    rows = view.rows
-    equal = sizes_equal_to(x, rows, view.varying)
+    equal = sizes_equal_to(x, view.rows, view.varying)
     others = [name for name in view.varying if name not in [x, *equal]]
-    rows = rows.assign(_x=ranks(rows[x]), _runner=view.runner_names(rows))
+    rows = view.rows.assign(_x=ranks(view.rows[x]), _runner=view.runner_names(view.rows))
     rows = rows.iloc[np.lexsort([ranks(rows[name]) for name in reversed(["family", *others])])]
-    line_of = group_numbers(rows, ["family", *others, "name", "_runner"])
-    firsts = rows.iloc[np.unique(line_of, return_index=True)[1]]
-    heads = rows.drop_duplicates("_x").sort_values("_x")
+    rows = rows.assign(_line=group_numbers(rows, ["family", *others, "name", "_runner"]))
+    firsts, heads = rows.drop_duplicates("_line"), rows.drop_duplicates("_x").sort_values("_x")
     if len(heads) > _MOST_COLUMNS:
         raise ValueError(f"--x {x} would make a table of {len(heads)} columns; choose some with --where {x}=A,B")
 
-    values, _ = _figures(rows, measure)
-    doubts = [doubt if value else 0 for doubt, value in zip(doubts_about(rows, measure).tolist(), values, strict=True)]
-    reasons = ["no ratio" if standing == "ok" else standing for standing in standings(rows, measure)]
-    numbers, notes = numbered(_row_notes(rows, with_backend=True))
-    lines = len(firsts)
     by_x = {
-        rank: (head, [""] * lines, [False] * lines, [""] * lines)
-        for rank, head in zip(heads["_x"].tolist(), view.shown(heads[x]), strict=True)
+        rank: Column(head or "not set", [Cell()] * len(firsts), to_right=True)
+        for rank, head in zip(heads["_x"], view.shown(heads[x]), strict=True)
     }
-    parts = rows["_x"].tolist(), line_of.tolist(), values, reasons, _best(rows, measure), doubts, numbers
-    for rank, line, value, reason, is_best, doubt, number in zip(*parts, strict=True):
-        _, cells, best, marks = by_x[rank]
-        cells[line], best[line] = value or reason, is_best
-        marks[line] = ",".join(filter(None, [*(wording.letter for wording in wordings(doubt)), number]))
-
-    columns = [*_case_columns(view, firsts, others), _runner_column(view, firsts, compact=True)]
-    for head, cells, best, marks in by_x.values():
-        columns.append(Column(head or "not set", cells, True, True, best=best, marks=marks))
-    letters = {wording.letter: wording.meaning for wording in WORDING.values() if wording in wordings(_union(doubts))}
+    letters: dict[str, str] = {}
+    notes: dict[str, str] = {}
+    for row in rows.to_dict("records"):
+        cell = figure_cell(row, measure)
+        own = {wording(code).meaning: wording(code).letter for code in caveats_of(row, measure) if cell.text}
+        letters |= own
+        marks = [*own.values(), *_marks(notes, _note(row))]
+        by_x[row["_x"]].cells[row["_line"]] = Cell(cell.text or why_missing(row, measure), cell.is_best, marks)
     what = "Median time in ms" if measure == "time" else f"Speedup over {view.controls}"
     caption = f"{what} ({view.timing}) by {' = '.join(map(view.label, [x, *equal]))}. {view.setting}."
+    columns = [*_leading_columns(view, firsts, others, compact=True), *by_x.values()]
     return Table(caption, columns, group_numbers(firsts, ["family", *others]).tolist(), letters | notes)
 
 
-def comparison_table(view: View, comparison: pd.DataFrame, remarks: list[str], compact: bool) -> Table:
+def change_table(view: View, changes: list[Row], remarks: list[str], compact: bool) -> Table:
     """A line for each case and runner, with its verdict against the baseline."""
-    rows = view.rows
-    columns = [*_case_columns(view, rows, view.varying), _runner_column(view, rows, compact=True)]
-    columns.append(Column("judged on", [{"time": "time (ms)"}.get(basis, basis) for basis in comparison["judged_on"]]))
-    for side in "before", "now":
-        estimates = comparison[[side, f"_{side}_low", f"_{side}_high"]].to_numpy(float)
-        is_exact = (rows["name"] == rows["control"]) & (comparison["judged_on"] == "speedup") & (comparison[side] == 1)
-        columns.append(Column(side, _guarded(estimates, comparison[f"_{side}_doubts"], is_exact)[0], True, True))
-    changes, intervals = percentages(comparison[["change", "change_low", "change_high"]].to_numpy(float))
-    columns.append(Column("change in time", changes, True, True, is_signed=True))
-    columns.append(Column("95% interval", intervals, True, is_signed=True))
-    marks, notes = numbered(comparison["reason"].tolist(), _row_notes(rows, with_backend=True))
-    columns.append(Column("verdict", comparison["verdict"].tolist(), marks=marks))
-    statuses = standings(rows)
-    if not compact or set(statuses) != {"ok"}:
+    columns = _leading_columns(view, view.rows, view.varying, compact=True)
+    notes: dict[str, str] = {}
+    columns.append(Column("judged on", [Cell(row["judged_on"].replace("time", "time (ms)")) for row in changes]))
+    before = [Cell(figure_cell(row["_old"], row["judged_on"]).text if row["_old"] else "") for row in changes]
+    now = [Cell(figure_cell(row, row["judged_on"]).text if row["_old"] else "") for row in changes]
+    columns += [Column("before", before, True, True), Column("now", now, True, True)]
+    shown = [_percentages(row["change"], row["change_low"], row["change_high"]) for row in changes]
+    columns.append(Column("change in time", [Cell(change) for change, _ in shown], True, True))
+    columns.append(Column("95% interval", [Cell(interval) for _, interval in shown], True))
+    verdicts = [Cell(row["verdict"], marks=_marks(notes, row["reason"], _note(row))) for row in changes]
+    columns.append(Column("verdict", verdicts))
+    statuses = [Cell(full_status(row)) for row in changes]
+    if not compact or any(cell.text != "ok" for cell in statuses):
         columns.append(Column("status", statuses))
     caption = f"Change against the baseline ({view.timing}). {view.setting}."
-    return Table(
-        caption, [column for column in columns if any(column.cells)], rows["_contest"].tolist(), notes, remarks
-    )
+    return Table(caption, columns, view.rows["_comparison"].tolist(), notes, remarks)
 
 
-def _case_columns(view: View, rows: pd.DataFrame, names: list[str]) -> list[Column]:
-    family = ["family"] if len(distinct_texts(rows["family"])) > 1 else []
-    return [
-        Column(view.label(name), view.shown(rows[name]), to_right=pd.api.types.is_numeric_dtype(rows[name]))
-        for name in [*family, *names]
+def figure_cell(row: Row, measure: str) -> Cell:
+    """In parentheses, and never best, if it has a caveat."""
+    value, _ = _digits_of(row, measure)
+    if caveats_of(row, measure):
+        return Cell(value and f"({value})")
+    return Cell(value, bool(value) and row.get("_best", False))
+
+
+def why_missing(row: Row, measure: str) -> str:
+    return status if (status := full_status(row, measure)) != "ok" else "no ratio"
+
+
+def digits(value: float, low: float, high: float) -> tuple[str, str]:
+    """The value, up to the first digit of its interval's half width, and the interval, rounded outwards."""
+    if math.isnan(value):
+        return "", ""
+    supported = -math.inf if math.isnan(low) else -_leading_place((high - low) / 2) if high > low else math.inf
+    first = _leading_place(value)
+    decimals = int(min(max(supported, _FEWEST_DIGITS - 1 - first), _MOST_DIGITS - 1 - first))
+    text = f"{round(value, decimals):.{max(decimals, 0)}f}"
+    # A lower end far below the value gets a digit of its own, rather than becoming 0.
+    return text, "" if math.isnan(low) else _interval(low, high, max(decimals, -_leading_place(low)), decimals)
+
+
+def _digits_of(row: Row, measure: str) -> tuple[str, str]:
+    is_exact = measure == "speedup" and is_control(row) and row["speedup"] == 1
+    return ("1", "") if is_exact else digits(*(row[name] for name in MEASURES[measure]))
+
+
+def _percentages(change: float, low: float, high: float) -> tuple[str, str]:
+    decimals = int(high - low < 2)
+    text = "" if math.isnan(change) else f"{change:+z.{decimals}f}%"
+    return text, "" if math.isnan(low) else _interval(low, high, decimals, decimals, "+z")
+
+
+def _interval(low: float, high: float, low_decimals: int, high_decimals: int, sign: str = "") -> str:
+    start = math.floor(low * 10**low_decimals + 1e-9) / 10**low_decimals  # 0.29 · 100 is just below 29.
+    end = math.ceil(high * 10**high_decimals - 1e-9) / 10**high_decimals
+    return f"[{start:{sign}.{max(low_decimals, 0)}f}, {end:{sign}.{max(high_decimals, 0)}f}]"
+
+
+def _leading_place(value: float) -> int:
+    return math.floor(math.log10(value) + 1e-9)
+
+
+def _leading_columns(view: View, rows: pd.DataFrame, names: list[str], compact: bool) -> list[Column]:
+    """The case, and the runner."""
+    columns = [
+        Column(view.label(name), list(map(Cell, view.shown(rows[name]))), to_right=rows[name].dtype.kind in "if")
+        for name in ["family"] * (rows["family"].nunique() > 1) + names
     ]
+    runners = view.runner_names(rows) if compact else view.shown(rows["name"])
+    return [*columns, Column(view.labels.get("name", "runner"), list(map(Cell, runners)))]
 
 
-def _runner_column(view: View, rows: pd.DataFrame, compact: bool) -> Column:
-    return Column(view.labels.get("name", "runner"), view.runner_names(rows) if compact else view.shown(rows["name"]))
+def _note(row: Row, with_backend: bool = True) -> str:
+    backend = [f"ran as {row['backend']}"] * (with_backend and FELL_BACK in row["_caveats"])
+    return "; ".join(filter(None, [*backend, row["note"]]))
 
 
-def _figures(rows: pd.DataFrame, measure: str) -> tuple[list[str], list[str]]:
-    estimates = rows[MEASURES[measure]].to_numpy(float)
-    is_exact = (rows["name"] == rows["control"]) & (rows["speedup"] == 1) & (measure == "speedup")
-    return _guarded(estimates, doubts_about(rows, measure), is_exact)
-
-
-def _guarded(estimates: np.ndarray, doubts: pd.Series, is_exact: pd.Series) -> tuple[list[str], list[str]]:
-    """Values, in parentheses if they are in doubt, and their intervals."""
-    values, intervals = figures(estimates)
-    for place in np.flatnonzero(is_exact).tolist():  # a control's speedup
-        values[place], intervals[place] = "1", ""
-    for place in np.flatnonzero(doubts > 0).tolist():
-        values[place] = values[place] and f"({values[place]})"
-    return values, intervals
-
-
-def _best(rows: pd.DataFrame, measure: str) -> list[bool]:
-    return (rows["_best"] & (doubts_about(rows, measure) == 0) & rows[MEASURES[measure][0]].notna()).tolist()
-
-
-def _row_notes(rows: pd.DataFrame, with_backend: bool) -> list[str]:
-    fell_back = (rows["_doubts"] & int(Doubt.FELL_BACK) > 0) & with_backend
-    parts = zip(rows["note"].tolist(), rows["backend"].tolist(), fell_back.tolist(), strict=True)
-    return [f"ran as {backend}{'; ' * bool(note)}{note}" if fell else note for note, backend, fell in parts]
-
-
-def numbered(*kinds: list[str]) -> tuple[list[str], dict[str, str]]:
-    """Each row's marks, and the note behind each mark."""
-    numbers: dict[str, str] = {}
-    marks = [
-        ",".join(numbers.setdefault(note, str(len(numbers) + 1)) for note in notes if note) if any(notes) else ""
-        for notes in zip(*kinds, strict=True)
-    ]
-    return marks, {number: note for note, number in numbers.items()}
-
-
-def _union(doubts: Iterable[int]) -> int:
-    return int(np.bitwise_or.reduce(list(doubts)))
+def _marks(notes: dict[str, str], *texts: str) -> list[str]:
+    """Numbers notes as they come. Equal ones share a number."""
+    return [notes.setdefault(text, str(len(notes) + 1)) for text in texts if text]

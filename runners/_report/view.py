@@ -1,28 +1,27 @@
 """The rows of one phase and clock that a table or plot shows, in order, and the words that describe them."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ..._values import unknown_name
-from .._core.columns import NUMBERS, SIZES
-from .cases import Cases
-from .columns import CHOICES, INCIDENTAL, VERSIONS
-from .doubts import find_best
-from .frames import distinct_texts, texts
+from .._core.columns import CHOICES, NUMBERS, SIZES, SPEEDUP, TIME
+from .cases import Run
+from .caveats import find_best
 
-_PHASES = {"train": "forward plus backward", "forward": "forward", "backward": "backward", "inference": "inference"}
-_CLOCKS = {"wall": "wall clock", "device": "device clock"}
+MEASURES = {"time": TIME, "speedup": SPEEDUP}
+VERSIONS = {"torch": "PyTorch", "cuda": "CUDA", "cudnn": "cuDNN", "triton": "Triton"}
 _STAND_INS = {"ATen": "ATen", "oneDNN": "oneDNN", "MIOpen": "MIOpen", "pytorch (cpu)": "CPU path"}
 
 
 @dataclass
 class View:
     rows: pd.DataFrame  # with `_best`
-    cases: Cases
+    run: Run
     varying: list[str]
     labels: dict[str, str]
 
@@ -30,20 +29,17 @@ class View:
         return self.labels.get(name, name)
 
     def shown(self, cells: pd.Series) -> list[str]:
-        return [self.labels.get(text, text) for text in texts(cells)] if self.labels else texts(cells)
+        return list(map(self.label, texts(cells)))
 
     def runner_names(self, rows: pd.DataFrame) -> list[str]:
         """For where no backend is shown. On a CPU, "cudnn" alone would name a library that did not run."""
-        pairs = zip(rows["name"].tolist(), rows["backend"].tolist(), strict=True)
-        return [
-            f"{self.label(name)} ({_STAND_INS[backend]})" if backend in _STAND_INS else self.label(name)
-            for name, backend in pairs
-        ]
+        stand_ins = [f" ({_STAND_INS[backend]})" if backend in _STAND_INS else "" for backend in rows["backend"]]
+        return [name + stand_in for name, stand_in in zip(self.shown(rows["name"]), stand_ins, strict=True)]
 
     @property
     def timing(self) -> str:
-        first = self.rows.iloc[0]
-        return f"{_PHASES[first['phase']]}, {_CLOCKS[first['clock']]}"
+        phase, clock = self.rows[["phase", "clock"]].iloc[0]
+        return f"{phase.replace('train', 'forward plus backward')}, {clock} clock"
 
     @property
     def controls(self) -> str:
@@ -64,14 +60,10 @@ class View:
         ]
         common = [
             value if name in ("dtype", "options") else f"{self.label(name)}={value}"
-            for name in ["dtype", *SIZES, *self.cases.options]
+            for name in ["dtype", *SIZES, *self.run.options]
             if name not in self.varying and (value := self._listed(name, ""))
         ]
         return "; ".join(filter(None, [machine, ", ".join(libraries), ", ".join(common)]))
-
-    def unshown_differences(self) -> list[str]:
-        unshown = [name for name in self.cases.environment if name not in [*self.varying, *INCIDENTAL]]
-        return [name for name in unshown if self.rows[name].nunique() > 1]
 
     def _listed(self, name: str, joint: str) -> str:
         return joint.join(map(self.label, distinct_texts(self.rows[name]))) if name in self.rows else ""
@@ -115,11 +107,7 @@ def one_timing(frame: pd.DataFrame, phase: str | None, clock: str | None) -> pd.
 
 def read_labels(frame: pd.DataFrame, assignments: Sequence[str]) -> dict[str, str]:
     """NAME is a runner, a column, a family or a piece of hardware. It may hold = itself, and so may TEXT."""
-    if not assignments:
-        return {}
-    known = [
-        text for name in ("name", "control", "family", "hardware") if name in frame for text in frame[name].unique()
-    ]
+    known = [text for name in ("name", "control", "family", "hardware") for text in dict.fromkeys(frame.get(name, ()))]
     known += [name for name in frame.columns if not name.startswith("_")]
     labels = {}
     for assignment in assignments:
@@ -132,8 +120,11 @@ def read_labels(frame: pd.DataFrame, assignments: Sequence[str]) -> dict[str, st
     return labels
 
 
-def make_view(cases: Cases, rows: pd.DataFrame, labels: dict[str, str], x: str | None) -> View:
-    varying = cases.varying(rows)
+def make_view(run: Run, rows: pd.DataFrame, labels: dict[str, str], x: str | None) -> View:
+    # Neither a size that some families ignore, nor each family's having its own control, is a difference.
+    counts = {name: rows[name].nunique(dropna=name in SIZES) for name in run.keys}
+    counts["control"] = rows.groupby("family")["control"].nunique().max()
+    varying = [name for name, count in counts.items() if count > 1]
     if x and x not in varying:
         if x in [*NUMBERS, "name", "family", "phase", "clock", "status", "backend", "samples", "note"]:
             raise ValueError(f"--x {x}: expected a size, an option, dtype or a column of the environment")
@@ -141,9 +132,9 @@ def make_view(cases: Cases, rows: pd.DataFrame, labels: dict[str, str], x: str |
             raise ValueError(f"--x {x}: no row has a value for it")
         varying.append(x)
     keys = [ranks(rows[name]) for name in ["family", *varying]]
-    keys += [rows["_contest"].to_numpy(), (rows["name"] != rows["control"]).to_numpy()]
+    keys += [rows["_comparison"].to_numpy(), (rows["name"] != rows["control"]).to_numpy()]
     rows = rows.iloc[np.lexsort(keys[::-1])]
-    return View(rows.assign(_best=find_best(rows)), cases, varying, labels)
+    return View(rows.assign(_best=find_best(rows)), run, varying, labels)
 
 
 def ranks(cells: pd.Series) -> np.ndarray:
@@ -157,11 +148,25 @@ def sizes_equal_to(x: str, rows: pd.DataFrame, names: list[str]) -> list[str]:
     return [name for name in others if (rows[name] == rows[x]).all(skipna=True)]
 
 
+def texts(cells: Iterable[Any]) -> list[str]:
+    """A column as it is shown, with "" for an empty cell."""
+    return ["" if pd.isna(cell) else f"{cell:.15g}" if isinstance(cell, float) else str(cell) for cell in cells]
+
+
+def distinct_texts(cells: pd.Series) -> list[str]:
+    return [text for text in texts(cells.unique()) if text]
+
+
+def listed(values: Iterable[str], most: int = 6) -> str:
+    distinct = list(dict.fromkeys(values))
+    return ", ".join(distinct[:most]) + (f" and {len(distinct) - most} more" if len(distinct) > most else "")
+
+
 def _value_among(present: list[str], value: str, column: str) -> str:
+    """In any letter case, and a number in any spelling."""
     spellings = [value, *(text for text in present if text.lower() == value.lower())]
     with contextlib.suppress(ValueError):
         spellings.append(f"{float(value):.15g}")
-    for spelling in spellings:
-        if spelling in present:
-            return spelling
+    if found := [spelling for spelling in spellings if spelling in present]:
+        return found[0]
     raise ValueError(f"--where {column}: {unknown_name('value', value, filter(None, present))}")

@@ -2,10 +2,11 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
-from fastrnn.runners._data.saved import Record
+from fastrnn.runners._data.saved import Record, read_records
 
 from .rows import Row
 
@@ -13,23 +14,28 @@ _DIGITS = 6
 _LOCAL = ("command", "gpu_uuid")  # They name paths and parts of someone's machine.
 
 
-def latest_by_row(rows: Sequence[Row], records: Iterable[Record]) -> dict[str, Record]:
-    return {row.key: record for record in records for row in rows if measures(row, record["rows"])}
+def take_in(records: dict[str, Record], rows: Sequence[Row], path: Path, notice: Callable[[str], None]) -> None:
+    """Replaces, by the rows' keys, those `records` that the raw run at `path` measured."""
+    if not (found := latest_by_row(rows, path)):
+        raise ValueError(f"{path} has none of these rows")
+    for row in (row for row in rows if row.key in found):
+        gap = _why_empty(row, found[row.key])
+        if gap and row.key in records and not _why_empty(row, records[row.key]):
+            notice(f"{row.key} keeps its published result, since {gap}")
+        else:
+            records[row.key] = published(found[row.key])
 
 
-def measures(row: Row, results: Sequence[Mapping[Any, Any]]) -> bool:
-    """Whether the results of one saved case are this row's."""
-    wanted = {**row.case, "family": row.match.family, "phase": "train"}
-    names = {result.get("name") for result in results if all(result.get(name) == wanted[name] for name in wanted)}
-    return row.match.ours in names and not names.isdisjoint(row.match.peers)
+def latest_by_row(rows: Sequence[Row], path: Path) -> dict[str, Record]:
+    return {row.key: record for record in read_records(path) for row in rows if row.is_measured_by(record["rows"])}
 
 
-def why_empty(row: Row, record: Record) -> str | None:
+def _why_empty(row: Row, record: Record) -> str | None:
     """Why a run says nothing of its row. A runner that failed does say something."""
     if any(result["device"] == "cpu" for result in record["rows"]):
         return "the new one is from a CPU"
     skipped = {result["name"] for result in record["rows"] if result["status"] == "skipped"}
-    missing = [name for name in (row.match.ours, *row.match.peers) if name in skipped]
+    missing = [name for name in (row.runners.ours, *row.runners.peers) if name in skipped]
     return f"{missing[0]} was skipped" if missing else None
 
 
@@ -39,21 +45,18 @@ def published(record: Record) -> Record:
     if host := environment.get("host"):  # A comparison only asks whether it is the same.
         environment["host"] = hashlib.sha256(host.encode()).hexdigest()[:8]
     rows = [
-        {name: _rounded(_without_places(cell)) for name, cell in result.items() if name not in record["environment"]}
+        {name: _trimmed(cell) for name, cell in result.items() if name not in record["environment"]}
         for result in record["rows"]
         if result["phase"] == "train"
     ]
     samples = {
-        name: {clock: {"train": list(map(_rounded, phases.get("train", [])))} for clock, phases in clocks.items()}
+        name: {clock: {"train": list(map(_trimmed, phases.get("train", [])))} for clock, phases in clocks.items()}
         for name, clocks in record["samples"].items()
     }
     return {"finished": record.get("finished"), "rows": rows, "samples": samples, "environment": environment}
 
 
-def _without_places(cell: Any) -> Any:
-    """A note's "(at FILE:LINE: CODE)" names a path on someone's machine."""
-    return re.sub(r" \(at [^;]*\)(?=;|$)", "", cell) if isinstance(cell, str) else cell
-
-
-def _rounded(cell: Any) -> Any:
+def _trimmed(cell: Any) -> Any:
+    if isinstance(cell, str):  # A note's "(at FILE:LINE: CODE)" names a path on someone's machine.
+        return re.sub(r" \(at [^;]*\)(?=;|$)", "", cell)
     return float(f"{cell:.{_DIGITS}g}") if isinstance(cell, float) else cell

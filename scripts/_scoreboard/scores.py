@@ -1,114 +1,121 @@
-"""Each row's ratios, and how they stand against its floor and goal."""
+"""Each row's ratios, and their table in the docs page."""
 
 import math
+import re
+import statistics
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
-
 from fastrnn.runners._core.columns import SPEEDUP
+from fastrnn.runners._data.results import Results, load
+from fastrnn.runners._report.cases import find_cases
+from fastrnn.runners._report.caveats import full_status
 from fastrnn.runners._report.controls import with_controls
-from fastrnn.runners._report.digits import figures
-from fastrnn.runners._report.doubts import standings, with_doubts
-from fastrnn.runners._report.frames import group_numbers
-from fastrnn.runners._report.reading import Results, load
+from fastrnn.runners._report.formats import as_markdown
+from fastrnn.runners._report.tables import Cell, Column, Table, digits
+from fastrnn.runners._report.view import VERSIONS
 
-from .records import measures
 from .rows import Row
 
-GOAL, FLOOR, BELOW_FLOOR, LOSES = "meets goal", "meets floor", "below floor", "loses"
-SLOWER_ON_WALL = "loses on the wall clock"
-
-
-@dataclass
-class Ratio:
-    """The faster peer's time over ours on one clock, with the result rows of both."""
-
-    median: float = math.nan
-    low: float = math.nan
-    high: float = math.nan
-    ours: dict = field(default_factory=dict)
-    peer: dict = field(default_factory=dict)
-
-    @property
-    def text(self) -> str:
-        (value,), (interval,) = figures(np.array([[self.median, self.low, self.high]]))
-        return f"{value} {interval}".strip()
+_START, _END = "<!-- scripts/scoreboard writes from here -->", "<!-- to here -->"
+_LIBRARIES = VERSIONS | {name: name for name in ("driver", "fla-core", "liger-kernel", "accelerated-scan")}
+CLOCKS = ("device", "wall")
 
 
 @dataclass
 class Score:
     row: Row
-    ratios: dict[str, Ratio]  # by clock
-    doubts: list[str]
-    notes: list[str]
+    ours: dict[str, dict] = field(default_factory=dict)  # our result on each clock, against the faster peer there
+    caveats: list[str] = field(default_factory=list)
+
+    def cell(self, column: str, clock: str | None = None) -> float:
+        return self.ours.get(clock or self.row.runners.clock, {}).get(column, math.nan)
+
+    def text(self, clock: str) -> str:
+        return " ".join(digits(*(self.cell(column, clock) for column in SPEEDUP))).strip()
 
     @property
-    def judged(self) -> Ratio:
-        return self.ratios[self.row.match.clock]
+    def losses(self) -> list[str]:
+        """The clocks on which the peer is faster."""
+        return [clock for clock in CLOCKS if self.cell("speedup", clock) < 1]
 
     @property
-    def mark(self) -> str:
-        """Empty where there is no ratio."""
-        ratio = self.judged.median
-        marks = {LOSES: ratio < 1, BELOW_FLOOR: ratio < self.row.floor, FLOOR: ratio < self.row.goal, GOAL: ratio > 0}
-        return next((mark for mark, holds in marks.items() if holds), "")
+    def remarks(self) -> str:
+        return ", ".join([*(f"loses on the {clock} clock" for clock in self.losses), *self.caveats])
 
     @property
-    def loses_on_wall(self) -> bool:
-        """Beyond noise, if there were rounds enough to tell."""
-        wall = self.ratios["wall"]
-        return bool(np.fmax(wall.median, wall.high) < 1)
-
-    @property
-    def verdicts(self) -> list[str]:
-        wall = [SLOWER_ON_WALL] * (self.loses_on_wall and self.row.match.clock != "wall")
-        return [*filter(None, [self.mark]), *wall, *self.doubts]
+    def card(self) -> str:
+        return self.ours.get("wall", {}).get("hardware", "").removeprefix("NVIDIA ")
 
 
 def read_scores(rows: Sequence[Row], path: Path) -> list[Score]:
     results = load([path])
-    cases = [case[case["phase"] == "train"] for _, case in results.frame.groupby("_record")]
-    found = {
-        row.key: case for case in cases for cells in [case.to_dict("records")] for row in rows if measures(row, cells)
+    scores = {row.key: Score(row, caveats=["not measured"]) for row in rows}
+    for _, case in results.frame[results.frame["phase"] == "train"].groupby("_record"):
+        cells = case.to_dict("records")
+        scores |= {row.key: _score(row, Results(case, results.samples)) for row in rows if row.is_measured_by(cells)}
+    return list(scores.values())
+
+
+def split_page(path: Path) -> tuple[str, str]:
+    """The text up to and including the first marker, and from the second on."""
+    before, start, rest = path.read_text(encoding="utf-8").partition(_START)
+    _, end, after = rest.partition(_END)
+    if not end:
+        raise ValueError(f"{path} needs the lines {_START} and {_END}, between which the table goes")
+    return before + start, end + after
+
+
+def table_of(scores: Sequence[Score]) -> str:
+    cards = list(filter(None, dict.fromkeys(score.card for score in scores)))
+    times = [score.cell("median_ms") for score in scores]
+    cells = {
+        "row": [score.row.label for score in scores],
+        "peer": [score.ours.get(score.row.runners.clock, {}).get("control", "") for score in scores],
+        "ours ms": ["" if math.isnan(time) else f"{time:.3f}" for time in times],
+        **{f"{clock} ratio": [score.text(clock) for score in scores] for clock in CLOCKS},
+        "card": [score.card * (len(cards) > 1) for score in scores],
+        "remarks": [score.remarks for score in scores],
     }
-    return [
-        _score(row, Results(found[row.key], results.samples))
-        if row.key in found
-        else Score(row, {"device": Ratio(), "wall": Ratio()}, ["not measured"], [])
-        for row in rows
+    columns = [
+        Column(header, list(map(Cell, texts)), is_figure, is_figure)
+        for header, texts in cells.items()
+        for is_figure in [header.endswith(("ms", "ratio"))]
     ]
+    text = as_markdown(Table(_summary(scores), columns, [], remarks=[_software(scores, card) for card in cards]))
+    return re.sub(r"(?m)^[^|\n].*", lambda line: textwrap.fill(line[0], 120), text)
 
 
 def _score(row: Row, results: Results) -> Score:
-    frame, match = results.frame, row.match
-    frame = with_doubts(frame.assign(_contest=group_numbers(frame, ["clock"])))
-    frame = frame.assign(standing=standings(frame, "time"))[frame["name"].isin([match.ours, *match.peers])]
-    ratios = {clock: _ratio(row, frame[frame["clock"] == clock], results.samples) for clock in ("device", "wall")}
-    judged = frame[frame["clock"] == match.clock].set_index("name")["standing"]
-    if judged.empty:
-        return Score(row, ratios, [f"no {match.clock} clock"], [])
-
-    doubts = []
-    for name in match.ours, *match.peers:
-        if (standing := judged.get(name, "not run")) != "ok":
-            doubts.append(standing if name == match.ours else f"{name} {standing}")
-    notes = [
-        f"{name}: {note}" for name, text in frame[["name", "note"]].to_numpy() for note in text.split("; ") if note
-    ]
-    if (on_wall := ratios["wall"].peer.get("name")) != ratios[match.clock].peer.get("name"):
-        notes.append(f"on the wall clock the faster peer is {on_wall}")
-    return Score(row, ratios, doubts, list(dict.fromkeys(notes)))
+    runners, score = row.runners, Score(row)
+    for clock, timed in find_cases(results).frame.groupby("clock"):
+        peer = timed[timed["name"].isin(runners.peers)].sort_values("median_ms", kind="stable")["name"].iloc[0]
+        frame = with_controls(Results(timed, results.samples), {runners.family: peer}).frame
+        by_name = {result["name"]: result for result in frame.to_dict("records")}
+        score.ours[str(clock)] = by_name[runners.ours]
+        for name in [runners.ours, *runners.peers] if clock == runners.clock else []:
+            if (status := full_status(by_name[name], "time") if name in by_name else "not run") != "ok":
+                score.caveats.append(status if name == runners.ours else f"{name} {status}")
+    return score if runners.clock in score.ours else Score(row, score.ours, [f"no {runners.clock} clock"])
 
 
-def _ratio(row: Row, frame: pd.DataFrame, samples: list) -> Ratio:
-    """`frame` holds one clock."""
-    if frame.empty:
-        return Ratio()
-    peer = frame[frame["name"].isin(row.match.peers)].sort_values("median_ms", kind="stable").iloc[0]
-    frame = with_controls(Results(frame, samples), {row.match.family: peer["name"]}).frame
-    ours = frame[frame["name"] == row.match.ours].iloc[0]
-    median, low, high = ours[SPEEDUP]
-    return Ratio(median, low, high, ours.to_dict(), peer.to_dict())
+def _summary(scores: Sequence[Score]) -> str:
+    measured = [score for score in scores if score.cell("speedup") > 0]
+    losses = sum(bool(score.losses) for score in scores)
+    text = f"The peer is faster in {losses} of the {len(measured)} rows with a ratio."
+    recurrent = [score for score in measured if score.row.runners.family in ("lstm", "gru")]
+    if ratios := [[s.cell("speedup", clock) for clock in CLOCKS] for s in recurrent if s.text("wall")]:
+        device, wall = map(statistics.geometric_mean, zip(*ratios, strict=True))
+        text += (
+            f" The geometric mean over {len(ratios)} fixed-length LSTM and GRU rows is {device:.2f} on the device clock"
+            f" and {wall:.2f} on the wall clock."
+        )
+    return text
+
+
+def _software(scores: Sequence[Score], card: str) -> str:
+    results = [score.ours["wall"] for score in scores if score.card == card]
+    found = {title: sorted({result.get(name, "") for result in results} - {""}) for name, title in _LIBRARIES.items()}
+    return f"{card}: " + ", ".join(f"{title} {' or '.join(texts)}" for title, texts in found.items() if texts) + "."

@@ -13,10 +13,9 @@ from fastrnn.runners._data.saved import read_records
 from fastrnn.runners._select.selection import select
 from scripts._scoreboard import command as scoreboard_command
 from scripts._scoreboard.picture import make_figure
-from scripts._scoreboard.records import measures, published
-from scripts._scoreboard.rows import ROWS, Match, Row, shape
-from scripts._scoreboard.scores import read_scores
-from scripts._scoreboard.table import split_page, table_of
+from scripts._scoreboard.records import published
+from scripts._scoreboard.rows import ROWS, Runners, Row, shape
+from scripts._scoreboard.scores import read_scores, split_page, table_of
 
 from ..runners.report.made_up import record, save
 
@@ -28,8 +27,8 @@ PUBLISHED = Path("scoreboard/results.jsonl")
 def timed(key, *runners, **cells):
     """`runners` are the peers and then ours."""
     row = BY_KEY[key]
-    names = [*row.match.peers, row.match.ours]
-    return record(dict(zip(names, runners, strict=True)), noise=0, family=row.match.family, **row.case, **cells)
+    names = [*row.runners.peers, row.runners.ours]
+    return record(dict(zip(names, runners, strict=True)), noise=0, family=row.runners.family, **row.case, **cells)
 
 
 @pytest.fixture
@@ -40,7 +39,7 @@ def scoreboard(tmp_path, monkeypatch, capsys):
     def scoreboard(*arguments, rows=ROWS, draws=False):
         with monkeypatch.context() as patch:
             if not draws:
-                patch.setattr(scoreboard_command, "as_picture", lambda scores: b"")
+                patch.setattr(scoreboard_command, "as_file", lambda *_, **__: b"")
             try:
                 status = scoreboard_command.main(["--docs", ".", "--save", "raw.jsonl", *map(str, arguments)], rows)
             except SystemExit as exit:
@@ -55,30 +54,30 @@ def scoreboard(tmp_path, monkeypatch, capsys):
 
 def test_every_outcome_is_spelled_out(scoreboard):
     expected = {
-        "lstm-tf32": ((8, 1), "8.000 [8.000, 8.000]", "meets goal"),
-        "lstm-fp16": ((4, 1), "4.000 [4.000, 4.000]", "meets floor"),
-        "lstm-bf16": ((2, 1), "2.000 [2.000, 2.000]", "below floor"),
-        "lstm-single": ((1, 2), "0.5000 [0.5000, 0.5000]", "loses, loses on the wall clock"),
-        "gla-large": ((8, {"ms": 1, "backend": "pytorch (no room)"}), "8.000 [8.000, 8.000]", "meets goal, fell back"),
-        "gla-gates": ((8, {"ms": 1, "status": "unverified"}), "8.000 [8.000, 8.000]", "meets goal, unverified"),
-        "gla-long": ((8, {"ms": 1, "status": "wrong", "note": "o | off"}), "", "wrong<sup>1</sup>"),
-        "gla-short": (({"ms": 8, "status": "wrong"}, 1), "8.000 [8.000, 8.000]", "meets goal, gla_fla wrong"),
+        "lstm-tf32": ((8, 1), "8.000 [8.000, 8.000]", ""),
+        "lstm-fp16": ((4, 1), "4.000 [4.000, 4.000]", ""),
+        "lstm-bf16": ((2, 1), "2.000 [2.000, 2.000]", ""),
+        "lstm-single": ((1, 2), "0.5000 [0.5000, 0.5000]", "loses on the device clock, loses on the wall clock"),
+        "gla-large": ((8, {"ms": 1, "backend": "pytorch (no room)"}), "8.000 [8.000, 8.000]", "fell back"),
+        "gla-gates": ((8, {"ms": 1, "status": "unverified"}), "8.000 [8.000, 8.000]", "unverified"),
+        "gla-long": ((8, {"ms": 1, "status": "wrong"}), "", "wrong"),
+        "gla-short": (({"ms": 8, "status": "wrong"}, 1), "8.000 [8.000, 8.000]", "gla_fla wrong"),
         "scan-long": (({"status": "skipped"}, 1), "", "scan_accelerated skipped"),
         "relshift": ((1, {"status": "oom"}), "", "oom"),
     }
     raw = save(Path("a.jsonl"), *(timed(key, *runners) for key, (runners, *_) in expected.items()))
     result = scoreboard("--draw", raw, draws=True)
     for key, line in result.lines.items():
-        assert (line["device ratio"], line["status"]) == expected.get(key, (None, "", "not measured"))[1:]
-    assert "over 4 of the 12 fixed-length LSTM and GRU rows is 2.38 on the device clock" in result.page
-    assert "gla: o \\| off" in result.page and "Ratios in doubt: 3. Slower on the wall clock: 1." in result.page
+        assert (line["device ratio"], line["remarks"]) == expected.get(key, (None, "", "not measured"))[1:]
+    assert "over 4 fixed-length LSTM and GRU rows is 2.38 on the device clock" in result.page
+    assert "The peer is faster in 1 of the 7 rows" in result.page
     assert Path("scoreboard/ratios.png").read_bytes().startswith(b"\x89PNG")
 
     panels = make_figure(read_scores(ROWS, PUBLISHED)).axes
     labels = [text.get_text().replace("\n", " ") for axes in panels for text in axes.texts]
-    assert labels[:4] == ["8.00×", "4.00×", "2.00×, below floor", "not measured"]
-    assert {"8.00×, fell back", "0.50×, loses, wall 0.50×", "oom"} < set(labels)
-    assert [bool(bar.get_hatch()) for axes in panels for bar in axes.patches] == [False] * 2 + [True] * 5
+    assert labels[:4] == ["8.00×", "4.00×", "2.00×", "not measured"]
+    assert {"8.00×, fell back", "0.50×, wall 0.50×", "oom"} < set(labels)
+    assert [bool(bar.get_hatch()) for axes in panels for bar in axes.patches] == [False] * 3 + [True] * 4
 
 
 def test_polynorm_meets_the_faster_peer_and_variable_lengths_the_wall_clock(scoreboard):
@@ -89,10 +88,10 @@ def test_polynorm_meets_the_faster_peer_and_variable_lengths_the_wall_clock(scor
     raw = save(Path("a.jsonl"), timed("polynorm-2k-8k", 4, 6, 2), timed("polynorm-2k-16k", 4, 3, 2), packed)
     lines = scoreboard("--draw", raw).lines
     keys = "polynorm-2k-8k", "polynorm-2k-16k", "vl_lstm"
-    assert [[lines[key][name] for name in ("peer", "peer ms", "wall ratio", "status")] for key in keys] == [
-        ["polynorm_liger", "2.000", "2.000 [2.000, 2.000]", "meets floor"],
-        ["polynorm_compile", "1.500", "1.500 [1.496, 1.504]", "below floor"],
-        ["vl_cudnn", "4.000", "4.000 [4.000, 4.000]", "meets floor"],
+    assert [[lines[key][name] for name in ("peer", "ours ms", "wall ratio")] for key in keys] == [
+        ["polynorm_liger", "1.000", "2.000 [2.000, 2.000]"],
+        ["polynorm_compile", "1.000", "1.500 [1.496, 1.504]"],
+        ["vl_cudnn", "1.000", "4.000 [4.000, 4.000]"],
     ]
 
 
@@ -100,8 +99,8 @@ def test_new_results_replace_only_their_own_rows(scoreboard):
     first = [timed(key, 4, 1, hardware="NVIDIA A", host="mine", command="/home/me") for key in ("gru-tf32", "relshift")]
     scoreboard("--draw", save(Path("a.jsonl"), *first))
     result = scoreboard("--draw", save(Path("b.jsonl"), timed("relshift", 2, 1), timed("relshift", 3, 1, hardware="B")))
-    shown = [(line["card"], line["peer ms"]) for line in result.lines.values() if line["card"]]
-    assert shown == [("A", "2.000"), ("B", "1.500")]
+    shown = [(line["card"], line["wall ratio"][:3]) for line in result.lines.values() if line["card"]]
+    assert shown == [("A", "4.0"), ("B", "3.0")]
     assert read_results(PUBLISHED)["hardware"].tolist() == ["NVIDIA A"] * 4 + ["B"] * 4
     content = PUBLISHED.read_text()
     assert "mine" not in content and "/home/me" not in content
@@ -117,7 +116,7 @@ def test_a_run_that_measured_nothing_keeps_the_published_row(scoreboard):
         timed(keys[2], 2, {"status": "oom"}),
     )
     result = scoreboard("--draw", save(Path("b.jsonl"), *new))
-    assert [result.lines[key]["status"] for key in keys] == ["meets goal", "meets goal", "oom"]
+    assert [result.lines[key]["wall ratio"][:1] + result.lines[key]["remarks"] for key in keys] == ["8", "8", "oom"]
     assert "from a CPU" in result.err and "scan_accelerated was skipped" in result.err
 
 
@@ -143,15 +142,15 @@ def test_bad_input_gets_one_line_and_writes_nothing(scoreboard, arguments, messa
 
 
 def test_a_run_goes_through_bench_and_resumes(scoreboard):
-    match = Match("polynorm", "polynorm", ("polynorm_torch",), "the formula", "wall")
-    rows = [Row(f"w{H}", f"W{H}", match, shape(2, 1, H), "fp32", 1, 2, "eps=0.5" * (H == 8)) for H in (4, 8, 16)]
+    runners = Runners("polynorm", "polynorm", ("polynorm_torch",), "the formula", "wall")
+    rows = [Row(f"w{H}", f"W{H}", runners, shape(2, 1, H), "fp32", "eps=0.5" * (H == 8)) for H in (4, 8, 16)]
     arguments = "--only", "w4", "w8", "--device", "cpu", "--nloops", 6, "--warmup", 0, "--no-verify"
     first = scoreboard(*arguments, rows=rows)
-    assert first.status == 0 and first.lines["w16"]["status"] == "not measured"
+    assert first.status == 0 and first.lines["w16"]["remarks"] == "not measured"
     for key, saved in zip(["w4", "w8"], read_records(Path("raw.jsonl")), strict=True):
         ours = saved["rows"][-1]
         assert float(first.lines[key]["ours ms"]) == pytest.approx(ours["median_ms"], abs=1e-3)
-        assert "unverified" in first.lines[key]["status"]
+        assert "unverified" in first.lines[key]["remarks"]
     assert report.main(["raw.jsonl", "--control", "polynorm", "--baseline", str(PUBLISHED)]) == 0
     again = scoreboard(*arguments, rows=rows)
     assert "has 2 of the 2 cases" in again.err and again.page == first.page
@@ -162,10 +161,12 @@ def test_bench_takes_each_row_and_saves_it_as_the_row_expects():
         flags = bench._parser().read(row.flags())
         sizes = {name: getattr(flags, name)[0] for name in row.sizes}
         case = replace(Case.of(**sizes, device="cpu", dtype=DTYPES[flags.dtype[0]]), tf32=row.dtype == "tf32")
-        (contest,) = select(flags.rnns, [], flags.control, flags.option, case)
-        results = result_frame([(contest, list(map(Outcome, contest.runners)))], inference=False).to_dict("records")
-        assert [other for other in ROWS if measures(other, results)] == [row]
-        assert set(row.sizes) == set(contest.family.sizes)
+        (comparison,) = select(flags.rnns, [], flags.control, flags.option, case)
+        results = result_frame([(comparison, list(map(Outcome, comparison.runners)))], inference=False).to_dict(
+            "records"
+        )
+        assert [other for other in ROWS if other.is_measured_by(results)] == [row]
+        assert set(row.sizes) == set(comparison.family.sizes)
 
 
 def test_the_docs_show_the_published_results():

@@ -80,7 +80,7 @@ def test_an_unreadable_file_names_its_line_and_the_cause(read, content, message)
 
 
 def beside(other, separator=","):
-    return Sheet(["x"], [2], [[other]], separator)
+    return Sheet(["x"], [(2, {"x": other})], separator)
 
 
 @pytest.mark.parametrize(

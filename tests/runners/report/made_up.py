@@ -51,7 +51,7 @@ def save(path, *records):
     return path
 
 
-# Every doubtful runner is faster than every sound one.
+# Every runner with a caveat is faster than every sound one.
 MIXED = {
     "cudnn": {"ms": 8, "backend": "cuDNN"},
     "good": 4,
@@ -59,7 +59,7 @@ MIXED = {
     "unchecked": {"ms": 1.5, "status": "unverified"},
     "chaotic": {"ms": 2, "status": "inconclusive"},
     "fallen": {"ms": 2.5, "backend": "pytorch (weights too large for the chip)"},
-    "idle": {"ms": 0.5, "note": "beats the roofline, so it may be skipping work"},
+    "idle": {"ms": 0.5, "note": "may be skipping work", "caveats": "too_fast"},
     "absent": {"status": "skipped", "backend": "", "note": "pip install it"},
     "hungry": {"status": "oom", "backend": ""},
 }

@@ -54,7 +54,7 @@ def test_fail_slower(compare, limit, status):
     assert (result.status, "regression: slowed is 2" in result.err) == (status, bool(status))
 
 
-def test_a_limit_below_the_noise_floor_counts(compare):
+def test_a_limit_below_the_noise_counts(compare):
     runs = [record({"a": 100}, noise=1e-4)], [record({"a": 101.5}, noise=1e-4)]
     assert (compare(*runs).verdicts, compare(*runs, "--fail-slower", "1").status) == (["same"], 1)
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastrnn import read_results
-from fastrnn.runners._report.digits import figures
+from fastrnn.runners._report.tables import digits
 
 from .made_up import MIXED, record, save
 
@@ -34,13 +34,13 @@ def cells(lines, *columns):
     ],
 )
 def test_digits(estimate, shown):
-    assert figures(np.array([estimate])) == ([shown[0]], [shown[1]])
+    assert digits(*estimate) == shown
 
 
 @given(st.lists(st.floats(1e-4, 1e6), min_size=3, max_size=3).map(sorted))
 def test_a_shown_interval_is_never_narrower_than_the_true_one(numbers):
     low, value, high = numbers
-    (text,), (interval,) = figures(np.array([[value, low, high]]))
+    text, interval = digits(value, low, high)
     start, end = map(float, interval.strip("[]").split(", "))
     assert 0 < start <= low * (1 + 1e-8) and high * (1 - 1e-8) <= end
     assert start <= float(text) <= end and float(text) == pytest.approx(value, rel=0.051)
@@ -66,7 +66,7 @@ def test_rows_in_doubt_say_so_and_are_never_best(report):
         assert all(words in text for words in ("Made-up GPU", "y is off", "weights too large", "unverified", "oom"))
 
 
-def test_a_table_across_a_size_keeps_the_doubts(report):
+def test_a_table_across_a_size_keeps_the_caveats(report):
     path = save(Path("run.csv"), *(record(MIXED, noise=0, seqLength=length) for length in (100, 20)))
     result = report(path, "--x", "seqlength", "--y", "speedup")
     assert list(result.lines[0]) == ["runner", "20", "100"]
@@ -82,6 +82,25 @@ def test_a_ratio_over_a_doubtful_control_is_in_doubt_even_without_its_row(report
         ("4.000", "(2.000)", "doubtful control"),
         ("*2.000", "(4.000)", "doubtful control"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("own", "status"),
+    [
+        ({"caveats": "too_fast wrong_control"}, "too fast, doubtful control"),
+        ({"caveats": "from_the_future"}, "from the future"),
+        ({"note": "nothing beats the roofline; the control, I think, is wrong"}, "ok^1"),
+        # As release 1.0.0 wrote them.
+        ({"roofline": 2.5}, "too fast"),
+        ({"note": "a; beats the roofline, so it may be skipping work"}, "too fast^1"),
+        ({"note": "a; the control, cudnn, is wrong"}, "doubtful control^1"),
+    ],
+)
+def test_caveats_come_from_codes_and_from_the_first_release(report, own, status):
+    saved = record({"cudnn": 8, "a": {"ms": 4} | own}, noise=0)
+    saved["rows"] = [{name: cell for name, cell in row.items() if cell} for row in saved["rows"] if row["name"] == "a"]
+    (line,) = report(save(Path("run.csv"), saved)).lines
+    assert (line["status"], line["speedup"]) == (status, "2.000" if status == "ok^1" else "(2.000)")
 
 
 def test_sizes_swept_together_make_one_line_a_runner(report):

@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 
 from fastrnn import bench
 from fastrnn.runners._data.saved import encode, read_records
-from fastrnn.runners._report.skimming import skim
 from fastrnn.runners._sweep import resume
 from fastrnn.runners._sweep.journal import Journal
 from fastrnn.runners._sweep.measure import frame_of
@@ -67,7 +66,6 @@ def test_what_is_saved(run, measured, tmp_path):
     flags = ["--rnns", "py", "--seed", str(2**63 - 1), "--fuser", "none", "--save", str(saved), *QUICK]
     result = run(bench, *flags)
     (line,) = read_records(saved)
-    assert len(skim(saved)[0]) == 1  # Any other layout would be read too, but slowly.
     environment, samples = line["environment"], line["samples"]["py"]["wall"]
     assert frame_of([line]).to_csv(index=False) == result.path.read_text()
     assert (line["rows"][0]["seed"], line["rows"][0]["numHeads"], line["rows"][0]["low_ms"]) == (2**63 - 1, None, None)

@@ -1,4 +1,3 @@
-import contextlib
 import csv
 import json
 import re
@@ -14,9 +13,8 @@ from fastrnn import benchmark, read_results
 from fastrnn.runners._core.columns import RESULT
 from fastrnn.runners._data.csv import write_csv
 from fastrnn.runners._data.saved import encode, read_records
-from fastrnn.runners._report.skimming import skim
 
-from .made_up import MIXED, record, save
+from ..report.made_up import MIXED, record, save
 
 SAMPLE = Path(__file__).parents[2] / "data" / "results-v1.jsonl"
 
@@ -53,30 +51,6 @@ def test_other_layouts_of_the_json_and_a_torn_line_read_alike(tmp_path):
     lines = [json.dumps(saved, separators=(",", ":")) + "\r\n\n" for saved in read_records(SAMPLE)]
     (tmp_path / "run.txt").write_text("".join(lines) + '{"version": 1, "rows": [{"na')
     pd.testing.assert_frame_equal(read_results(tmp_path / "run.txt"), read_results(SAMPLE), check_exact=True)
-
-
-@pytest.mark.parametrize(
-    ("cells", "is_skimmed"),
-    [
-        ({}, True),
-        ({"seqLength": 1000, "cuda": "12.8"}, True),
-        ({"max_error": 1.25e-7, "std_ms": 0, "roofline": -0.0}, True),
-        ({"hardware": 'a}, "device": b', "note": '}, {"name": null, "note": e-1, '}, True),
-        ({"extra": {"a": 1, "phase": [2]}}, True),
-        ({"extra": [{"a": 1}, {"name": 2}]}, False),
-        ({"backend": {"a": 1, "device": 2}}, False),
-        ({"tokens_per_s": 1e17}, False),
-    ],
-)
-def test_skimming_a_saved_run_changes_no_cell(tmp_path, cells, is_skimmed):
-    saved = [record({"a": 1}, seqLength=7), record({"a": cells | {"ms": 1}, "b": 2, "c": {"status": "oom"}})]
-    (tmp_path / "dense.jsonl").write_bytes(
-        b"".join(encode(one).replace(b'], "samples"', b'],"samples"') for one in saved)
-    )
-    frames = map(read_results, [save(tmp_path / "run.jsonl", *saved), tmp_path / "dense.jsonl"])
-    pd.testing.assert_frame_equal(*frames, check_exact=True)
-    with contextlib.nullcontext() if is_skimmed else pytest.raises(ValueError):
-        skim(tmp_path / "run.jsonl")
 
 
 @pytest.mark.parametrize("lost", [1, 20, 400, 2000])
@@ -148,26 +122,18 @@ def test_a_bad_cell_names_its_line(exported, column, cell, cause):
         read_results(rewritten(exported, spoiled, lineterminator="\n"))
 
 
-def test_a_bad_saved_cell_names_its_line(tmp_path):
-    bad = record({"a": 1})
-    bad["rows"][2]["median_ms"] = "1"
-    path = save(tmp_path / "run.jsonl", record({"a": 1}), bad)
-    path.write_bytes(b"\n" + path.read_bytes())
-    with pytest.raises(ValueError, match="line 3: median_ms: '1' is not a number"):
-        read_results(path)
-
-
 @pytest.mark.parametrize(
     ("column", "cell", "cause"),
     [
         ("status", "okay", "status: unknown value 'okay'"),
         ("seqLength", 1.5, "seqLength: 1.5 is not a whole number"),
         ("samples", 1.5, "samples: 1.5 is not a whole number"),
+        ("median_ms", "1", "median_ms: '1' is not a number"),
         ("peak_mib", True, "peak_mib: True is not a number"),
         ("median_ms", -1, "median_ms is not a positive number"),
     ],
 )
-def test_a_bad_cell_in_any_part_of_a_skimmed_row_names_its_line(tmp_path, column, cell, cause):
+def test_a_bad_saved_cell_names_its_line(tmp_path, column, cell, cause):
     good, bad = record({"a": 1}), record({"a": 1})
     bad["rows"][2][column] = cell
     with pytest.raises(ValueError, match=f"line 3: {cause}"):

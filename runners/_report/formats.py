@@ -1,11 +1,18 @@
-"""Tables as LaTeX that needs only booktabs, under any engine."""
+"""Tables as plain text, Markdown, and LaTeX that needs only booktabs under any engine. Users' text stays text."""
 
 import itertools
 import re
+import textwrap
 import unicodedata
+from collections.abc import Callable
+
+from tabulate import tabulate
 
 from .tables import Table
-from .text import decorated, one_line
+
+_TERMINAL_CODE = re.compile(r"\x1b\[[0-9;]*m")
+# An underscore between letters starts no emphasis, and most runners' names have one.
+_MARKDOWN = re.compile(r"[\\`*\[\]<>|$~&#^]|(?<![^\W_])_|_(?![^\W_])")
 
 _LINES_A_PAGE = 36
 _FLOATS_IN_WAITING = 10  # LaTeX stops when too many floats wait for a page.
@@ -38,23 +45,69 @@ _FIT = r"""\small\sbox0{\body}%
 \makebox[\linewidth]{\usebox0}"""
 
 
+def one_line(text: str) -> str:
+    """Without the line breaks and control codes that an error message may bring."""
+    plain = _TERMINAL_CODE.sub("", text)
+    return "".join(" " if unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp") else char for char in plain)
+
+
+def as_text(table: Table) -> str:
+    caption = textwrap.fill(one_line(_caption(table, "Starred")), 120, break_long_words=False, break_on_hyphens=False)
+    notes = [*(f"^{mark} {note}" for note, mark in table.notes.items()), *table.remarks]
+    body = _laid_out(table, "simple", one_line, "*{}", "^{}")
+    return "\n\n".join(filter(None, [caption, body, "\n".join(map(one_line, notes))])) + "\n"
+
+
+def as_markdown(table: Table) -> str:
+    notes = [f"- <sup>{mark}</sup> {_markdown(note)}" for note, mark in table.notes.items()]
+    notes += [f"- {_markdown(remark)}" for remark in table.remarks]
+    body = _laid_out(table, "pipe", _markdown, "**{}**", "<sup>{}</sup>")
+    return "\n\n".join(filter(None, [_markdown(_caption(table, "Bold")), body, "\n".join(notes)])) + "\n"
+
+
 def as_latex(table: Table) -> str:
     """A `table` float for each page's worth of lines."""
-    columns = [decorated(column, escaped, r"\textbf{{{}}}", r"\textsuperscript{{{}}}") for column in table.columns]
-    for cells, column in zip(columns, table.columns, strict=True):
-        if column.is_signed:
-            cells[:] = [cell.replace("-", "$-$").replace("%", r"\%") for cell in cells]
-    lines = [" & ".join(cells) + r" \\" for cells in zip(*columns, strict=True)]
+    signs = str.maketrans({"-": "$-$", "%": r"\%"})
+    cells = _lines(table, _latex, r"\textbf{{{}}}", r"\textsuperscript{{{}}}", lambda text: text.translate(signs))
+    lines = [" & ".join(line) + r" \\" for line in cells]
     pieces = [r"% Written by fastrnn.report. Needs \usepackage{booktabs}."]
     for number, page in enumerate(_pages(table.groups)):
         if number and number % _FLOATS_IN_WAITING == 0:
             pieces.append(r"\clearpage")
-        caption = escaped(table.caption_with("Bold")) + " Continued." * bool(number)
+        caption = _latex(_caption(table, "Bold")) + " Continued." * bool(number)
         pieces.append(_float(table, caption, page, lines, [] if number else table.remarks))
     return "\n".join(pieces) + "\n"
 
 
-def escaped(text: str) -> str:
+def _caption(table: Table, emphasis: str) -> str:
+    best = f" {emphasis}: the fastest verified runner of each case, with any whose interval overlaps its own."
+    return table.caption + best * any(cell.is_best for column in table.columns for cell in column.cells)
+
+
+def _laid_out(table: Table, style: str, escape: Callable[[str], str], bold: str, mark: str) -> str:
+    headers = [escape(column.header) for column in table.columns]
+    alignment = ["right" if column.to_right else "left" for column in table.columns]
+    return tabulate(_lines(table, escape, bold, mark), headers, style, disable_numparse=True, colalign=alignment)
+
+
+def _lines(
+    table: Table, escape: Callable[[str], str], bold: str, mark: str, figure: Callable[[str], str] = str
+) -> list[list[str]]:
+    """`bold` and `mark` are formats for the best cells and for the keys to the notes."""
+    lines: list[list[str]] = [[] for _ in table.columns[0].cells]
+    for column in table.columns:
+        for line, cell in zip(lines, column.cells, strict=True):
+            text = (figure if column.is_figure else escape)(cell.text)
+            text = bold.format(text) if cell.is_best else text
+            line.append(text + mark.format(",".join(cell.marks)) if cell.marks else text)
+    return lines
+
+
+def _markdown(text: str) -> str:
+    return _MARKDOWN.sub(r"\\\g<0>", one_line(text))
+
+
+def _latex(text: str) -> str:
     return re.sub(r"-(?=-)|[^ -~]|[#$%&_{}\\~^`|<>\"\[\]*]", lambda match: _command(match[0]), one_line(text))
 
 
@@ -87,26 +140,18 @@ def _pages(groups: list[int]) -> list[list[list[int]]]:
 
 def _float(table: Table, caption: str, page: list[list[int]], lines: list[str], remarks: list[str]) -> str:
     alignment = "".join("r" if column.to_right else "l" for column in table.columns)
-    headers = [escaped(column.header) for column in table.columns]
+    headers = [_latex(column.header) for column in table.columns]
     header = " & ".join(headers)
     if len(headers) > _COLUMNS_AT_EASE and any(" " in text for text in headers):
         uppers, _, lowers = zip(*(text.rpartition(" ") for text in headers), strict=True)
         header = " \\\\\n".join([" & ".join(uppers), " & ".join(lowers)])
     body = "\n\\addlinespace\n".join("\n".join(lines[line] for line in group) for group in page)
-    marked = [column.marks for column in table.columns if column.marks]
-    used = {mark for marks in marked for group in page for line in group for mark in marks[line].split(",") if mark}
-    notes = [
-        rf"\textsuperscript{{{mark}}}\,{escaped(_shortened(table.notes[mark]))}"
-        for mark in sorted(used, key=lambda mark: (mark.isdigit(), len(mark), mark))
-    ]
-    notes += [escaped(_shortened(remark)) for remark in remarks]
+    used = {mark for column in table.columns for group in page for line in group for mark in column.cells[line].marks}
+    notes = [(rf"\textsuperscript{{{mark}}}\,", note) for note, mark in table.notes.items() if mark in used]
+    notes += [("", remark) for remark in remarks]
     parts = [r"\begin{table}[tbp]", r"\centering", rf"\caption{{{caption}}}", r"\smallskip"]
     parts += [rf"\def\body{{\begin{{tabular}}{{@{{}}{alignment}@{{}}}}", r"\toprule", rf"{header} \\", r"\midrule"]
     parts += [body, r"\bottomrule", r"\end{tabular}}%", _FIT]
-    if notes:
-        parts += [r"\par\smallskip\raggedright\footnotesize", "\\quad\n".join(notes)]
+    if texts := [mark + _latex(textwrap.shorten(note, _LONGEST_NOTE, placeholder="…")) for mark, note in notes]:
+        parts += [r"\par\smallskip\raggedright\footnotesize", "\\quad\n".join(texts)]
     return "\n".join([*parts, r"\end{table}"])
-
-
-def _shortened(note: str) -> str:
-    return note if len(note) <= _LONGEST_NOTE else note[:_LONGEST_NOTE] + "…"

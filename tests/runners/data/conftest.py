@@ -1,0 +1,1 @@
+from ..report.conftest import report  # noqa: F401
