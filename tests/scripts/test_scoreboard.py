@@ -14,7 +14,7 @@ from fastrnn.runners._select.selection import select
 from scripts._scoreboard import command as scoreboard_command
 from scripts._scoreboard.picture import make_figure
 from scripts._scoreboard.records import published
-from scripts._scoreboard.rows import ROWS, Runners, Row, shape
+from scripts._scoreboard.rows import ROWS, Row, Runners, shape
 from scripts._scoreboard.scores import read_scores, split_page, table_of
 
 from ..runners.report.made_up import record, save
