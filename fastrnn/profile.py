@@ -2,21 +2,18 @@
 
 import sys
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
-from ._cli import flags as _command_line
-from ._defaults import WARM_CALL
+from ._cli.flags import Parser
+from ._cli.parser import run
 from ._values import parse_count
 
 __all__ = ["main"]
 
 
-def _parser() -> _command_line.Parser:
-    parser = _command_line.Parser("profile", __doc__, ["cudnn", "aten", "jit"])
-    parser.flag("--warmup", partial(parse_count, least=0), default=WARM_CALL, metavar="N", help="default: %(default)s")
+def _parser() -> Parser:
+    parser = Parser("profile", __doc__, ["cudnn", "aten", "jit"])
     parser.flag("--nloops", parse_count, default=5, metavar="N", help="steps to trace (default: %(default)s)")
-    parser.flag("--inference", action="store_true", help="profiles forward alone, without autograd")
     parser.flag("--top", parse_count, default=10, metavar="N", help="kernels to list (default: %(default)s)")
     parser.flag("--out", Path, default=Path("traces"), metavar="DIR", help="for the traces (default: %(default)s)")
     return parser
@@ -32,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from .runners._timing.profiles import TraceFolder, profile_comparison
 
     comparisons = single_case(parser, flags)
-    with parser.refusing():
+    with parser.usage_errors():
         folder = TraceFolder(flags.out)
 
     profiles = []
@@ -50,4 +47,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    _command_line.run(main)
+    run(main)

@@ -7,8 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ._cli import flags as _command_line
-from ._defaults import PLOT_FORMATS, POINTWISE_FLAGS
+from ._cli.flags import POINTWISE_FLAGS, Parser
+from ._cli.parser import run
+from ._defaults import PLOT_FORMATS
 from ._lazy import lazy_names
 from ._values import parse_bool
 from .runners._data.files import check_writable, replace_file
@@ -22,11 +23,10 @@ __getattr__, __dir__ = lazy_names(globals(), {".runners._compat": ["assertEqual"
 _SWITCHES = ("fuser", "executor", *POINTWISE_FLAGS)
 
 
-def _parser() -> _command_line.Parser:
-    parser = _command_line.Parser("test", __doc__, ["jit_premul", "jit"])
+def _parser() -> Parser:
+    parser = Parser("test", __doc__, ["jit_premul", "jit"])
     parser.flag("--check-grad", parse_bool, default=True, metavar="true|false", help="default: true")
-    parser.flag("--inference", action="store_true", help="checks forward alone, without autograd and in eval mode")
-    parser.flag("--regime", nargs="+", action="extend", default=[], metavar="NAME", help="default: all")
+    parser.several("--regime", "default: all")
     parser.flag("--strict", action="store_true", help="exits 1 on an inconclusive verdict too")
     parser.flag(
         "--plot", _parse_plot, metavar="FILE", help=f"draws error against time step ({', '.join(PLOT_FORMATS)})"
@@ -49,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     from .runners._verify.verification import Scope
 
     comparisons = single_case(parser, flags)
-    with parser.refusing():
+    with parser.usage_errors():
         check_regime_names(flags.regime, [comparison.family for comparison in comparisons])
     scope = Scope(flags.check_grad and not flags.inference, flags.inference, tuple(flags.regime), bool(flags.plot))
 
@@ -91,4 +91,4 @@ def _switches(flags: argparse.Namespace) -> list[str]:
 
 
 if __name__ == "__main__":
-    _command_line.run(main)
+    run(main)

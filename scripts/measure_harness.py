@@ -1,17 +1,17 @@
 #!/usr/bin/env python3
-"""Measures the timing harness itself, and prints a Markdown table. Exits 1 if a figure misses its goal."""
+"""Runs bench's clocks, rounds and statistics on cases whose answer is known, and prints a Markdown table.
+
+Exits 1 if equal copies differ in over 7% of trials or, on a GPU, if the slowdown is found in under 95% of them, or the
+device clock is over 5% from the profiler for a kernel of over 100 µs.
+"""
 
 import argparse
 import gc
 import itertools
 import statistics
 import sys
-import time
-import traceback
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,25 +34,13 @@ from fastrnn.runners._timing.statistics import Estimate, speedup
 from fastrnn.runners._timing.trace import Event, launches
 
 Clock = Callable[[Instance, bool], Sampler]
+Row = tuple[str, str, bool]  # what was checked, the result, and whether it passed
 
 SHORT_TRIAL = 9  # rounds; by chance alone, its interval misses in 3.9% of trials
 PAIRS = 10  # built anew, so that no single placement in memory decides the result
 CALLS = 20  # against one more, which is 5% more work
 TRIAL_SECONDS = {"cuda": 0.06, "cpu": 0.3}  # at most; by default bench gives a clock 1.5 s on a GPU and 3 s on a CPU
-GPU_SECONDS = 7  # after which a row stops early, and says how many trials it took
 REPLAYS = 20
-
-
-class Row(NamedTuple):
-    check: str
-    clock: str
-    result: str
-    goal: str = ""
-    met: bool | None = None  # None where there is no goal
-
-    def __str__(self) -> str:
-        verdict = {True: "yes", False: "no", None: ""}[self.met]
-        return f"| {' | '.join([self.check, self.clock, self.result, self.goal, verdict])} |"
 
 
 def sampler(runner: RNNRunner, case: Case, clock: Clock) -> Sampler:
@@ -71,32 +59,12 @@ def trial(control: Sampler, other: Sampler, rounds: int | None, seconds: float =
     return speedup(samples["control"]["inference"], samples["other"]["inference"])
 
 
-def in_time(trials: Iterable[Estimate], device: torch.device) -> list[Estimate]:
-    deadline = time.perf_counter() + (GPU_SECONDS if device.type == "cuda" else float("inf"))
-    taken = []
-    for ratio in trials:
-        taken.append(ratio)
-        if time.perf_counter() > deadline:
-            break
-    return taken
-
-
-def is_slower(ratio: Estimate, by: float = 0) -> bool:
-    return ratio.high is not None and ratio.high < 1 - by
-
-
-def is_different(ratio: Estimate, by: float = 0) -> bool:
-    return is_slower(ratio, by) or (ratio.low is not None and ratio.low > 1 + by)
-
-
-def equal_copies(device: torch.device, name: str, clock: Clock, trials: int) -> Iterator[Row]:
+def equal_copies(device: torch.device, clock: Clock, trials: int) -> Iterator[Row]:
     case = Case.of(seqLength=4, miniBatch=8, inputSize=64, hiddenSize=64, device=device, seed=17)
     pairs = [[sampler(nn_runners["cudnn"], case, clock) for _ in range(2)] for _ in range(PAIRS)]
-    turns = itertools.islice(itertools.cycle(pairs), trials)
-    ratios = in_time((trial(first, second, SHORT_TRIAL) for first, second in turns), device)
-    different, by_much = (sum(is_different(ratio, by) for ratio in ratios) for by in (0, 0.01))
-    result = f"{different} of {len(ratios)} ({different / len(ratios):.1%}); {by_much} by over 1%"
-    yield Row("Equal copies called different", name, result, "at most 7%", different <= 0.07 * len(ratios))
+    ratios = [trial(*pair, SHORT_TRIAL) for pair in itertools.islice(itertools.cycle(pairs), trials)]
+    different = sum(not ratio.low <= 1 <= ratio.high for ratio in ratios)
+    yield "Equal copies called different", f"{different} of {trials}", different <= 0.07 * trials
 
 
 def runner_of(function: Callable[[Tensor], Tensor], x: Tensor, calls: int = 1) -> RNNRunner:
@@ -114,14 +82,14 @@ def tensor_for(microseconds: float, device: torch.device) -> Tensor:
     return torch.randn(rows, 1024, device=device)
 
 
-def planted_slowdown(device: torch.device, name: str, clock: Clock, trials: int) -> Iterator[Row]:
+def planted_slowdown(device: torch.device, clock: Clock, trials: int) -> Iterator[Row]:
     """Each trial stops by bench's own rule. A kernel outlasts its launch, so that the device sets the pace."""
-    on_gpu, x = device.type == "cuda", tensor_for(30, device)
+    x = tensor_for(30, device)
     usual, slowed = (sampler(runner_of(torch.neg, x, n), Case.of(device=device), clock) for n in (CALLS, CALLS + 1))
-    ratios = in_time((trial(usual, slowed, None, TRIAL_SECONDS[device.type]) for _ in range(trials)), device)
-    found, size = sum(map(is_slower, ratios)), 1 / statistics.median(ratio.median for ratio in ratios) - 1
-    row = Row("A planted 5% slowdown is found", name, f"{found} of {len(ratios)}; measured as {size:.1%}")
-    yield row._replace(goal="at least 95%", met=found >= 0.95 * len(ratios)) if on_gpu else row
+    ratios = [trial(usual, slowed, None, TRIAL_SECONDS[device.type]) for _ in range(trials)]
+    found, size = sum(ratio.high < 1 for ratio in ratios), 1 / statistics.median(ratio.median for ratio in ratios) - 1
+    has_passed = found >= 0.95 * trials or device.type == "cpu"
+    yield "A planted 5% slowdown is found", f"{found} of {trials}; measured as {size:.1%}", has_passed
 
 
 def single_kernels(device: torch.device) -> dict[str, RNNRunner]:
@@ -156,19 +124,8 @@ def against_profiler(device: torch.device, clock: Clock) -> Iterator[Row]:
     for index, name in enumerate(samplers):
         ours = statistics.median(times[index] for times in clocked)
         theirs = statistics.median(traced[index :: len(samplers)])
-        row = Row(
-            f"Against the profiler: {name}", "device", f"{ours:.1f} and {theirs:.1f} µs ({ours / theirs - 1:+.1%})"
-        )
-        yield row._replace(goal="within 5%", met=abs(ours / theirs - 1) <= 0.05) if theirs > 100 else row
-
-
-def describe(device: torch.device) -> str:
-    about, rates = environment(device), machine_rates(device)
-    return (
-        f"{about['hardware']}, torch {about['torch']}, threads: {about['threads']}.\n"
-        f"Copies: {rates.memory_copy / 1e9:.0f} GB/s, and {rates.cache_copy / 1e9:.0f} in the cache. "
-        f"Products: {rates.matmul_fp32 / 1e12:.3g} TFLOP/s in fp32, {rates.matmul_16_bit / 1e12:.3g} in 16 bits."
-    )
+        result = f"{ours:.1f} and {theirs:.1f} µs ({ours / theirs - 1:+.1%})"
+        yield f"Against the profiler: {name}", result, theirs <= 100 or abs(ours / theirs - 1) <= 0.05
 
 
 def main() -> int:
@@ -181,30 +138,24 @@ def main() -> int:
     device = torch.device(flags.device)
 
     clocks: dict[str, Clock] = {"wall": wall_clock} | ({"device": DeviceClock(device)} if device.type == "cuda" else {})
-    checks = [
-        partial(check, device, name, clock, trials)
-        for check, trials in [(equal_copies, flags.trials), (planted_slowdown, max(1, flags.trials // 10))]
-        for name, clock in clocks.items()
-    ]
+    checks = [(name, equal_copies(device, clock, flags.trials)) for name, clock in clocks.items()]
+    checks += [(name, planted_slowdown(device, clock, max(1, flags.trials // 10))) for name, clock in clocks.items()]
     if "device" in clocks:
-        checks.append(partial(against_profiler, device, clocks["device"]))  # Last: tracing can slow later launches.
+        checks.append(("device", against_profiler(device, clocks["device"])))  # Last: tracing can slow later launches.
 
     gc.freeze()  # Each capture collects garbage, and would walk every imported module to do so.
-    missed, gpu = False, GpuWatch(device)
+    has_failed, gpu = False, GpuWatch(device)
+    print("{hardware}, torch {torch}, threads: {threads}.\n".format_map(environment(device)))
+    print("| Check | Clock | Result | Passed |\n|---|---|---|---|")
     with running(Comparison([nn_runners["cudnn"]], Case.of(device=device))):
-        print(describe(device), "", "| Check | Clock | Result | Goal | Met |", "|---|---|---|---|---|", sep="\n")
-        for check in checks:
-            try:
-                for row in check():
-                    print(row, flush=True)
-                    missed |= row.met is False
-            except Exception:  # The other checks are still worth their time on a GPU.
-                traceback.print_exc()
-                missed = True
+        for clock, rows in checks:
+            for check, result, has_passed in rows:
+                print(f"| {check} | {clock} | {result} | {'yes' if has_passed else 'no'} |", flush=True)
+                has_failed |= not has_passed
             gpu.look()
     if disturbance := gpu.note():
         print(f"\nNote: {disturbance}.")
-    return int(missed)
+    return int(has_failed)
 
 
 if __name__ == "__main__":

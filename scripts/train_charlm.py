@@ -5,18 +5,15 @@ Further torch.nn runs from other seeds show how large a difference chance alone 
 """
 
 import argparse
-import codecs
 import math
 import sys
 import sysconfig
 import time
-import tokenize
 import unicodedata
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NamedTuple
 
 import torch
 from tabulate import tabulate
@@ -26,31 +23,23 @@ from torch.nn import functional as F
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # so that a checkout needs no installation
 
 import fastrnn.nn
+from fastrnn._cli.flags import parse_device
+from fastrnn._cli.parser import PlainParser
+from fastrnn._cli.planning import local_device
+from fastrnn._values import parse_count, parse_positive
 from fastrnn.ops._runtime.tf32 import has_tf32, why_no_tf32
 
-# The default on a GPU, and on a CPU.
-SIZES = {
-    "steps": (400, 200),
-    "seqLength": (100, 32),
-    "miniBatch": (64, 16),
-    "hiddenSize": (512, 128),
-    "numLayers": (1, 1),
-}
+SIZES = {"steps": 400, "seqLength": 100, "miniBatch": 64, "hiddenSize": 512, "numLayers": 1}
+CPU_SIZES = {"steps": 200, "seqLength": 32, "miniBatch": 16, "hiddenSize": 128, "numLayers": 1}
 AUTOCAST = {"tf32": None, "fp32": None, "fp16": torch.float16, "bf16": torch.bfloat16}
-# UTF-32's marks come first, because one of them starts with UTF-16's.
-BYTE_ORDER_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
+WIDE_ENCODINGS = "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"  # A mark of UTF-32 starts with one of UTF-16.
 HELD_OUT_SHARE = 10  # one character in this many
 HELD_OUT_BATCHES = 8
 CURVE_POINTS = 10
 
-Layer = type[nn.LSTM] | type[fastrnn.nn.LSTM]
-
 
 class CharModel(nn.Module):
-    def __init__(self, lstm: Layer, alphabet: int, width: int, layers: int) -> None:
+    def __init__(self, lstm: type[nn.Module], alphabet: int, width: int, layers: int) -> None:
         super().__init__()
         self.embed = nn.Embedding(alphabet, width)
         self.lstm = lstm(width, width, layers)
@@ -62,15 +51,13 @@ class CharModel(nn.Module):
         return F.cross_entropy(self.predict(y).flatten(0, 1), windows[1:].flatten())
 
 
-@dataclass(frozen=True)
-class Corpus:
+class Corpus(NamedTuple):
     training: Tensor
     held_out: Tensor
     alphabet: int
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(NamedTuple):
     name: str
     losses: Tensor  # one a step
     held_out_loss: float
@@ -80,33 +67,19 @@ class Run:
 
 def read_text(path: Path, encoding: str | None) -> str:
     data = path.read_bytes()
-    encoding = encoding or next((name for name, marks in BYTE_ORDER_MARKS.items() if data.startswith(marks)), "utf-8")
+    marked = (name for name in WIDE_ENCODINGS if data.startswith("\ufeff".encode(name)))
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = with_newlines(data[: error.start].decode(encoding, "replace")).count("\n") + 1
-        fault = f"{path} is not {encoding} text (byte {data[error.start]:#04x} on line {line})"
-        raise ValueError(f"{fault}; name its encoding, as in --encoding cp1252") from error
-    except LookupError as error:
-        raise ValueError(f"--encoding {encoding} is not a text encoding that Python knows") from error
+        text = data.decode(encoding or next(marked, "utf-8"))
+    except (UnicodeError, LookupError) as error:
+        raise ValueError(f"cannot read {path}: {error}; name its encoding, as in --encoding cp1252") from error
     if "\0" in text:
         raise ValueError(f"{path} holds NUL characters; remove them, or name its encoding, as in --encoding utf-16-le")
     # Joined files keep their marks in the middle, and some programs save an accent apart from its letter.
-    return unicodedata.normalize("NFC", with_newlines(text.replace("\ufeff", "")))
-
-
-def with_newlines(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return unicodedata.normalize("NFC", text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def standard_library() -> str:
-    sources = []
-    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
-        with tokenize.open(path) as file:
-            sources.append(file.read())
-    if not sources:
-        raise ValueError("this Python has no source of its standard library; name a text file")
-    return "".join(sources)
+    return "".join(path.read_text("utf-8") for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
 
 
 def split(text: str, seqLength: int, device: torch.device) -> Corpus:
@@ -127,30 +100,25 @@ def batches(characters: Tensor, count: int, seed: int, flags: argparse.Namespace
     return (characters[offsets + row] for row in starts.to(flags.device))
 
 
-def autocast(flags: argparse.Namespace) -> AbstractContextManager[Any]:
-    dtype = AUTOCAST[flags.dtype]
-    return torch.autocast(flags.device.type, dtype, enabled=dtype is not None)
-
-
 def now(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    torch.get_device_module(device).synchronize(device)
     return time.perf_counter()
 
 
-def train(name: str, lstm: Layer, seed: int, corpus: Corpus, flags: argparse.Namespace) -> Run:
+def train(name: str, lstm: type[nn.Module], seed: int, corpus: Corpus, flags: argparse.Namespace) -> Run:
     print(f"training with {name}...", file=sys.stderr, flush=True)
     torch.manual_seed(seed)
     model = CharModel(lstm, corpus.alphabet, flags.hiddenSize, flags.numLayers).to(flags.device)
     optimizer = torch.optim.Adam(model.parameters(), flags.lr, fused=True)
     scaler = torch.amp.GradScaler(flags.device.type, enabled=flags.dtype == "fp16")
+    autocast = torch.autocast(flags.device.type, AUTOCAST[flags.dtype], enabled=bool(AUTOCAST[flags.dtype]))
     untimed = math.ceil(flags.steps / 10)  # These compile kernels and fill the allocator's cache.
 
     losses = []
     for step, windows in enumerate(batches(corpus.training, flags.steps, seed, flags)):
         if step == untimed:
             start = now(flags.device)
-        with autocast(flags):
+        with autocast:
             loss = model(windows)
         optimizer.zero_grad()
         scaler.scale(loss).backward()
@@ -161,9 +129,9 @@ def train(name: str, lstm: Layer, seed: int, corpus: Corpus, flags: argparse.Nam
         losses.append(loss.detach())
     tokens_per_s = (flags.steps - untimed) * flags.seqLength * flags.miniBatch / (now(flags.device) - start)
 
-    with autocast(flags):
+    with autocast:
         backend = model.lstm.backend(model.embed(windows[:-1])) if isinstance(model.lstm, fastrnn.nn.LSTM) else None
-    with autocast(flags), torch.no_grad():
+    with autocast, torch.no_grad():
         held_out = torch.stack([model(windows) for windows in batches(corpus.held_out, HELD_OUT_BATCHES, 0, flags)])
     return Run(name, torch.stack(losses).cpu(), held_out.mean().item(), tokens_per_s, backend)
 
@@ -185,59 +153,39 @@ def report(theirs: Run, ours: Run, others: list[Run]) -> str:
     )
 
 
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {message}\n")
-
-
-def parser() -> Parser:
-    parser = Parser(description=__doc__, allow_abbrev=False)
-    add = parser.add_argument
-    add("text", nargs="?", type=Path, help="a text file (default: the source of Python's standard library)")
-    add("--encoding", help="default: what its byte order mark says, else UTF-8")
-    for size, (on_gpu, on_cpu) in SIZES.items():
-        add(f"--{size}", type=int, metavar="N", help=f"default: {on_gpu}, and {on_cpu} on CPU")
-    add("--lr", type=float, default=2e-3, help="Adam's learning rate (default: %(default)s)")
-    add("--seed", type=int, default=17, metavar="N", help="of the weights and the batches (default: %(default)s)")
-    add("--other-seeds", "--other_seeds", type=int, default=2, metavar="N", help="further torch.nn runs (default: 2)")
-    add("--device", help="cpu, cuda or cuda:N (default: cuda where there is one)")
-    add("--dtype", choices=AUTOCAST, help="fp16 and bf16 use autocast (default: tf32 on CUDA, else fp32)")
+def make_parser() -> PlainParser:
+    parser = PlainParser("train_charlm", __doc__)
+    parser.prog = parser.command = "train_charlm.py"
+    parser.add_argument("text", nargs="?", type=Path, help="a file (default: the source of Python's standard library)")
+    parser.flag("--encoding", help="default: what its byte order mark says, else UTF-8")
+    for size, default in SIZES.items():
+        count = partial(parse_count, least=2 if size == "steps" else 1)  # The first step is not timed.
+        parser.flag(f"--{size}", count, metavar="N", help=f"default: {default}, and {CPU_SIZES[size]} on CPU")
+    parser.flag("--lr", parse_positive, default=2e-3, help="Adam's learning rate (default: %(default)s)")
+    whole = partial(parser.flag, parse=partial(parse_count, least=0), metavar="N")
+    whole("--seed", default=17, help="of the weights and the batches (default: %(default)s)")
+    whole("--other-seeds", default=2, help="further torch.nn runs (default: %(default)s)")
+    parser.flag("--device", parse_device, help="cpu, cuda or cuda:N (default: cuda where there is one)")
+    parser.choice("--dtype", list(AUTOCAST), help="fp16 and bf16 use autocast (default: tf32 on CUDA, else fp32)")
     return parser
 
 
-def settle(flags: argparse.Namespace) -> None:
-    """Fills in the defaults that depend on the device. Raises ValueError if the flags cannot work."""
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    devices = ["cuda", *gpus, "cpu"] if torch.cuda.is_available() else ["cpu"]
-    if flags.device not in (None, *devices):
-        raise ValueError(f"--device is {flags.device}; this machine has {', '.join(devices)}")
-    flags.device = torch.device(flags.device or devices[0])
-    on_cpu = flags.device.type == "cpu"
-    flags.dtype = flags.dtype or ("tf32" if has_tf32(flags.device) else "fp32")
-    if flags.dtype == "tf32" and not has_tf32(flags.device):
-        raise ValueError(f"--dtype tf32 {why_no_tf32()}; on {flags.device} use --dtype fp32")
-    for size, defaults in SIZES.items():
-        if getattr(flags, size) is None:
-            setattr(flags, size, defaults[on_cpu])
-    # Two steps, since the first is not timed.
-    for name, least in (dict.fromkeys(SIZES, 1) | {"steps": 2, "seed": 0, "other_seeds": 0}).items():
-        if not least <= getattr(flags, name) < 2**63:
-            raise ValueError(f"--{name} is {getattr(flags, name)}; expected at least {least}, and below 2^63")
-    if not 0 < flags.lr < math.inf:
-        raise ValueError(f"--lr is {flags.lr}; expected a number above 0")
-
-
 def main(argv: Sequence[str] | None = None) -> int:
-    command = parser()
-    flags = command.parse_args(argv)
+    parser = make_parser()
+    flags = parser.parse(argv, "it takes one text file")
     try:
-        settle(flags)
+        flags.device = local_device(flags.device)
+        flags.dtype = flags.dtype or ("tf32" if has_tf32(flags.device) else "fp32")
+        if flags.dtype == "tf32" and not has_tf32(flags.device):
+            raise ValueError(f"--dtype tf32 {why_no_tf32()}; on {flags.device} use --dtype fp32")
+        for size, default in (CPU_SIZES if flags.device.type == "cpu" else SIZES).items():
+            setattr(flags, size, getattr(flags, size) or default)
         text = read_text(flags.text, flags.encoding) if flags.text else standard_library()
         corpus = split(text, flags.seqLength, flags.device)
     except OSError as error:
-        command.error(f"cannot read {error.filename}: {error.strerror}")
+        parser.error(f"cannot read {error.filename}: {error.strerror}")
     except ValueError as error:
-        command.error(str(error))
+        parser.error(str(error))
     # tf32 leaves PyTorch's switches as a user finds them: on for recurrent layers, off for other products.
     if flags.dtype == "fp32":
         torch.backends.cudnn.allow_tf32 = False
@@ -254,9 +202,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     others = [train(f"torch.nn, seed {seed}", nn.LSTM, seed, corpus, flags) for seed in seeds]
     print(report(theirs, ours, others))
 
-    diverged = [run.name for run in (theirs, ours, *others) if not math.isfinite(run.held_out_loss)]
-    if diverged:
-        print(f"{command.prog}: the loss is not finite with {' and '.join(diverged)}", file=sys.stderr)
+    if diverged := [run.name for run in (theirs, ours, *others) if not math.isfinite(run.held_out_loss)]:
+        parser.notice(f"the loss is not finite with {' and '.join(diverged)}")
     return int(bool(diverged))
 
 

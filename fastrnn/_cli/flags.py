@@ -2,51 +2,51 @@
 
 import argparse
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .._defaults import CPU_SIZES, DTYPE_NAMES, EXECUTORS, FUSERS, POINTWISE_FLAGS, SIZES
+from .._defaults import DTYPE_NAMES, SIZES, WARM_CALL
 from .._values import parse_count
 from ..runners._data.files import check_not_saved_run, check_writable
-from .parser import PlainParser, run
+from .parser import PlainParser
 
 if TYPE_CHECKING:
     import pandas as pd
 
-__all__ = ["Parser", "run"]
+CPU_SIZES = {"seqLength": 32, "inputSize": 128, "hiddenSize": 128, "miniBatch": 8}
+CNNS = ("resnet18", "resnet50", "resnet18_jit", "resnet50_jit")
+POINTWISE_FLAGS = ("cuda-pointwise-loop-level", "cuda-pointwise-block-count", "cuda-pointwise-block-size")
+SLURM_JOBS = 8
 
 
 class Parser(PlainParser):
-    """With `sweeps`, the sizes, the dtype and the options take several values."""
-
-    def __init__(
-        self, command: str, description: str | None, default_runners: Sequence[str], sweeps: bool = False
-    ) -> None:
+    def __init__(self, command: str, description: str | None, default_runners: Sequence[str]) -> None:
         super().__init__(command, description)
-        self.default_runners, self._sweeps = default_runners, sweeps
-        several = partial(self.flag, nargs="+", action="extend", default=[], metavar="NAME")
-        several("--rnns", nargs="*", help=f"runners, FILE.py:CREATOR, or all (default: {' '.join(default_runners)})")
-        several("--control", help="replaces the control of its own family")
-        crossed = "; KEY=A,B sweeps one" if sweeps else ""
-        several("--option", metavar="KEY=VALUE", help=f"settings that only some families have{crossed}")
+        self.default_runners = default_runners
+        self._sweeps = command == "bench"  # There the sizes, the dtype and the options take several values.
+        self.several("--rnns", f"runners, FILE.py:CREATOR, or all (default: {' '.join(default_runners)})", nargs="*")
+        self.several("--control", "replaces the control of its own family")
+        crossed = "; KEY=A,B sweeps one" if self._sweeps else ""
+        self.several("--option", f"settings that only some families have{crossed}", "KEY=VALUE")
         self.flag("--variable-lstms", action="store_true", help="adds the variable-length LSTM runners")
         self.flag("--list", action="store_true", help="lists the runners and exits")
-        values = "+" if sweeps else 1
+        values = "+" if self._sweeps else 1
         for size, default in SIZES.items():
             on_cpu = f", or {CPU_SIZES[size]} on CPU" if size in CPU_SIZES else ""
             self.flag(f"--{size}", parse_count, nargs=values, metavar="N", help=f"default: {default}{on_cpu}")
-        self.flag("--seed", partial(parse_count, least=0), default=17, metavar="N", help="default: 17")
-        self.flag("--device", _parse_device, help="default: cuda where there is one, else cpu")
-        self.choice(
-            "--dtype", list(DTYPE_NAMES), nargs=values, help="for all runners (default: tf32 on CUDA, else fp32)"
-        )
+        whole_number = partial(self.flag, parse=partial(parse_count, least=0), metavar="N", help="default: %(default)s")
+        whole_number("--seed", default=17)
+        self.flag("--device", parse_device, help="default: cuda where there is one, else cpu")
+        self.choice("--dtype", list(DTYPE_NAMES), nargs=values, help="default: tf32 on CUDA, else fp32")
+        self.flag("--inference", action="store_true", help="runs forward alone, without autograd and in eval mode")
+        if command != "test":
+            whole_number("--warmup", default=WARM_CALL)
         self.flag("--csv", type=Path, metavar="FILE", help="writes every row to FILE")
         self.flag("--verbose", action="store_true", help="shows tracebacks, and in test the TorchScript graph")
-        self.choice("--fuser", FUSERS, default="default", help="TorchScript's fuser")
-        self.choice("--executor", EXECUTORS, default="default", help="TorchScript's executor")
+        self.choice("--fuser", ["te", "old", "none", "default"], default="default", help="TorchScript's")
+        self.choice("--executor", ["profiling", "simple", "legacy", "default"], default="default", help="TorchScript's")
         for name in POINTWISE_FLAGS:
             self.flag(f"--{name}", parse_count, metavar="N", help="a setting of the te fuser")
 
@@ -61,7 +61,7 @@ class Parser(PlainParser):
 
             print(runner_table())
             self.exit()
-        with self.refusing():
+        with self.usage_errors():
             if flags.fuser == "old" and flags.executor in ("profiling", "simple"):
                 raise ValueError(f"--fuser old needs --executor legacy, not {flags.executor}")
             if flags.cuda_pointwise_loop_level not in (None, 2, 3):
@@ -72,14 +72,6 @@ class Parser(PlainParser):
                 check_writable(flags.csv)
                 check_not_saved_run("--csv", flags.csv)
         return flags
-
-    @contextmanager
-    def refusing(self) -> Iterator[None]:
-        """Turns a ValueError into a bad command line."""
-        try:
-            yield
-        except ValueError as error:
-            self.error(str(error))
 
     def save(self, frame: "pd.DataFrame", path: Path) -> None:
         """If the file cannot be written after all, the rows go to stderr and the exit status is 1."""
@@ -92,7 +84,14 @@ class Parser(PlainParser):
             self.exit(1, f"{rows}{self.command}: cannot write {path}: {error.strerror}; its rows are above\n")
 
 
-def _parse_device(text: str) -> str:
+def needs_workers(flags: argparse.Namespace) -> bool:
+    """From bench's flags."""
+    is_crossed = any(len(set(getattr(flags, name) or [])) > 1 for name in ("dtype", *SIZES))
+    is_crossed = is_crossed or any("," in option for option in flags.option)
+    return is_crossed or any([flags.cases, flags.save, flags.timeout, flags.gpus, flags.slurm])
+
+
+def parse_device(text: str) -> str:
     if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]*))?", text):
         raise ValueError("expected cpu, cuda or cuda:N")
     return text

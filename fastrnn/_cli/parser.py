@@ -4,7 +4,8 @@ import argparse
 import io
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 from .._values import unknown_name
@@ -32,6 +33,9 @@ class PlainParser(argparse.ArgumentParser):
             settings["type"] = converted
         self.add_argument(*spellings, **settings)
 
+    def several(self, name: str, help: str, metavar: str = "NAME", nargs: str = "+") -> None:
+        self.flag(name, nargs=nargs, action="extend", default=[], metavar=metavar, help=help)
+
     def choice(self, name: str, choices: Sequence[str], **settings: Any) -> None:
         def chosen(text: str) -> str:
             if text.lower() not in choices:
@@ -51,6 +55,14 @@ class PlainParser(argparse.ArgumentParser):
         if unknown:
             self.error(f"unexpected argument {unknown[0]!r}; {hint}")
         return flags
+
+    @contextmanager
+    def usage_errors(self) -> Iterator[None]:
+        """Turns a ValueError into a bad command line."""
+        try:
+            yield
+        except ValueError as error:
+            self.error(str(error))
 
     def notice(self, message: str) -> None:
         print(f"{self.command}: {message}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Many cases: planning them, measuring them in worker processes, saving them and resuming.
+"""Many cases. `cases` and `plan` make tasks, and `run` gives them to `supervisor`'s workers or to `slurm`'s jobs.
 
-`task`, `beacon`, `supervisor`, `journal` and `slurm_job` import no torch, so a Slurm job loads it only in its worker.
+`task`, `supervisor` and `slurm` import no torch, so a Slurm job loads it only in its worker.
 """

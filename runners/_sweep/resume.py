@@ -1,16 +1,18 @@
 """Which saved cases stand for the ones that a run would measure."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from .._core.comparison import Comparison
-from .._data.environment import environment, software
+from .._core.user_code import is_users, shown
+from .._data.environment import environment, short_hash, software
 from .._data.saved import Record
-from .task import OVERRUN, Settings, Task, Tell
-from .user_files import digest
+from .task import Log, Settings
 
 Conditions = dict[str, Any]
 
@@ -33,7 +35,7 @@ def conditions(comparison: Comparison, settings: Settings, device: torch.device)
         "control": comparison.control.name,
         "runners": sorted(runner.name for runner in comparison.runners),
         "creators": creators,
-        "files": {name: digest(path) for name, path in files.items()},
+        "files": {name: _digest(path) for name, path in files.items()},
         **settings.sampling,
         **({"budget": None} if settings.sampling["nloops"] else {}),
         **settings.script,
@@ -43,20 +45,14 @@ def conditions(comparison: Comparison, settings: Settings, device: torch.device)
 
 
 def reusable(
-    records: Iterable[Record],
-    tasks: Sequence[Task],
-    accepted: Mapping[str, Sequence[Conditions]],
-    timeout: float | None,
-    notice: Tell,
+    records: Iterable[Record], accepted: Mapping[str, Sequence[Conditions]], timeout: float | None, notice: Log
 ) -> dict[str, Record]:
-    """By label. `accepted` has each family's conditions on each device that the run may use."""
-    families = {task.label: task.family for task in tasks}
-    found, refused, digest_now = {}, {}, functools.cache(digest)
+    """By label. `accepted` has each wanted label's conditions on each device that the run may use."""
+    found, refused, digest_now = {}, {}, functools.cache(_digest)
     for record in records:
-        label = str(record.get("case"))
-        if label in families:
-            changes = min((_changes(record, wanted, timeout) for wanted in accepted[families[label]]), key=len)
-            changes = changes or _edited(record, digest_now)
+        if (label := str(record.get("case"))) in accepted:
+            changes = min((_changes(record, wanted, timeout) for wanted in accepted[label]), key=len)
+            changes = changes or [path for path, then in record.get("imports", {}).items() if digest_now(path) != then]
             if changes:
                 refused[label] = changes
             else:
@@ -70,12 +66,33 @@ def reusable(
 def _changes(record: Record, wanted: Conditions, timeout: float | None) -> list[str]:
     met = record.get("conditions")
     changes = [name for name in wanted if not isinstance(met, dict) or met.get(name) != wanted[name]]
-    # The limit leaves no trace in a case that did not reach it.
-    has_overrun = any(row.get("status") == "timeout" for row in record["rows"])
-    if record.get("timeout") != timeout and (has_overrun or OVERRUN in str(record.get("unverified"))):
-        changes.append("timeout")
-    return changes
+    # The limit leaves no trace in a case whose runners and oracle all finished.
+    was_cut_short = "unverified" in record or any(row.get("status") == "timeout" for row in record["rows"])
+    return [*changes, "timeout"] if was_cut_short and record.get("timeout") != timeout else changes
 
 
-def _edited(record: Record, digest_now: Callable[[str], str | None]) -> list[str]:
-    return [path for path, then in record.get("imports", {}).items() if digest_now(path) != then]
+class UserImports:
+    """The user's files that this process imports from now on: a creator's file often only wraps the kernel's."""
+
+    def __init__(self) -> None:
+        self._seen = set(sys.modules)
+        # What these load later is theirs too, such as the code that torch.compile generates.
+        self._earlier_packages = {name.partition(".")[0] for name in self._seen}
+        self._digests: dict[str, str] = {}
+
+    def digests(self) -> dict[str, str]:
+        """By path. Each file is read once, since an edit does not reach a module that is already loaded."""
+        for name in sorted(sys.modules.keys() - self._seen):
+            self._seen.add(name)
+            file = str(getattr(sys.modules.get(name), "__dict__", {}).get("__file__"))
+            is_new = name.partition(".")[0] not in self._earlier_packages
+            if is_new and file.endswith(".py") and is_users(file) and (found := _digest(file)):
+                self._digests[str(shown(file))] = found
+        return dict(self._digests)
+
+
+def _digest(path: Path | str) -> str | None:
+    try:
+        return short_hash(Path(path).read_bytes())
+    except OSError:
+        return None

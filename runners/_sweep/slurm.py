@@ -4,44 +4,89 @@ Jobs are followed through squeue, since submitit asks sacct, which a cluster wit
 """
 
 import contextlib
+import importlib.util
 import io
-import json
-import math
 import os
+import re
 import secrets
 import shlex
 import shutil
+import signal
+import subprocess
+import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from .._data.saved import Record, read_records
-from .cluster import Cluster, SlurmError, ask
-from .slurm_job import run_share
-from .supervisor import import_path
-from .task import Settings, Task, Tell
+from ..._values import unknown_name
+from .._data.files import replace_file
+from .._data.saved import Record, encode, read_records
+from .supervisor import Supervisor, import_path
+from .task import Log, Settings, Task
 
+_GPU_REQUESTS = ("gres", "gpus", "gpus-per-node", "gpus-per-task", "tres-per-task")
+_SELECT_HARDWARE = (*_GPU_REQUESTS, "constraint", "nodelist", "exclude", "cpus-per-task", "cpus-per-gpu")
+# A job is one process, found again by its name and its files.
+_OURS = ("partition", "array", "job-name", "output", "error", "nodes", "ntasks", "ntasks-per-node", "wrap", "clusters")
 _NAME_FILE = "job-name"
-_POLL_SECONDS = 0.5
-_LONGEST_QUEUE_POLL = 30
+_SHORTEST_POLL, _LONGEST_POLL = 0.5, 30  # seconds
 _PATIENCE_SECONDS = 600  # with a controller that does not answer, or a job that does not end
 
 
-class Refused(Exception):
-    """Slurm did not take the jobs."""
+class SlurmError(ValueError):
+    """Slurm refused, or did not answer."""
+
+
+@dataclass(frozen=True)
+class Cluster:
+    partition: str
+    options: Mapping[str, str | bool]  # sbatch's long options; True is one without a value
+    jobs: int
+    has_gpus: bool
+
+    @property
+    def hardware(self) -> dict[str, str]:
+        chosen = {key: str(value) for key, value in self.options.items() if key in _SELECT_HARDWARE}
+        return {"partition": self.partition, **chosen}
+
+    def sbatch_options(self, on_gpu: bool) -> dict[str, str | bool]:
+        lacks_gpu = on_gpu and not self.options.keys() & _GPU_REQUESTS
+        return {**({"gres": "gpu:1"} if lacks_gpu else {}), **self.options}
+
+
+def find_cluster(partition: str, options: Sequence[str], jobs: int) -> Cluster:
+    """Raises ValueError if jobs cannot be sent there."""
+    parsed = dict(map(_parse_option, options))
+    if missing := [name for name in ("sinfo", "sbatch", "srun", "squeue", "scancel") if not shutil.which(name)]:
+        raise ValueError(f"--slurm needs Slurm's commands, and {missing[0]} is not on the PATH")
+    if importlib.util.find_spec("submitit") is None:
+        raise ValueError("--slurm needs submitit: pip install submitit")
+    listed = [line.split(maxsplit=1) for line in _ask("sinfo", "--all", "--noheader", "--format=%R %G")]
+    names, known = partition.split(","), [name for name, _ in listed]
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(unknown_name("Slurm partition", unknown[0], known))
+    return Cluster(partition, parsed, jobs, any(name in names and "gpu" in resources for name, resources in listed))
+
+
+def _parse_option(option: str) -> tuple[str, str | bool]:
+    """The options become lines of a shell script. submitit quotes the values, but a line break would end the line."""
+    match = re.fullmatch(r"(?:--)?([a-z][a-z0-9_-]+)(?:=(.+))?", option)
+    if not match or not option.isprintable():
+        raise ValueError(f"--slurm-option {option!r} is not KEY=VALUE or KEY, with a long option of sbatch as the key")
+    if (key := match[1].replace("_", "-")) in _OURS:
+        raise ValueError(f"--slurm-option cannot set {key}, as the sweep depends on its own setting")
+    return key, match[2] or True
 
 
 class JobArray:
-    def __init__(self, cluster: Cluster, saved: Path | None, notice: Tell) -> None:
-        self._cluster, self._notice = cluster, notice
-        self._name = f"fastrnn-{secrets.token_hex(6)}"
+    def __init__(self, cluster: Cluster, saved: Path | None, notice: Log) -> None:
+        self._cluster, self._notice, self._name = cluster, notice, f"fastrnn-{secrets.token_hex(6)}"
         # Beside the saved file, the next run finds it if this one is killed.
-        self.folder = Path(f"{saved}.slurm" if saved else f"{self._name}.slurm").absolute()
-        if "%" in str(self.folder) or not str(self.folder).isprintable():
-            raise ValueError(
-                f"Slurm cannot write its logs to {str(self.folder)!r}; use a path without % or line breaks"
-            )
-        self._offsets: dict[Path, int] = {}
+        self.folder = Path(f"{saved or self._name}.slurm").absolute()
+        if "%" in (text := str(self.folder)) or not text.isprintable():
+            raise ValueError(f"Slurm cannot write its logs to {text!r}; use a path without % or line breaks")
 
     def leftovers(self) -> list[Record]:
         """Ends the jobs of an earlier run that was killed, and returns all that they finished. Raises ValueError."""
@@ -50,21 +95,28 @@ class JobArray:
                 return []
             if not (self.folder / _NAME_FILE).is_file():
                 raise ValueError(f"{self.folder} is in the way: the sweep needs that name for a folder of its own")
-            name = (self.folder / _NAME_FILE).read_text()
-            if name and _queued(name):
+            if (name := (self.folder / _NAME_FILE).read_text()) and _queued(name):
                 self._notice("cancelling the jobs that an earlier run left behind")
                 _cancel(name)
         except (SlurmError, OSError) as error:
             raise ValueError(f"cannot take over {self.folder}: {error}") from error
-        return [record for path in sorted(self.folder.glob("*.jsonl")) for record in read_records(path)]
+        return [record for path in sorted(self.folder.rglob("*.jsonl")) for record in read_records(path)]
 
-    def run(
-        self, tasks: Sequence[Task], settings: Settings, finished: Callable[[Record], None], progress: Tell
-    ) -> None:
-        """Returns when no job is left. Raises Refused."""
+    def run(self, tasks: Sequence[Task], settings: Settings, finished: Callable[[Record], None], progress: Log) -> None:
+        """Returns when no job is left. Raises SlurmError if the jobs are refused."""
+        collected: set[Path] = set()
+
+        def collect() -> bool:
+            for path in sorted(set(self.folder.glob(f"{self._name}-*/*.jsonl")) - collected):
+                with contextlib.suppress(ValueError):  # It may not yet be visible over the network.
+                    (record,) = read_records(path)
+                    collected.add(path)
+                    finished(record)
+            return len(collected) == len(tasks)
+
         try:
             self._submit(tasks, settings)
-            self._follow(len(tasks), finished, progress)
+            self._follow(collect, progress)
         except KeyboardInterrupt:
             self._notice("cancelling the jobs")
             try:
@@ -72,25 +124,22 @@ class JobArray:
             except SlurmError as error:
                 self._notice(f"{error}; cancel them with: scancel --name {self._name}")
             raise
-        except SlurmError as error:
-            self._notice(f"{error}; the jobs named {self._name} may still be running")
         finally:
-            for record in self._news():
-                finished(record)
+            collect()
 
     def remove_folder(self) -> None:
         if (self.folder / _NAME_FILE).is_file():
             # The name goes last: a folder that has lost it would no longer be known as ours.
-            shutil.rmtree(self.folder / "logs", ignore_errors=True)
-            for path in self.folder.glob("*.jsonl"):
-                path.unlink()
-            shutil.rmtree(self.folder, ignore_errors=True)
+            for part in *self.folder.glob("*/"), self.folder:
+                shutil.rmtree(part, ignore_errors=True)
 
     def _submit(self, tasks: Sequence[Task], settings: Settings) -> None:
         import submitit
 
-        count = min(self._cluster.jobs, len(tasks))
-        paths = [self.folder / f"{self._name}-{job}.jsonl" for job in range(count)]
+        # Dealt in turn, family by family, so that each job gets cheap and costly ones.
+        count, ordered = min(self._cluster.jobs, len(tasks)), sorted(tasks, key=lambda task: task.family)
+        shares = [ordered[job::count] for job in range(count)]
+        folders = [self.folder / f"{self._name}-{job}" for job in range(count)]
         try:
             self.folder.mkdir(exist_ok=True)
             (self.folder / _NAME_FILE).write_text(self._name)
@@ -111,69 +160,66 @@ class JobArray:
             # submitit prints a refusal as well as raising it.
             with submitit.helpers.clean_env(), contextlib.redirect_stderr(io.StringIO()) as said:
                 os.environ.update(own)
-                jobs = executor.map_array(run_share, _deal(tasks, count), [settings] * count, paths)
+                jobs = executor.map_array(run_job, shares, [settings] * count, folders)
         except (submitit.core.utils.FailedJobError, OSError) as error:
-            if not any(self.folder.glob("*.jsonl")):
+            if not any(self.folder.rglob("*.jsonl")):
                 self.remove_folder()
             cause = "; ".join(line for line in str(error).splitlines() if line.strip() and not line.startswith("Try "))
-            raise Refused(f"cannot submit the jobs: {cause}") from error
-        self._offsets = dict.fromkeys(paths, 0)
+            raise SlurmError(f"cannot submit the jobs: {cause}") from error
         for line in said.getvalue().splitlines():
             self._notice(line)
         self._notice(f"submitted Slurm job {jobs[0].job_id.partition('_')[0]}, an array of {count}; see {self.folder}")
 
-    def _follow(self, expected: int, finished: Callable[[Record], None], progress: Tell) -> None:
+    def _follow(self, collect: Callable[[], bool], progress: Log) -> None:
         start = answered = time.monotonic()
-        asked = -math.inf
         while True:
-            for record in self._news():
-                finished(record)
-                expected -= 1
-            now = time.monotonic()
+            try:
+                states, answered = _queued(self._name), time.monotonic()
+            except SlurmError as error:
+                if time.monotonic() - answered > _PATIENCE_SECONDS:
+                    return self._notice(f"{error}; the jobs named {self._name} may still be running")
+                states = ["unknown, as Slurm does not answer"]
+            if not states:
+                return
+            progress(", ".join(f"{states.count(state)} {state.lower()}" for state in sorted(set(states))))
             # The controller serves everyone, so a long sweep asks it seldom.
-            if now - asked > (min((now - start) / 10, _LONGEST_QUEUE_POLL) if expected else 1):
-                asked = now
-                try:
-                    states, answered = _queued(self._name), now
-                except SlurmError:
-                    if now - answered > _PATIENCE_SECONDS:
-                        raise
-                    progress("Slurm does not answer")
-                else:
-                    if not states:
-                        return
-                    progress(", ".join(f"{states.count(state)} {state.lower()}" for state in sorted(set(states))))
-            time.sleep(_POLL_SECONDS)
-
-    def _news(self) -> Iterator[Record]:
-        """The whole lines that the jobs have added."""
-        for path in self._offsets:
-            with contextlib.suppress(FileNotFoundError), path.open("rb") as lines:
-                lines.seek(self._offsets[path])
-                for line in lines:
-                    try:
-                        record = json.loads(line[: line.rindex(b"\n")])
-                    except ValueError:  # not yet written, or not yet visible over the network
-                        break
-                    yield record
-                    self._offsets[path] += len(line)
+            time.sleep(_SHORTEST_POLL + (0 if collect() else min((time.monotonic() - start) / 10, _LONGEST_POLL)))
 
 
-def _deal(tasks: Sequence[Task], count: int) -> list[list[Task]]:
-    """In turn, family by family, so that each job gets cheap and costly ones."""
-    ordered = sorted(tasks, key=lambda task: task.family)
-    return [ordered[job::count] for job in range(count)]
+def run_job(tasks: Sequence[Task], settings: Settings, folder: Path) -> None:
+    """Each case gets a file as it ends, so that a cancelled job keeps those, and one that is requeued skips them."""
+    # Slurm signals the worker too. If this process lived on, as submitit has it, it would blame a runner for that.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # the warning before the time limit; workers inherit this
+    log = partial(print, file=sys.stderr)
+    with contextlib.closing(Supervisor(settings, log, log)) as worker:
+        for index, task in enumerate(tasks):
+            if not (path := folder / f"{index:06}.jsonl").exists():
+                line = encode(worker.measure(task))
+                folder.mkdir(parents=True, exist_ok=True)
+                replace_file(path, line)
+
+
+def _ask(*command: str) -> list[str]:
+    """The lines that one of Slurm's commands prints."""
+    try:
+        answer = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise SlurmError(f"{command[0]} failed: {error}") from error
+    if answer.returncode:
+        raise SlurmError(f"{command[0]} failed: {' '.join(answer.stderr.split())}")
+    return answer.stdout.splitlines()
 
 
 def _queued(name: str) -> list[str]:
     """The state of each job that has not ended."""
-    return ask("squeue", "--all", "--noheader", "--array", "--format=%T", f"--name={name}", f"--user={os.getuid()}")
+    return _ask("squeue", "--all", "--noheader", "--array", "--format=%T", f"--name={name}", f"--user={os.getuid()}")
 
 
 def _cancel(name: str) -> None:
-    ask("scancel", f"--name={name}", f"--user={os.getuid()}")
+    _ask("scancel", f"--name={name}", f"--user={os.getuid()}")
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while _queued(name):
         if time.monotonic() > deadline:
             raise SlurmError(f"the jobs named {name} were cancelled, but do not end")
-        time.sleep(_POLL_SECONDS)
+        time.sleep(_SHORTEST_POLL)

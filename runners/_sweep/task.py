@@ -4,20 +4,28 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-Tell = Callable[[str], None]
-
-OVERRUN = "ran past --timeout"
+Log = Callable[[str], None]
 
 
-@dataclass(frozen=True)
-class Point:
+class CaseSpec(NamedTuple):
     """A case as the user gave it, before each family takes the sizes and options that it uses."""
 
-    sizes: Mapping[str, int]
-    dtype: str
-    seed: int
-    options: tuple[str, ...]  # KEY=VALUE
+    values: Mapping[str, Any]  # sizes, dtype and seed
+    options: tuple[str, ...] = ()  # KEY=VALUE
     origin: str = ""  # its line of a cases file, as the start of a message
+
+
+class Failure(NamedTuple):
+    """Why a process could not finish a task."""
+
+    runner: str | None  # None if no runner was at work
+    status: str
+    note: str
+    traceback: str = ""
+
+    @classmethod
+    def timeout(cls, runner: str | None, seconds: float | None) -> "Failure":
+        return cls(runner, "timeout", f"ran past --timeout {seconds:g}")
 
 
 @dataclass(frozen=True)
@@ -27,12 +35,14 @@ class Task:
     label: str  # tells it from every other case, also in a saved file
     family: str
     runners: tuple[str, ...]
-    point: Point
+    spec: CaseSpec
+    # What earlier attempts at it have shown.
+    failed: Mapping[str, Failure] = field(default_factory=dict)  # by runner; these are left out
     unverified: str = ""  # why verification had to be given up, if so
+    is_retry: bool = False
 
 
-@dataclass(frozen=True)
-class Selection:
+class Selection(NamedTuple):
     """The names that `select` takes. Runners do not pickle, so each worker looks them up again."""
 
     names: tuple[str, ...]
@@ -54,16 +64,3 @@ class Settings:
     threads: int | None = None  # None leaves the choice to the worker's torch
     cluster: Mapping[str, str] | None = None  # under Slurm, what selects the hardware
     provenance: Mapping[str, str | None] = field(default_factory=dict)
-
-
-class Loss(NamedTuple):
-    """Why a process could not finish a task."""
-
-    culprit: str | None  # None if no runner was at work
-    status: str
-    note: str
-    traceback: str = ""
-
-    @classmethod
-    def to_timeout(cls, culprit: str | None, timeout: float | None) -> "Loss":
-        return cls(culprit, "timeout", f"{OVERRUN} {timeout:g}")

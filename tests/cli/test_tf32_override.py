@@ -10,7 +10,7 @@ import torch
 
 import fastrnn
 from fastrnn import bench, profile, test
-from fastrnn._cli import planning
+from fastrnn._cli import benchmarking
 from fastrnn.ops._runtime.tf32 import has_tf32
 
 from ..helpers import ROOT
@@ -29,7 +29,7 @@ def test_asking_for_tf32_is_refused_with_the_cause(run, command):
 
 
 def test_asking_for_tf32_on_slurm_is_refused_before_any_job(run, monkeypatch):
-    monkeypatch.setattr(planning, "find_cluster", lambda *_: SimpleNamespace(has_gpus=True))
+    monkeypatch.setattr(benchmarking, "find_cluster", lambda *_: SimpleNamespace(has_gpus=True))
     result = run(bench, "--slurm", "gpus", "--dtype", "tf32", sizes=[])
     assert result.status == 2
     assert "NVIDIA_TF32_OVERRIDE=0" in result.err

@@ -31,17 +31,17 @@ def test_it_prints_a_table(script, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["measure_harness", "--device", "cpu", "--trials", "20"])
     status = script.main()
     *_, equal, slowed = capsys.readouterr().out.splitlines()
-    assert " of 20 (" in equal
+    assert " of 20 |" in equal
     assert " of 2; " in slowed
     assert status == equal.endswith("| no |")
 
 
 @pytest.mark.parametrize(("second", "different", "found"), [(1, 0, 0), (1.05, 3, 3), (0.95, 3, 0)])
 def test_trials_are_counted(script, second, different, found):
-    (equal,) = script.equal_copies(CPU, "wall", clock_of(1, second), 3)
-    (slowed,) = script.planted_slowdown(CPU, "wall", clock_of(1, second), 3)
-    assert (equal.result.split(" (")[0], equal.met) == (f"{different} of 3", not different)
-    assert slowed.result == f"{found} of 3; measured as {second - 1:.1%}"
+    (equal,) = script.equal_copies(CPU, clock_of(1, second), 3)
+    (slowed,) = script.planted_slowdown(CPU, clock_of(1, second), 3)
+    assert equal[1:] == (f"{different} of 3", not different)
+    assert slowed[1] == f"{found} of 3; measured as {second - 1:.1%}"
 
 
 def test_the_clock_is_compared_with_its_own_replays_and_not_with_the_flush(script):
@@ -54,8 +54,8 @@ def test_the_clock_is_compared_with_its_own_replays_and_not_with_the_flush(scrip
         events += [span("cuda_runtime", "cudaGraphLaunch", number + 1, 1), span("kernel", "neg", number + 1, length)]
     script.record_trace = lambda *_, **__: json.dumps({"traceEvents": events}).encode()
     script.single_kernels = lambda device: dict.fromkeys("abc", script.runner_of(torch.neg, torch.ones(1)))
-    assert [(row.result, row.met) for row in script.against_profiler(CPU, clock_of(0.204, 0.44, 0.06))] == [
+    assert [row[1:] for row in script.against_profiler(CPU, clock_of(0.204, 0.44, 0.06))] == [
         ("204.0 and 200.0 µs (+2.0%)", True),
         ("440.0 and 400.0 µs (+10.0%)", False),
-        ("60.0 and 50.0 µs (+20.0%)", None),
+        ("60.0 and 50.0 µs (+20.0%)", True),
     ]

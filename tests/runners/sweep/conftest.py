@@ -5,9 +5,8 @@ import sys
 import pytest
 import torch
 
-from fastrnn.runners._sweep.beacon import Beacon
-from fastrnn.runners._sweep.supervisor import Supervisor
-from fastrnn.runners._sweep.worker import _Worker
+from fastrnn.runners._sweep.supervisor import Heartbeat, Supervisor
+from fastrnn.runners._sweep.worker import Worker
 
 from ...cli.conftest import run
 from ...helpers import ROOT
@@ -47,11 +46,11 @@ def measured(monkeypatch):
     """Keeps the worker in this process, which saves its start-up, and lists the cases that it is given."""
     labels = []
 
-    def attempt(self, task, lost):
+    def attempt(self, task):
         labels.append(task.label)
-        return _Worker(self._settings, Beacon.create(), lambda activity: None).answer(task, lost)
+        return Worker(self.settings, Heartbeat(), lambda activity: None).answer(task)
 
     monkeypatch.setattr(Supervisor, "_attempt", attempt)
-    monkeypatch.setattr(_Worker, "_start_up", lambda self: None)
+    monkeypatch.setattr(Worker, "_start_up", lambda self: None)
     monkeypatch.setattr(gc, "collect", lambda: 0)  # which is slow without the start-up's freeze
     return labels

@@ -8,7 +8,7 @@ from fastrnn.factory._case import SIZES
 from fastrnn.runners._core.contexts import ScriptSettings
 from fastrnn.runners._data.saved import read_records
 from fastrnn.runners._sweep.plan import make_plan
-from fastrnn.runners._sweep.task import Point, Selection, Settings
+from fastrnn.runners._sweep.task import CaseSpec, Selection, Settings
 from fastrnn.runners._timing.rounds import Sampling
 
 CREATORS = Path(__file__).with_name("creators.py")
@@ -64,7 +64,9 @@ def statuses(frame, clock="wall"):
 
 def planned(names, lengths, timeout=None, nloops=2):
     selection = Selection(tuple(names), (), ())
-    points = [Point(dict.fromkeys(SIZES, 1) | {"seqLength": length}, "fp32", 17, ()) for length in lengths]
+    specs = [
+        CaseSpec(dict.fromkeys(SIZES, 1) | {"seqLength": length, "dtype": "fp32", "seed": 17}) for length in lengths
+    ]
     sampling = asdict(Sampling(0, nloops))
     settings = Settings(selection, "cpu", sampling, asdict(ScriptSettings()), verified=False, timeout=timeout)
-    return make_plan(points, selection, torch.device("cpu")), settings
+    return make_plan(specs, selection, torch.device("cpu")), settings

@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 from fastrnn import bench
 from fastrnn.factory._case import SIZES
 from fastrnn.runners import nn_runners
-from fastrnn.runners._sweep.cases_file import read_cases
-from fastrnn.runners._sweep.grid import Row, cross
+from fastrnn.runners._sweep.cases import cross, read_cases
 from fastrnn.runners._sweep.plan import make_plan
-from fastrnn.runners._sweep.task import Selection
+from fastrnn.runners._sweep.task import CaseSpec, Selection
 
 from .support import QUICK
 
@@ -63,8 +62,8 @@ def test_a_cases_file_is_filled_in_and_crossed_by_the_flags(run, measured, tmp_p
 def test_a_file_from_a_spreadsheet_reads_like_the_clean_one(tmp_path, text):
     (tmp_path / "cases.csv").write_bytes(text.encode())
     assert [(row.values, row.options) for row in read_cases(tmp_path / "cases.csv")] == [
-        ({"hiddenSize": 1024, "dtype": "bf16"}, {"gateScale": "0.5", "valueSize": "16"}),
-        ({"hiddenSize": 8, "dtype": "fp32"}, {"gateScale": "1/16"}),
+        ({"hiddenSize": 1024, "dtype": "bf16"}, ("gateScale=0.5", "valueSize=16")),
+        ({"hiddenSize": 8, "dtype": "fp32"}, ("gateScale=1/16",)),
     ]
 
 
@@ -98,14 +97,14 @@ def test_a_bad_cases_file_gets_one_line(run, tmp_path, text, message):
 def test_the_limit_counts_the_rows_of_a_file_too():
     flags = {"seqLength": range(1, 101), "dtype": ["fp32"], "seed": [0]}
     with pytest.raises(ValueError, match="has 100,001 cases"):
-        cross(flags, ["causal=true,false"], [Row()] * 500 + [Row({"seqLength": 1}, {"causal": "true"})])
+        cross(flags, ["causal=true,false"], [CaseSpec({})] * 500 + [CaseSpec({"seqLength": 1}, ("causal=true",))])
 
 
 @given(st.fixed_dictionaries({size: st.lists(st.sampled_from([2, 4]), min_size=1, max_size=3) for size in SIZES}))
 def test_each_family_gets_each_of_its_cases_once(sizes):
     selection = Selection((), ("py", "hgru", "gla", "relshift"), ())
-    points = cross({**sizes, "dtype": ["fp32"], "seed": [0]}, [], [Row()])
-    tasks = make_plan(points, selection, torch.device("cpu")).tasks
+    specs = cross({**sizes, "dtype": ["fp32"], "seed": [0]}, [], [CaseSpec({})])
+    tasks = make_plan(specs, selection, torch.device("cpu")).tasks
     for family in (nn_runners[name].family for name in selection.implied):
-        cases = [tuple(task.point.sizes[size] for size in family.sizes) for task in tasks if task.family == family.name]
+        cases = [tuple(task.spec.values[size] for size in family.sizes) for task in tasks if task.family == family.name]
         assert sorted(cases) == sorted(set(itertools.product(*(sizes[size] for size in family.sizes))))

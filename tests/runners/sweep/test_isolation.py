@@ -9,11 +9,9 @@ import torch
 
 from fastrnn import bench
 from fastrnn.runners._data.saved import read_records
-from fastrnn.runners._sweep import guard
-from fastrnn.runners._sweep.beacon import Beacon
-from fastrnn.runners._sweep.pool import gpu_variables, run_pool
-from fastrnn.runners._sweep.supervisor import CannotWork, Supervisor
-from fastrnn.runners._sweep.task import Loss
+from fastrnn.runners._sweep import measure
+from fastrnn.runners._sweep.supervisor import Heartbeat, Supervisor, gpu_variables, run_workers
+from fastrnn.runners._sweep.task import Failure
 
 from .support import CREATORS, QUICK, is_running, planned, statuses
 
@@ -49,7 +47,7 @@ def test_a_single_case_moves_to_a_worker_when_its_control_breaks_the_context(run
 
     monkeypatch.setattr(torch.nn.LSTM, "forward", illegal_access)
     # A worker has a context of its own.
-    monkeypatch.setattr(guard, "_synchronize", lambda device: state.is_broken and not measured and illegal_access())
+    monkeypatch.setattr(measure, "_synchronize", lambda device: state.is_broken and not measured and illegal_access())
     result = run(bench, "--rnns", "py", "relshift", "--nloops", "2", "--no-verify", "--print-json")
     train = result.frame[result.frame["phase"] == "train"].set_index("name")
     assert (result.status, len(measured)) == (1, 2)
@@ -73,7 +71,7 @@ def test_workers_share_the_cases_and_one_that_cannot_start_costs_none(gate, capf
             gate.open(2)
 
     gate.close(2)
-    run_pool(plan.tasks, settings, workers, finished, lambda activity: None, notices.append)
+    run_workers(plan.tasks, [Supervisor(settings, lambda text: None, notices.append, own) for own in workers], finished)
     assert sorted(record["case"] for record in records) == [task.label for task in plan.tasks]
     assert {row["status"] for record in records for row in record["rows"]} == {"unverified"}
     assert {gpu for *_, gpu in gate.visits()} == {"a", "b"}
@@ -94,27 +92,27 @@ def test_gpus_are_counted_among_the_visible_ones(monkeypatch):
     assert gpu_variables([3]) == [{"CUDA_VISIBLE_DEVICES": "3"}]
 
 
-KILLED, STALLED = Loss(None, "error", "killed"), Loss(None, "timeout", "stalled")
+KILLED, STALLED = Failure(None, "error", "killed"), Failure(None, "timeout", "stalled")
 
 
 @pytest.mark.parametrize(
-    ("losses", "lost"),
+    ("failures", "lost"),
     [
         ([KILLED], {}),
         ([KILLED, KILLED], {"cudnn": "error", "py": "error"}),
         ([STALLED], {"cudnn": "timeout", "py": "timeout"}),
-        ([Loss("py", "error", "crashed"), STALLED], {"cudnn": "timeout", "py": "error"}),
+        ([Failure("py", "error", "crashed"), STALLED], {"cudnn": "timeout", "py": "error"}),
         ([KILLED] * 3, None),
-        ([Loss("py", "error", "crashed")] * 4, None),
+        ([Failure("py", "error", "crashed")] * 4, None),
     ],
 )
-def test_a_loss_with_no_runner_at_work(monkeypatch, losses, lost):
+def test_a_failure_with_no_runner_at_work(monkeypatch, failures, lost):
     plan, settings = planned(["py"], [2])
-    answers = iter(losses)
-    monkeypatch.setattr(Supervisor, "_attempt", lambda self, task, lost: next(answers, lost))
-    with pytest.raises(CannotWork) if lost is None else contextlib.nullcontext():
+    answers = iter(failures)
+    monkeypatch.setattr(Supervisor, "_attempt", lambda self, task: next(answers, task.failed))
+    with pytest.raises(ChildProcessError) if lost is None else contextlib.nullcontext():
         left_out = Supervisor(settings, print, print).measure(plan.tasks[0])
-        assert {name: loss.status for name, loss in left_out.items()} == lost
+        assert {name: failure.status for name, failure in left_out.items()} == lost
 
 
 def test_a_case_whose_oracle_dies_is_still_timed(run, measured, monkeypatch):
@@ -122,7 +120,7 @@ def test_a_case_whose_oracle_dies_is_still_timed(run, measured, monkeypatch):
     monkeypatch.setattr(
         Supervisor,
         "_attempt",
-        lambda self, task, lost: in_this_process(self, task, lost) if task.unverified else KILLED,
+        lambda self, task: in_this_process(self, task) if task.unverified else KILLED,
     )
     result = run(bench, "--rnns", "relshift", "--nloops", "1", "--timeout", "600")
     assert (result.status, set(result.frame["status"]), result.frame["speedup"].notna().all()) == (
@@ -137,9 +135,9 @@ def test_a_case_whose_oracle_dies_is_still_timed(run, measured, monkeypatch):
 def test_a_longer_timeout_verifies_what_the_oracle_had_no_time_for(run, measured, monkeypatch, tmp_path):
     in_this_process = Supervisor._attempt
 
-    def attempt(self, task, lost):
-        has_time = task.unverified or self._settings.timeout > 600
-        return in_this_process(self, task, lost) if has_time else Loss.to_timeout(None, 600)
+    def attempt(self, task):
+        has_time = task.unverified or self.settings.timeout > 600
+        return in_this_process(self, task) if has_time else Failure.timeout(None, 600)
 
     monkeypatch.setattr(Supervisor, "_attempt", attempt)
     flags = ["--rnns", "relshift", "--nloops", "1", "--save", str(tmp_path / "run.jsonl"), "--timeout"]
@@ -162,14 +160,14 @@ def test_a_longer_timeout_verifies_what_the_oracle_had_no_time_for(run, measured
 )
 def test_the_timeout_adds_up_each_runners_own_work(monkeypatch, nloops, pieces, is_over):
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(guard, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(measure, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     plan, settings = planned(["py"], [2], timeout=10, nloops=nloops)
-    watcher = guard.Guard(plan.tasks[0], settings, Beacon.create())
-    with contextlib.suppress(guard.Abandoned):
+    watchdog = measure.Watchdog(plan.tasks[0], settings, Heartbeat())
+    with contextlib.suppress(measure.Aborted):
         for name, seconds in [*pieces, (None, 0)]:
-            watcher.watch(name)
+            watchdog.watch(name)
             clock.now += seconds
-    assert watcher.loss() == (Loss("py", "timeout", "ran past --timeout 10") if is_over else None)
+    assert watchdog.failure() == (Failure("py", "timeout", "ran past --timeout 10") if is_over else None)
 
 
 @pytest.mark.gpu

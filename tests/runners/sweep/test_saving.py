@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from fastrnn import bench
 from fastrnn.runners._data.saved import encode, read_records
 from fastrnn.runners._sweep import resume
-from fastrnn.runners._sweep.journal import Journal
 from fastrnn.runners._sweep.measure import frame_of
+from fastrnn.runners._sweep.save_file import SaveFile
 from fastrnn.runners._sweep.supervisor import Supervisor
 
 from ...helpers import ROOT
@@ -131,8 +131,8 @@ def test_an_edit_to_a_file_that_the_creator_imports(run, measured, tmp_path, mon
     (tmp_path / "wrapper.py").write_text(WRAPPER)
     in_this_process = Supervisor._attempt
 
-    def in_a_new_worker(self, task, lost):
-        record = in_this_process(self, task, lost)
+    def in_a_new_worker(self, task):
+        record = in_this_process(self, task)
         sys.modules.pop("my_kernel", None)
         if task.family == "lstm" and len(measured) == 1:
             kernel.write_text(kernel.read_text() + "# edited\n")
@@ -161,7 +161,7 @@ def test_a_full_disk_costs_no_result(run, measured, tmp_path, monkeypatch):
     def full(self, line):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(Journal, "_write", full)
+    monkeypatch.setattr(SaveFile, "_write", full)
     result = run(bench, "--rnns", "py", "--seqLength", "2", "3", "--save", str(tmp_path / "saved.jsonl"), *QUICK)
     assert (result.status, result.out.count("\npy "), len(result.frame)) == (1, 2, 12)
     assert result.err.count("No space left on device") == 1
@@ -170,7 +170,7 @@ def test_a_full_disk_costs_no_result(run, measured, tmp_path, monkeypatch):
 
 def test_a_write_that_stops_half_way_is_taken_back_and_tried_again(tmp_path):
     path, limits = tmp_path / "saved.jsonl", resource.getrlimit(resource.RLIMIT_FSIZE)
-    with contextlib.closing(Journal(path, lambda notice: None)) as saving:
+    with contextlib.closing(SaveFile(path, lambda notice: None)) as saving:
         saving.append(record(0))
         resource.setrlimit(resource.RLIMIT_FSIZE, (path.stat().st_size + 20, limits[1]))
         try:
@@ -191,7 +191,7 @@ def test_a_file_cut_anywhere_keeps_its_whole_records(tmp_path, cut):
     path.write_bytes(b"".join(encode(record(number)) for number in range(3))[:cut])
     whole = [record(number) for number in range((cut + 1) // LINE)]
     assert read_records(path) == whole
-    with contextlib.closing(Journal(path, lambda notice: None)) as saving:
+    with contextlib.closing(SaveFile(path, lambda notice: None)) as saving:
         saving.append(record(9))
     assert read_records(path) == [*whole, record(9)]
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fastrnn import bench
-from fastrnn.runners._sweep.cluster import Cluster
+from fastrnn.runners._sweep.slurm import Cluster
 
 from .support import CREATORS, QUICK, saved_lengths, statuses, wait_until
 

@@ -45,9 +45,9 @@ def card(monkeypatch):
     for name, fake in fakes.items():
         monkeypatch.setattr(pynvml, name, fake)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
-    gpu_state._find_card.cache_clear()
+    gpu_state._start_nvml.cache_clear()
     yield card
-    gpu_state._find_card.cache_clear()
+    gpu_state._start_nvml.cache_clear()
 
 
 @pytest.mark.parametrize(
@@ -121,6 +121,13 @@ def test_nothing_is_said_of_a_cpu_or_of_a_partitions_neighbours(card):
     assert GpuWatch(CUDA).note() == ""
 
 
+def test_the_details_that_are_saved(card, monkeypatch):
+    card.mhz = 1400
+    monkeypatch.setattr(pynvml, "nvmlSystemGetDriverVersion", lambda: "580.1")
+    clocks = {"sm_mhz": 1400, "max_sm_mhz": 1980, "memory_mhz": 1400, "max_memory_mhz": 1980}
+    assert (gpu_state.gpu_details(CUDA), gpu_state.driver_version()) == ({"gpu_uuid": "GPU-12-ab", **clocks}, "580.1")
+
+
 def test_looks_are_spaced(card, monkeypatch):
     watch = GpuWatch(CUDA)
     for now in 1, 1.01, 1.02, 2:
@@ -150,5 +157,5 @@ def test_nvml_finds_the_card():
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
         pytest.skip(f"NVML does not start: {error}")
-    nvml, card = gpu_state._find_card(torch.device("cuda"))
-    assert nvml.nvmlDeviceGetName(card) == torch.cuda.get_device_name()
+    card = gpu_state._find_card(torch.device("cuda"))
+    assert pynvml.nvmlDeviceGetName(card) == torch.cuda.get_device_name()

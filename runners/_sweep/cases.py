@@ -1,6 +1,9 @@
-"""Reads --cases: a CSV file with one case a row, and columns named like the flags."""
+"""The cases that a user gives: the rows of a --cases file, crossed with the flags that have several values."""
 
 import contextlib
+import itertools
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,14 +11,39 @@ from ..._values import parse_count, unknown_name
 from ...factory._case import DTYPES, SIZES
 from .._data.spreadsheet import Sheet, read_sheet
 from .._select.registry import nn_runners
-from .grid import Row
+from .task import CaseSpec
 
-# The flag's name, and the result column's.
-_OPTION_LISTS = ("option", "options")
+MOST_CASES = 100_000
+_OPTION_LISTS = ("option", "options")  # the flag's name, and the result column's
 
 
-def read_cases(path: Path) -> list[Row]:
-    """Raises ValueError with the line and the cause."""
+def cross(values: Mapping[str, Sequence[Any]], options: Sequence[str], rows: Sequence[CaseSpec]) -> list[CaseSpec]:
+    """Fills in what each row leaves open. An option is KEY=A or KEY=A,B. The last axis changes fastest."""
+
+    def axes(row: CaseSpec) -> list[list[Any]]:
+        own = {option.partition("=")[0] for option in row.options}
+        return [
+            *([row.values[name]] if name in row.values else [*dict.fromkeys(values[name])] for name in values),
+            *(_alternatives(option) for option in options if option.partition("=")[0] not in own),
+        ]
+
+    count = sum(math.prod(map(len, axes(row))) for row in rows)
+    if count > MOST_CASES:
+        raise ValueError(f"this sweep has {count:,} cases, and the most is {MOST_CASES:,}; give fewer values")
+    return [
+        CaseSpec(dict(zip(values, choice, strict=False)), choice[len(values) :] + row.options, row.origin)
+        for row in rows
+        for choice in itertools.product(*axes(row))
+    ]
+
+
+def _alternatives(option: str) -> list[str]:
+    key, equals, texts = option.partition("=")
+    return [f"{key}{equals}{text.strip()}" for text in dict.fromkeys(texts.split(","))]
+
+
+def read_cases(path: Path) -> list[CaseSpec]:
+    """A CSV file with one case a row, and columns named like the flags. Raises ValueError with the line."""
     keys = dict.fromkeys(key for runner in nn_runners.values() for key in runner.family.options)
     known = [*SIZES, "dtype", "seed", *_OPTION_LISTS, *keys]
     sheet = read_sheet(path, known)
@@ -29,7 +57,7 @@ def read_cases(path: Path) -> list[Row]:
     return [_row(sheet, cells, f"{path}, line {line}: ") for line, cells in sheet.rows]
 
 
-def _row(sheet: Sheet, cells: dict[str, str], origin: str) -> Row:
+def _row(sheet: Sheet, cells: dict[str, str], origin: str) -> CaseSpec:
     values: dict[str, Any] = {}
     options: dict[str, str] = {}
     for column, text in cells.items():
@@ -45,7 +73,7 @@ def _row(sheet: Sheet, cells: dict[str, str], origin: str) -> Row:
                     _add_option(sheet, setting, options)
         except ValueError as error:
             raise ValueError(f"{origin}column {column}: {error}") from error
-    return Row(values, options, origin)
+    return CaseSpec(values, tuple(map("=".join, options.items())), origin)
 
 
 def _dtype(text: str) -> str:

@@ -5,11 +5,11 @@ import os
 from pathlib import Path
 
 from .._data.saved import Record, encode, read_intact
-from .task import Tell
+from .task import Log
 
 
-class Journal:
-    def __init__(self, path: Path, notice: Tell) -> None:
+class SaveFile:
+    def __init__(self, path: Path, notice: Log) -> None:
         """Raises ValueError with the cause, and then leaves an existing file as it was."""
         self.path, self._notice = path, notice
         self.unsaved: list[Record] = []
