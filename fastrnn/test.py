@@ -43,10 +43,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     from .runners._core.outcome import Outcome
     from .runners._output.error_plot import error_plot
     from .runners._output.verdicts import check_frame, check_table
-    from .runners._verify.repeating import repeat_command
-    from .runners._verify.trials import check_regime_names
-    from .runners._verify.verdict import check_comparison
-    from .runners._verify.verification import Scope
+    from .runners._select.selection import repeat_command
+    from .runners._verify.trials import Scope, check_regime_names
+    from .runners._verify.verdict import verify_all
 
     comparisons = single_case(parser, flags)
     with parser.usage_errors():
@@ -56,12 +55,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     results = []
     with script_settings(flags).applied():
         for comparison in comparisons:
-            pending = check_comparison(comparison, scope, graphs=flags.verbose)
+            pending = verify_all(comparison, scope, graphs=flags.verbose)
             outcomes: list[Outcome] = []
             for runner in comparison.runners:
                 print(f"testing {runner.name}...", flush=True)
                 outcomes.append(outcome := next(pending))
-                repeat = partial(repeat_command, comparison, runner, scope, flags=_switches(flags))
+                repeat = partial(repeat_command, comparison, runner, flags=[*scope.flags, *_switches(flags)])
                 print(outcome.graph + check_table(outcome, repeat), end="\n\n", flush=True)
                 if flags.verbose:
                     sys.stderr.write(outcome.traceback)

@@ -19,9 +19,8 @@ from ._select.copying import Function
 from ._timing.benchmark import benchmark_comparison
 from ._timing.rounds import Sampling
 from ._verify.oracle import Oracles
-from ._verify.trials import check_regime_names
-from ._verify.verdict import check, check_comparison
-from ._verify.verification import Scope
+from ._verify.trials import Scope, check_regime_names
+from ._verify.verdict import verify_all, verify_runner
 
 # In float64, a yardstick may differ from the reference by this much: an approximation, but not another function.
 _SAME_FUNCTION = 1e-3
@@ -70,7 +69,7 @@ def verify(
         with running(comparison):
             _check_yardsticks(comparison, oracles)
             try:
-                check(build(outcome.runner, comparison), comparison, oracles, outcome, scope)
+                verify_runner(build(outcome.runner, comparison), comparison, oracles, outcome, scope)
             except UserError:
                 raise
             except Exception as error:
@@ -147,7 +146,7 @@ def _check_buffers(comparison: Comparison | None, outcomes: list[Outcome]) -> No
     """Adds what one call leaves in the buffers, such as running statistics, to the verdicts."""
     if comparison is None:
         return
-    found = {one.runner.name: one for one in check_comparison(comparison, Scope(gradients=False, regimes=("default",)))}
+    found = {one.runner.name: one for one in verify_all(comparison, Scope(gradients=False, regimes=("default",)))}
     for outcome in outcomes:
         if outcome.status in ("ok", "inconclusive"):
             own = found[outcome.runner.name]

@@ -17,11 +17,11 @@ from ._core.runner import Instance, RNNRunner
 from ._data.frames import Results
 from ._output.verdicts import check_table
 from ._select.registry import nn_runners
-from ._select.selection import founding, taking_after
+from ._select.selection import in_family_of, with_own_family
 from ._timing.clocks import wall_clock
 from ._verify.oracle import GRADIENT, Oracles
-from ._verify.verdict import check
-from ._verify.verification import Scope
+from ._verify.trials import Scope
+from ._verify.verdict import verify_runner
 
 
 class BenchResult(NamedTuple):
@@ -97,8 +97,8 @@ def test_rnns(
     outcomes = _checked(Comparison(runners, case), check_grad)
     if not (control or experiment) and _computes_something_else(outcomes[0]):
         print("control is no LSTM, so its own float64 results are the oracle")
-        founder = founding(RNNRunner("control", control_creator))
-        runners = [founder, taking_after(founder, RNNRunner("experiment", experim_creator))]
+        own = with_own_family(RNNRunner("control", control_creator))
+        runners = [own, in_family_of(own, RNNRunner("experiment", experim_creator))]
         outcomes = _checked(Comparison(runners, case), check_grad)
     for outcome in outcomes:
         runner = outcome.runner
@@ -126,7 +126,7 @@ def _checked(comparison: Comparison, check_grad: bool) -> list[Outcome]:
     with running(comparison):
         for runner in comparison.runners:
             outcomes.append(Outcome(runner))
-            check(build(runner, comparison), comparison, oracles, outcomes[-1], Scope(check_grad))
+            verify_runner(build(runner, comparison), comparison, oracles, outcomes[-1], Scope(check_grad))
             if outcomes[-1].status == "wrong":
                 break
     return outcomes

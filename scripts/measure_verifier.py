@@ -19,8 +19,8 @@ from fastrnn.factory._bundle import tensors_in
 from fastrnn.runners import RNNRunner, nn_runners
 from fastrnn.runners._core.comparison import Comparison
 from fastrnn.runners._core.runner import Instance
-from fastrnn.runners._verify.verdict import check_comparison
-from fastrnn.runners._verify.verification import Scope
+from fastrnn.runners._verify.trials import Scope
+from fastrnn.runners._verify.verdict import verify_all
 from tests.planted import FAULTS, HONEST, case_of
 
 TOLERANCES: dict[str, Callable[..., None]] = {
@@ -53,7 +53,7 @@ def trials(precision: str, seed: int, device: str) -> Iterator[dict[str, Any]]:
         variants = [variant for variant in FAULTS + HONEST if (variant.control, variant.layers) == (control, layers)]
         runners = [variant.runner() for variant in variants]
         for variant, runner, outcome in zip(
-            variants, runners, check_comparison(Comparison(runners, case), Scope()), strict=True
+            variants, runners, verify_all(Comparison(runners, case), Scope()), strict=True
         ):
             if outcome.status == "skipped":
                 continue

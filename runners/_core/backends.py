@@ -1,29 +1,25 @@
 """What really ran, for the `backend` column. Each is called on a warmed-up bundle, inside the runner's context."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.autograd import profiler_legacy
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...factory._bundle import ModelDef
 from ...factory._case import Case
 from ...ops import _gla, _relative_shift
 from ...ops._runtime.backend import choose_backend
+from ...ops._runtime.private import EagerDispatchMode
 
-_LIBRARIES = {"aten::_cudnn_rnn": "cuDNN", "aten::mkldnn_rnn_layer": "oneDNN", "aten::miopen_rnn": "MIOpen"}
+RNN_LIBRARIES = {"aten::_cudnn_rnn": "cuDNN", "aten::mkldnn_rnn_layer": "oneDNN", "aten::miopen_rnn": "MIOpen"}
 
 
-class _OperatorLog(TorchDispatchMode):
+class _OperatorLog(EagerDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.names: set[str] = set()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """It watches no compiled code, and skipping would import torch._dynamo, which takes seconds."""
-        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.names.add(func.name())
@@ -38,32 +34,20 @@ def observed(bundle: ModelDef, case: Case) -> str:
         bundle.forward(*bundle.inputs)
     names = {event.name for event in profile.function_events}
     if not hasattr(bundle.forward, "graph_for"):
-        return next((label for name, label in _LIBRARIES.items() if name in names), "")
+        return next((label for name, label in RNN_LIBRARIES.items() if name in names), "")
     fused = any(name.startswith(("fused_", "FusionGroup")) for name in names)
     return "TorchScript (fused)" if fused else "TorchScript (not fused)"
 
 
-def eager(bundle: ModelDef, case: Case) -> str:
-    return "eager"
+def always(label: str) -> Callable[[ModelDef, Case], str]:
+    return lambda bundle, case: label
 
 
 def library(bundle: ModelDef, case: Case) -> str:
     """torch.nn picks a library by device, dtype, sizes and switches, so watch which it calls."""
     with _OperatorLog() as log:
         bundle.forward(*bundle.inputs)
-    return next((label for name, label in _LIBRARIES.items() if name in log.names), "ATen")
-
-
-def inductor(bundle: ModelDef, case: Case) -> str:
-    return "inductor"
-
-
-def accelerated_scan(bundle: ModelDef, case: Case) -> str:
-    return "accelerated-scan"
-
-
-def liger(bundle: ModelDef, case: Case) -> str:
-    return "liger-kernel"
+    return next((label for name, label in RNN_LIBRARIES.items() if name in log.names), "ATen")
 
 
 def relative_shift(bundle: ModelDef, case: Case) -> str:
@@ -87,7 +71,3 @@ def layer(bundle: ModelDef, case: Case) -> str:
 def gla(bundle: ModelDef, case: Case, mode: str = "auto") -> str:
     q, k, v, _ = bundle.inputs
     return _gla.backend(q, k, v, mode=mode).label
-
-
-def flash_linear_attention(bundle: ModelDef, case: Case) -> str:
-    return "flash-linear-attention"

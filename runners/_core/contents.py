@@ -1,8 +1,10 @@
-"""What a user's arguments and results hold, in containers and objects of any kind."""
+"""What a user's arguments, results and modules hold, in containers and objects of any kind."""
 
 import dataclasses
+import inspect
 import re
 from collections.abc import Iterable, Mapping
+from functools import partial
 from types import ModuleType
 
 import torch
@@ -39,7 +41,7 @@ def held_tensors(value: object, name: str) -> Tensors:
     return {path: x for path, x in contents(value, name).items() if isinstance(x, Tensor)}
 
 
-def by_plain_name(named: Iterable[tuple[str, Tensor]]) -> Tensors:
+def _by_plain_name(named: Iterable[tuple[str, Tensor]]) -> Tensors:
     """A module's tensors, without the name of torch.compile's wrapper."""
     return {name.replace("_orig_mod.", ""): x for name, x in named}
 
@@ -65,3 +67,23 @@ def misplaced(out: object, expected: tuple[str, ...]) -> dict[str, str]:
         if held.get(theirs, theirs) is None or (all(keys) and keys[0] != keys[1]):
             complaints[theirs] = f"is missing; in its place is {ours}"
     return complaints
+
+
+def module_of(function: object) -> nn.Module | None:
+    if isinstance(function, partial):
+        return module_of(function.func)
+    module = function.__self__ if inspect.ismethod(function) else function
+    return module if isinstance(module, nn.Module) else None
+
+
+def parameters_of(function: object) -> dict[str, Tensor]:
+    module = module_of(function)
+    return {} if module is None else _by_plain_name(module.named_parameters())
+
+
+def buffers_of(module: nn.Module | None) -> Tensors:
+    return {} if module is None else _by_plain_name(module.named_buffers())
+
+
+def state_of(function: object) -> dict[str, Tensor]:
+    return buffers_of(module_of(function)) | parameters_of(function)

@@ -1,21 +1,21 @@
 """Contexts that set PyTorch's global switches and put them back."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ...factory._case import Case
+from ...ops._runtime.private import set_script_switch
 
 
-class DummyContext(AbstractContextManager[None]):
-    def __enter__(self) -> None:
-        pass
+class DummyContext(nullcontext[None]):
+    """Changes nothing."""
 
-    def __exit__(self, *exception: object) -> None:
-        pass
+    def __init__(self) -> None:
+        super().__init__()
 
 
 class DisableCuDNN(AbstractContextManager[None]):
@@ -51,10 +51,18 @@ def tf32_switches(enabled: bool) -> Iterator[None]:
 
 
 @contextmanager
-def on_device(case: Case) -> Iterator[None]:
-    """Streams, events and graphs belong to the current device."""
-    with torch.cuda.device(case.device) if case.device.type == "cuda" else DummyContext():
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
         yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def on_device(case: Case) -> AbstractContextManager[object]:
+    """Streams, events and graphs belong to the current device."""
+    return torch.cuda.device(case.device) if case.device.type == "cuda" else nullcontext()
 
 
 @dataclass(frozen=True)
@@ -69,25 +77,15 @@ class ScriptSettings:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        C: Any = torch._C
+        switches = {name: getattr(self, name) for name in ("loop_levels", "block_count", "block_size")}
+        if self.fuser != "default":
+            switches |= {"te_fuser": self.fuser == "te", "fuse_on_gpu": self.fuser != "none"}
+        # The old fuser is a pass of the legacy executor only.
+        executor = "legacy" if self.fuser == "old" and self.executor == "default" else self.executor
+        if executor != "default":
+            switches |= {"profiling_executor": executor != "legacy", "profiling_mode": executor == "profiling"}
         with ExitStack() as restore:
-
-            def switch(put: Callable[[Any], Any], value: object, get: Callable[[], object] | None = None) -> None:
-                """Without `get`, `put` returns the old value."""
-                before = get() if get else None
-                returned = put(value)
-                restore.callback(put, before if get else returned)
-
-            if self.fuser != "default":
-                switch(C._jit_set_texpr_fuser_enabled, self.fuser == "te", C._jit_texpr_fuser_enabled)
-                switch(C._jit_override_can_fuse_on_gpu, self.fuser != "none", C._jit_can_fuse_on_gpu)
-            # The old fuser is a pass of the legacy executor only.
-            executor = "legacy" if self.fuser == "old" and self.executor == "default" else self.executor
-            if executor != "default":
-                switch(C._jit_set_profiling_executor, executor != "legacy")
-                switch(C._jit_set_profiling_mode, executor == "profiling")
-            for name in "loop_levels", "block_count", "block_size":
-                if getattr(self, name) is not None:
-                    put, get = (getattr(C, f"_jit_{verb}_te_cuda_pointwise_{name}") for verb in ("set", "get"))
-                    switch(put, getattr(self, name), get)
+            for name, value in switches.items():
+                if value is not None:
+                    restore.callback(set_script_switch, name, set_script_switch(name, value))
             yield

@@ -7,9 +7,8 @@ import pandas as pd
 from tabulate import tabulate
 
 from .._core.columns import RUNNER_AND_CASE
-from .._core.outcome import Check, Outcome
+from .._core.outcome import Check, Outcome, Place
 from .._data.frames import CASE_TYPES, Results, case_cells
-from .._verify.location import describe_place, first_step
 from .._verify.oracle import GRADIENT
 
 _CHECK_COLUMNS = [
@@ -43,7 +42,7 @@ def check_table(outcome: Outcome, repeat: Callable[[str], str] | None = None) ->
     reasons = f": {'; '.join(outcome.notes)}" if outcome.notes else ""
     lines.append(f"{outcome.runner.name}: {VERDICTS.get(outcome.status, outcome.status)}{reasons}")
     if failure := outcome.first_failure:
-        details = describe_place(failure.place, failure.tensor.startswith(GRADIENT)) if failure.place else []
+        details = _describe_place(failure.place, failure.tensor.startswith(GRADIENT)) if failure.place else []
         failures = [check for check in outcome.checks if check.verdict == "fail"]
         if all(map(_is_rounding_sized, failures)):
             details.append(_ROUNDING_HINT)
@@ -73,10 +72,32 @@ def _table(outcome: Outcome) -> list[str]:
 def _check_cells(check: Check) -> dict[str, Any]:
     cells = {name: getattr(check, name) for name in ("regime", "tensor", "error", "allowed", "verdict", "note")}
     if check.place:
-        step = first_step(check.place, check.tensor.startswith(GRADIENT))
+        step = _first_step(check.place, check.tensor.startswith(GRADIENT))
         cells |= {"worst_index": str(list(check.place.worst)), "first_step": step}
     return cells
 
 
 def _is_rounding_sized(check: Check) -> bool:
     return check.error is not None and bool(check.allowed) and (check.error <= _ROUNDING_SIZED or check.excess <= 2)
+
+
+def _first_step(place: Place, is_gradient: bool) -> int | None:
+    """Gradients flow from the end, so there it is the last index."""
+    return None if place.time_axis is None else place.spans[place.time_axis][is_gradient]
+
+
+def _describe_place(place: Place, is_gradient: bool) -> list[str]:
+    if not place.shape:
+        return []
+    slices = (
+        ":" if (first, last) == (0, size - 1) else str(first) if first == last else f"{first}:{last + 1}"
+        for (first, last), size in zip(place.spans, place.shape, strict=True)
+    )
+    lines = [f"worst at index {list(place.worst)}; wrong within [{', '.join(slices)}] of shape {list(place.shape)}"]
+    if (step := _first_step(place, is_gradient)) is not None:
+        line = f"first wrong at step {step}" + (", going backward from the end" if is_gradient else "")
+        border = step + is_gradient
+        if border % 8 == 0 and 0 < border < place.shape[place.time_axis or 0]:
+            line += f": a border between chunks of {border & -border} steps or fewer?"
+        lines.append(line)
+    return lines

@@ -14,11 +14,11 @@ from ...factory._bundle import Creator, is_floating
 from ...factory._case import DTYPES, ROUNDOFF, SIZES, Case
 from ...ops._runtime.tf32 import tf32_is_overridden
 from .._core.comparison import Comparison
-from .._core.contents import held_tensors, named_outputs
+from .._core.contents import buffers_of, held_tensors, module_of, named_outputs, parameters_of, state_of
 from .._core.errors import UserError
 from .._core.runner import RNNRunner
 from .._core.user_code import called_from, defined_at
-from .copying import Function, Rewinder, buffers_of, changing_buffers, creator_of, module_of, parameters_of, state_of
+from .copying import BufferReset, Function, changing_buffers, creator_of
 from .own_family import BY_PATH, family_of, reference_of
 
 
@@ -52,12 +52,12 @@ def comparisons_of(
         _check_comparable(name, function, reference)
 
     case = _case_of([*given.values(), *parameters_of(reference).values()], precision)
-    rewinder = Rewinder()
-    creator_for = partial(creator_of, reference=reference, inputs=inputs, dtype=case.dtype, rewinder=rewinder)
+    reset = BufferReset()
+    creator_for = partial(creator_of, reference=reference, inputs=inputs, dtype=case.dtype, reset=reset)
     if buffers := buffers_of(module_of(reference)):
         bundle = creator_for(reference)(dtype=case.dtype)
         changing = changing_buffers(module_of(bundle.forward), partial(bundle.forward, *bundle.inputs))
-        rewinder.start = {name: buffers[name] for name in changing if name in buffers}
+        reset.start = {name: buffers[name] for name in changing if name in buffers}
 
     def comparison(creator_for: Callable[[Function], Creator], time_axis: int | None) -> Comparison:
         family = replace(
@@ -71,11 +71,9 @@ def comparisons_of(
             yardsticks=tuple(reference_of(creator_for(function)) for function in named_yardsticks.values()),
         )
         declare = partial(RNNRunner, family=family, layout=BY_PATH, precision=precision, truncates=True)
-        return Comparison(
-            [declare(name, creator_for(function), rewinder) for name, function in functions.items()], case
-        )
+        return Comparison([declare(name, creator_for(function), reset) for name, function in functions.items()], case)
 
-    shared = [name for name in rewinder.start if all(name in state_of(function) for function in everything.values())]
+    shared = [name for name in reset.start if all(name in state_of(function) for function in everything.values())]
     return comparison(creator_for, time_axis), comparison(
         partial(creator_for, returns=shared), None
     ) if shared else None

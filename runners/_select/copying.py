@@ -13,25 +13,26 @@ from torch import Tensor, nn
 
 from ...factory._bundle import Creator, ModelDef, is_floating, tensors_in, widened
 from ...factory._family import Tensors
-from .._core.contents import by_plain_name, held_tensors
+from .._core.contents import buffers_of, held_tensors, module_of, parameters_of, state_of
 
 Function = Callable[..., Any]
 
 
-def module_of(function: object) -> nn.Module | None:
-    if isinstance(function, partial):
-        return module_of(function.func)
-    module = function.__self__ if inspect.ismethod(function) else function
-    return module if isinstance(module, nn.Module) else None
+class BufferReset:
+    """A runner's context that gives every call the same start, outside the timed region."""
 
+    def __init__(self) -> None:
+        self.start: Tensors = {}
+        self.modules: WeakSet[nn.Module] = WeakSet()
 
-def parameters_of(function: object) -> dict[str, Tensor]:
-    module = module_of(function)
-    return {} if module is None else by_plain_name(module.named_parameters())
-
-
-def state_of(function: object) -> dict[str, Tensor]:
-    return buffers_of(module_of(function)) | parameters_of(function)
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        for module in self.modules if self.start else ():
+            for name, buffer in buffers_of(module).items():
+                if name in self.start and buffer.shape == self.start[name].shape:
+                    buffer.data.copy_(self.start[name].detach())
+        torch.clear_autocast_cache()  # The caller's autocast would keep the weights' casts from call to call.
+        yield
 
 
 def creator_of(
@@ -40,7 +41,7 @@ def creator_of(
     reference: Function,
     inputs: Sequence[Any],
     dtype: torch.dtype,
-    rewinder: "Rewinder",
+    reset: BufferReset,
     returns: Sequence[str] = (),
 ) -> Creator:
     """`returns` names buffers that take the place of the outputs."""
@@ -65,7 +66,7 @@ def creator_of(
         listed = {id(x) for x in tensors_in(arguments)}
         params += [x for x in copies.values() if id(x) not in listed]
         if (module := module_of(forward)) is not None:
-            rewinder.modules.add(module)
+            reset.modules.add(module)
         if returns:
             return ModelDef(arguments, params, returning_buffers(forward, module, returns), None, None)
         leaves = [x for x in tensors_in([arguments, params]) if is_floating(x)]
@@ -121,10 +122,6 @@ def _backward_setup(out: object, seed: int | None = None) -> tuple[list[Tensor],
     return outputs, [torch.randn_like(y) for y in outputs]
 
 
-def buffers_of(module: nn.Module | None) -> Tensors:
-    return {} if module is None else by_plain_name(module.named_buffers())
-
-
 def changing_buffers(module: nn.Module | None, call: Callable[[], object]) -> list[str]:
     """A first call may only fill a cache, so it is the second that tells."""
     try:
@@ -136,23 +133,6 @@ def changing_buffers(module: nn.Module | None, call: Callable[[], object]) -> li
         return []
     after = buffers_of(module)
     return [name for name, x in before.items() if x.shape == after[name].shape and not torch.equal(x, after[name])]
-
-
-class Rewinder:
-    """A runner's context that gives every call the same start, outside the timed region."""
-
-    def __init__(self) -> None:
-        self.start: Tensors = {}
-        self.modules: WeakSet[nn.Module] = WeakSet()
-
-    @contextmanager
-    def __call__(self) -> Iterator[None]:
-        for module in self.modules if self.start else ():
-            for name, buffer in buffers_of(module).items():
-                if name in self.start and buffer.shape == self.start[name].shape:
-                    buffer.data.copy_(self.start[name].detach())
-        torch.clear_autocast_cache()  # The caller's autocast would keep the weights' casts from call to call.
-        yield
 
 
 def returning_buffers(

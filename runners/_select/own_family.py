@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ...factory._bundle import Creator, ModelDef, is_floating, tensors_in
 from ...factory._case import SIZES, Case
 from ...factory._family import Family, Layout, Reference, Tensors
 from ...factory._regimes import SIZE_REGIMES, TINY, saturated, tiny
-from .._core.contents import held_tensors, named_outputs
+from ...ops._runtime.private import disable_dispatch_modes
+from .._core.contents import buffers_of, held_tensors, module_of, named_outputs, parameters_of
+from .._core.contexts import default_dtype
 from .._core.errors import Unverifiable, UserError
 from .._core.runner import Instance, RNNRunner
 from .._core.user_code import defined_at
@@ -51,7 +52,7 @@ def reference_of(creator: Creator) -> Reference:
 
 def _reference(creator: Creator, lists_all: bool) -> Reference:
     def reference(tensors: Tensors, case: Case) -> Tensors:
-        with _disable_current_modes():
+        with disable_dispatch_modes():
             instance = _instance(creator, case)
         outputs: Tensors = {}
         results = _InBundle.apply(instance, outputs, *tensors.values())
@@ -117,19 +118,14 @@ class _InBundle(torch.autograd.Function):
 def _cast_buffers(instance: Instance, tensors: Sequence[Tensor]) -> None:
     """A module's buffers follow its parameters and inputs into a declared precision."""
     dtypes = {own.dtype: given.dtype for own, given in zip(instance.tensors, tensors, strict=True)}
-    module = getattr(instance.bundle.forward, "__self__", instance.bundle.forward)
-    for buffer in module.buffers() if isinstance(module, nn.Module) else ():
+    for buffer in buffers_of(module_of(instance.bundle.forward)).values():
         buffer.data = buffer.data.to(dtypes.get(buffer.dtype, buffer.dtype))
 
 
 def _instance(creator: Creator, case: Case) -> Instance:
     """Drawn under the usual default dtype, whatever the oracle has set."""
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float32)
-    try:
+    with default_dtype(torch.float32):
         return Instance(RNNRunner("reference", creator), case)
-    finally:
-        torch.set_default_dtype(before)
 
 
 def _generator_state(case: Case) -> Tensor:
@@ -138,8 +134,7 @@ def _generator_state(case: Case) -> Tensor:
 
 def _named(bundle: ModelDef) -> Tensors:
     """Inputs by forward's argument names, and parameters by their module's."""
-    module = getattr(bundle.forward, "__self__", bundle.forward)
-    in_module = {id(x): name for name, x in module.named_parameters()} if isinstance(module, nn.Module) else {}
+    in_module = {id(x): name for name, x in parameters_of(bundle.forward).items()}
     candidates = _named_inputs(bundle.forward, bundle.inputs) | held_tensors(list(bundle.params), "params")
     labels = {id(x): name for name, x in reversed(candidates.items())}
     listed = {id(x): x for x in tensors_in([bundle.inputs, list(bundle.params)])}

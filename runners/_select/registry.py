@@ -1,6 +1,5 @@
 """Every built-in runner, one line each."""
 
-from collections.abc import Iterable
 from functools import partial
 
 from ..._values import unknown_name
@@ -8,13 +7,13 @@ from ...factory import gla, gru, hgru, lstm, lstm_dropout, lstm_layernorm, polyn
 from ...factory._case import Case
 from ...factory._family import Family, Reference
 from ...factory._rnn_reference import Forms
-from .._core import backends as ran
+from .._core import backends
 from .._core.contexts import DisableCuDNN
 from .._core.runner import RNNRunner
 
 
 def _on_cudnn(family: Family, forms: Forms) -> partial[RNNRunner]:
-    return partial(RNNRunner, family=family, yardsticks=(forms.stepwise, forms.like_cudnn), backend=ran.library)
+    return partial(RNNRunner, family=family, yardsticks=(forms.stepwise, forms.like_cudnn), backend=backends.library)
 
 
 def _on_our_kernels(family: Family, forms: Forms) -> partial[RNNRunner]:
@@ -26,9 +25,10 @@ def _on_our_kernels(family: Family, forms: Forms) -> partial[RNNRunner]:
         return (forms.narrow if case.dtype.itemsize == 2 else forms.stepwise,)
 
     declared = (forms.library,)
-    return partial(RNNRunner, family=family, yardsticks=declared, yardsticks_for=yardsticks_for, backend=ran.layer)
+    return partial(RNNRunner, family=family, yardsticks=declared, yardsticks_for=yardsticks_for, backend=backends.layer)
 
 
+_EAGER, _INDUCTOR, _ACCELERATED = map(backends.always, ("eager", "inductor", "accelerated-scan"))
 # A family's own yardsticks cover any honest algorithm. Each runner here declares just those of its own.
 _lstm = partial(RNNRunner, family=lstm.FAMILY, yardsticks=(lstm.FORMS.stepwise,))
 _cudnn, _fused = _on_cudnn(lstm.FAMILY, lstm.FORMS), _on_our_kernels(lstm.FAMILY, lstm.FORMS)
@@ -38,7 +38,7 @@ _vl = partial(RNNRunner, family=vl_lstm.FAMILY, layout=vl_lstm.LISTED_OUTPUT, ya
 _hgru = partial(RNNRunner, family=hgru.FAMILY, yardsticks=())
 _scan = partial(RNNRunner, family=scan.FAMILY, yardsticks=(), uses_tf32=False)
 _gla = partial(RNNRunner, family=gla.FAMILY, yardsticks=(), uses_tf32=False)
-_fla = partial(RNNRunner, family=gla.FAMILY, backend=ran.flash_linear_attention)
+_fla = partial(RNNRunner, family=gla.FAMILY, backend=backends.always("flash-linear-attention"))
 _polynorm = partial(RNNRunner, family=polynorm.FAMILY, uses_tf32=False)
 _relshift = partial(RNNRunner, family=relshift.FAMILY, uses_tf32=False)
 _resnet = partial(RNNRunner, family=resnet.FAMILY, unverifiable=resnet.TIMED_ONLY)
@@ -46,54 +46,59 @@ _resnet = partial(RNNRunner, family=resnet.FAMILY, unverifiable=resnet.TIMED_ONL
 _RUNNERS = [
     _cudnn("cudnn", lstm.pytorch_lstm_creator),
     _cudnn("aten", lstm.pytorch_lstm_creator, DisableCuDNN, yardsticks=(lstm.FORMS.stepwise, lstm.FORMS.library)),
-    _lstm("py", partial(lstm.lstm_creator, script=False), backend=ran.eager),
+    _lstm("py", partial(lstm.lstm_creator, script=False), backend=_EAGER),
     _lstm("jit", lstm.lstm_creator),
     _lstm("jit_premul", lstm.lstm_premul_creator),
     _lstm("jit_premul_bias", lstm.lstm_premul_bias_creator),
     _lstm("jit_simple", lstm.lstm_simple_creator, layout=lstm.FINAL_STATE_ONLY),
     _lstm("jit_multilayer", lstm.lstm_multilayer_creator),
-    _lstm("compile", lstm.lstm_compile_creator, backend=ran.inductor),
+    _lstm("compile", lstm.lstm_compile_creator, backend=_INDUCTOR),
     _fused("fused", lstm.fused_lstm_creator),
     _cudnn("cudnn_dropout", lstm_dropout.pytorch_dropoutlstm_creator, family=lstm_dropout.FAMILY),
     _lstm("jit_dropout", lstm_dropout.dropoutlstm_creator, family=lstm_dropout.FAMILY, layout=lstm.PER_LAYER_STATES),
-    _layernorm("py_layernorm", partial(lstm_layernorm.lnlstm_creator, script=False), backend=ran.eager),
+    _layernorm("py_layernorm", partial(lstm_layernorm.lnlstm_creator, script=False), backend=_EAGER),
     _layernorm("jit_layernorm", lstm_layernorm.lnlstm_creator),
     _layernorm("jit_layernorm_decom", partial(lstm_layernorm.lnlstm_creator, decompose_layernorm=True)),
     _layernorm(
         "cudnn_layernorm",
         lstm_layernorm.layernorm_pytorch_lstm_creator,
-        backend=ran.library,
+        backend=backends.library,
         unverifiable="a bound on the cost, not the same function",
     ),
     _cudnn("vl_cudnn", vl_lstm.varlen_pytorch_lstm_creator, family=vl_lstm.FAMILY, layout=vl_lstm.PADDED_OUTPUT),
-    _vl("vl_py", vl_lstm.varlen_lstm_creator, backend=ran.eager),
+    _vl("vl_py", vl_lstm.varlen_lstm_creator, backend=_EAGER),
     _vl("vl_jit", partial(vl_lstm.varlen_lstm_creator, script=True)),
     _fused("vl_fused", vl_lstm.varlen_fused_lstm_creator, family=vl_lstm.FAMILY, layout=vl_lstm.PADDED_OUTPUT),
     _gru_cudnn("gru_cudnn", gru.pytorch_gru_creator),
     RNNRunner("gru_jit", gru.gru_creator, family=gru.FAMILY, yardsticks=(gru.FORMS.stepwise,)),
     _gru_fused("gru_fused", gru.fused_gru_creator),
-    _hgru("hgru_naive", hgru.hgru_naive_creator, backend=ran.eager),
+    _hgru("hgru_naive", hgru.hgru_naive_creator, backend=_EAGER),
     _hgru("hgru_jit", hgru.hgru_jit_creator),
-    _hgru("hgru_compile", hgru.hgru_compile_creator, backend=ran.inductor_and_scan),
-    _hgru("hgru", hgru.hgru_creator, backend=ran.layer),
-    _hgru("hgru_accelerated", hgru.hgru_accelerated_creator, backend=ran.accelerated_scan),
-    _scan("scan_naive", scan.scan_naive_creator, backend=ran.eager),
-    _scan("scan", scan.scan_creator, backend=ran.scan),
-    _scan("scan_accelerated", scan.scan_accelerated_creator, layout=scan.TIME_LAST, backend=ran.accelerated_scan),
-    _gla("gla_naive", gla.gla_naive_creator, backend=ran.eager),
-    _gla("gla_recurrent", gla.gla_recurrent_creator, backend=partial(ran.gla, mode="recurrent")),
-    _gla("gla_chunk", gla.gla_chunk_creator, backend=partial(ran.gla, mode="chunk"), uses_tf32=True),
-    _gla("gla", gla.gla_creator, backend=ran.gla, uses_tf32=True),
+    _hgru("hgru_compile", hgru.hgru_compile_creator, backend=backends.inductor_and_scan),
+    _hgru("hgru", hgru.hgru_creator, backend=backends.layer),
+    _hgru("hgru_accelerated", hgru.hgru_accelerated_creator, backend=_ACCELERATED),
+    _scan("scan_naive", scan.scan_naive_creator, backend=_EAGER),
+    _scan("scan", scan.scan_creator, backend=backends.scan),
+    _scan("scan_accelerated", scan.scan_accelerated_creator, layout=scan.TIME_LAST, backend=_ACCELERATED),
+    _gla("gla_naive", gla.gla_naive_creator, backend=_EAGER),
+    _gla("gla_recurrent", gla.gla_recurrent_creator, backend=partial(backends.gla, mode="recurrent")),
+    _gla("gla_chunk", gla.gla_chunk_creator, backend=partial(backends.gla, mode="chunk"), uses_tf32=True),
+    _gla("gla", gla.gla_creator, backend=backends.gla, uses_tf32=True),
     _fla("gla_fla", gla.gla_fla_creator),
     _fla("gla_fla_recurrent", gla.gla_fla_recurrent_creator, uses_tf32=False),
-    _polynorm("polynorm_torch", polynorm.polynorm_torch_creator, backend=ran.eager),
-    _polynorm("polynorm_compile", polynorm.polynorm_compile_creator, backend=ran.inductor),
-    _polynorm("polynorm", polynorm.polynorm_creator, backend=ran.layer),
-    _polynorm("polynorm_liger", polynorm.polynorm_liger_creator, layout=polynorm.SCALAR_BIAS, backend=ran.liger),
-    _relshift("relshift_torch", relshift.relshift_torch_creator, backend=ran.eager),
-    _relshift("relshift", relshift.relshift_creator, backend=ran.relative_shift),
-    _resnet("resnet18", resnet.torchvision_creator("resnet18", jit=False), backend=ran.eager),
-    _resnet("resnet50", resnet.torchvision_creator("resnet50", jit=False), backend=ran.eager),
+    _polynorm("polynorm_torch", polynorm.polynorm_torch_creator, backend=_EAGER),
+    _polynorm("polynorm_compile", polynorm.polynorm_compile_creator, backend=_INDUCTOR),
+    _polynorm("polynorm", polynorm.polynorm_creator, backend=backends.layer),
+    _polynorm(
+        "polynorm_liger",
+        polynorm.polynorm_liger_creator,
+        layout=polynorm.SCALAR_BIAS,
+        backend=backends.always("liger-kernel"),
+    ),
+    _relshift("relshift_torch", relshift.relshift_torch_creator, backend=_EAGER),
+    _relshift("relshift", relshift.relshift_creator, backend=backends.relative_shift),
+    _resnet("resnet18", resnet.torchvision_creator("resnet18", jit=False), backend=_EAGER),
+    _resnet("resnet50", resnet.torchvision_creator("resnet50", jit=False), backend=_EAGER),
     _resnet("resnet18_jit", resnet.torchvision_creator("resnet18", jit=True)),
     _resnet("resnet50_jit", resnet.torchvision_creator("resnet50", jit=True)),
 ]
@@ -112,16 +117,12 @@ def register(*runners: RNNRunner) -> None:
     nn_runners.update({runner.name: runner for runner in runners})
 
 
-class UnknownName(KeyError):
-    def __init__(self, kind: str, name: str, known: Iterable[str]) -> None:
-        super().__init__(unknown_name(kind, name, known))
-
-    def __str__(self) -> str:
-        return str(self.args[0])
+class UnknownName(KeyError, ValueError):
+    __str__ = ValueError.__str__  # without a KeyError's quotes
 
 
 def get_nn_runners(*names: str) -> list[RNNRunner]:
     for name in names:
         if name not in nn_runners:
-            raise UnknownName("runner", name, nn_runners)
+            raise UnknownName(unknown_name("runner", name, nn_runners))
     return [nn_runners[name] for name in names]

@@ -1,17 +1,20 @@
 """From the names and options that a user gives to the runners and the case of each family."""
 
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ..._values import unknown_name
 from ...factory import lstm
 from ...factory._case import Case
 from ...factory._family import Family
+from .._core.backends import RNN_LIBRARIES
 from .._core.comparison import Comparison
 from .._core.runner import RNNRunner
 from .loading import load_runner
 from .own_family import BY_PATH, family_of
-from .registry import BUILT_IN, UnknownName, get_nn_runners, nn_runners
+from .registry import BUILT_IN, get_nn_runners, nn_runners
 
 
 def select(
@@ -73,7 +76,7 @@ def _split_options(options: Sequence[str], families: list[Family]) -> dict[str, 
         if not equals:
             raise ValueError(f"--option {option!r} is not of the form KEY=VALUE")
         if key not in owners:
-            raise UnknownName("option", key, owners)
+            raise ValueError(unknown_name("option", key, owners))
         if not any(key in family.options for family in families):
             whose = "its" if len(owners[key]) == 1 else "their"
             raise ValueError(f"option {key} belongs to {_listed(owners[key])}, and none of {whose} runners is selected")
@@ -92,11 +95,8 @@ def _parse_options(family: Family, settings: dict[str, str]) -> dict[str, object
     return values
 
 
-_RNN_LIBRARIES = ("cuDNN", "oneDNN", "MIOpen")
-
-
 def resolve(names: Sequence[str], controls: Sequence[str]) -> dict[str, RNNRunner]:
-    """Each name's runner. A user's creator takes after the first control; as a control, it founds a family."""
+    """Each name's runner. A user's creator joins the first control's family; as a control, it gets its own."""
     # Loading comes first, since a file may register runners.
     specs = [name for name in dict.fromkeys([*controls, *names]) if ":" in name and name not in nn_runners]
     loaded = {spec: load_runner(spec) for spec in specs}
@@ -111,17 +111,17 @@ def resolve(names: Sequence[str], controls: Sequence[str]) -> dict[str, RNNRunne
         if runner.family is not lstm.FAMILY:
             runners[spec] = runner
         elif spec in controls:
-            runners[spec] = founding(runner)
+            runners[spec] = with_own_family(runner)
         else:
-            runners[spec] = taking_after(runners[controls[0]] if controls else nn_runners["cudnn"], runner)
+            runners[spec] = in_family_of(runners[controls[0]] if controls else nn_runners["cudnn"], runner)
     return runners
 
 
-def founding(control: RNNRunner) -> RNNRunner:
+def with_own_family(control: RNNRunner) -> RNNRunner:
     return replace(control, family=family_of(control.creator, control.name), layout=BY_PATH)
 
 
-def taking_after(control: RNNRunner, runner: RNNRunner) -> RNNRunner:
+def in_family_of(control: RNNRunner, runner: RNNRunner) -> RNNRunner:
     """Nothing is known of its algorithm, so it gets all of the family's yardsticks beside its own."""
     family = control.family
     relatives = [other for other in BUILT_IN.values() if other.family is family]
@@ -131,7 +131,9 @@ def taking_after(control: RNNRunner, runner: RNNRunner) -> RNNRunner:
         family=family,
         layout=control.layout if runner.layout == RNNRunner("", runner.creator).layout else runner.layout,
         yardsticks=(*family.yardsticks, *(runner.yardsticks or ())),
-        yardsticks_for=(lambda backend, case: of_library if backend in _RNN_LIBRARIES else ()) if of_library else None,
+        yardsticks_for=(lambda backend, case: of_library if backend in RNN_LIBRARIES.values() else ())
+        if of_library
+        else None,
         uses_tf32=runner.uses_tf32 and (not relatives or any(other.uses_tf32 for other in relatives)),
         truncates=True,
         unverifiable=runner.unverifiable or (BUILT_IN[family.control].unverifiable if relatives else None),
@@ -144,6 +146,21 @@ def default_control(runner: RNNRunner) -> RNNRunner:
         return runner
     if family.control not in nn_runners:
         raise ValueError(
-            f"the {family.name} family's control is an {UnknownName('runner', family.control, nn_runners)}"
+            f"the {family.name} family's control is an {unknown_name('runner', family.control, nn_runners)}"
         )
     return nn_runners[family.control]
+
+
+def repeat_command(comparison: Comparison, runner: RNNRunner, regime: str, flags: Sequence[str]) -> str:
+    """For a runner that only a script knows, the flags to give that script."""
+    case, control = comparison.case, comparison.control
+    words = ["--rnns", runner.spec or runner.name, "--control", control.spec or control.name, "--regime", regime]
+    words += ["--device", str(case.device), "--dtype", case.precision, "--seed", str(case.seed)]
+    words += [word for size in comparison.family.sizes for word in (f"--{size}", str(getattr(case, size)))]
+    words += [word for key, value in case.options.items() for word in ("--option", f"{key}={value}")]
+    # argparse would take a name that starts with a hyphen for a flag.
+    for place in 3, 1:
+        if words[place].startswith("-"):
+            words[place - 1 : place + 1] = ["=".join(words[place - 1 : place + 1])]
+    is_loadable = runner.spec or runner.name in BUILT_IN
+    return ("python -m fastrnn.test " if is_loadable else "give test.main ") + shlex.join([*words, *flags])

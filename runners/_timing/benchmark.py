@@ -11,14 +11,14 @@ from .._core.comparison import Comparison, build, running
 from .._core.errors import Unverifiable, is_out_of_memory
 from .._core.outcome import Outcome
 from .._core.runner import Instance
-from .._verify.conduct import backward_start
+from .._select.selection import repeat_command
+from .._verify.conduct import most_allowed
 from .._verify.oracle import Oracle, Oracles
-from .._verify.repeating import repeat_command
-from .._verify.verdict import check
-from .._verify.verification import Scope, most_allowed
+from .._verify.trials import Scope
+from .._verify.verdict import verify_runner
 from .clocks import DeviceClock, Replay, Sampler, clocks, peak_mib, wall_clock
 from .gpu_state import GpuWatch
-from .guards import AFTER_TIMING, check_timed_call, replays_all_work
+from .guards import AFTER_TIMING, check_timed_call, replays_all_work, unequal_backward
 from .roofline import record_work
 from .rounds import Sampling, run_rounds
 
@@ -45,42 +45,43 @@ def benchmark_comparison(
     watch: Watch = lambda name: None,
 ) -> list[Outcome]:
     """A runner that fails gets its status and does not stop the others. A wrong one is still timed."""
-    race = _Race(comparison, sampling, Scope(gradients=not inference, inference=inference), watch)
+    benchmark = _Benchmark(comparison, sampling, Scope(gradients=not inference, inference=inference), watch)
     with running(comparison):
-        race.prepare(verified, progress)
+        benchmark.prepare(verified, progress)
         for clock in clocks(comparison.case.device):
             progress(f"timing {comparison.family.name} on the {clock} clock")
-            race.time(clock)
-        race.verify_again()
+            benchmark.time(clock)
+        benchmark.verify_again()
         watch(None)
-        record_work(comparison, race.outcomes.values())
-    return list(race.outcomes.values())
+        record_work(comparison, benchmark.outcomes.values())
+    return list(benchmark.outcomes.values())
 
 
-class _Race:
+class _Benchmark:
     def __init__(self, comparison: Comparison, sampling: Sampling, scope: Scope, watch: Watch) -> None:
         self._comparison, self._sampling, self._scope, self._watch = comparison, sampling, scope, watch
         self.outcomes = {runner.name: Outcome(runner, runner is comparison.control) for runner in comparison.runners}
         self._instances: dict[str, Instance] = {}
         self._current: str | None = None
-        self._fresh = Oracle(comparison.family, comparison.case, AFTER_TIMING, self._aside)
+        self._fresh = Oracle(comparison.family, comparison.case, AFTER_TIMING, self._shared_work)
 
     def prepare(self, verified: bool, progress: Progress) -> None:
-        oracles = Oracles(self._comparison.family, self._aside)
+        oracles = Oracles(self._comparison.family, self._shared_work)
         for name, outcome in self.outcomes.items():
             progress(f"preparing {name}")
             with self._working_on(name):
                 instance = build(outcome.runner, self._comparison, **self._scope.overrides)
                 if verified:
-                    check(instance, self._comparison, oracles, outcome, self._scope)
+                    verify_runner(instance, self._comparison, oracles, outcome, self._scope)
                 if outcome.first_failure and self._comparison.family.sizes:
                     regime = outcome.first_failure.regime
-                    command = repeat_command(self._comparison, outcome.runner, self._scope, regime)
+                    command = repeat_command(self._comparison, outcome.runner, regime, self._scope.flags)
                     outcome.notes.append(f"to repeat it: {command}")
                 self._warm_up(instance, outcome)
                 self._instances[name] = instance
-                if outcome.runner.spec and not outcome.is_control and not self._scope.inference:
-                    self._compare_backward(instance, outcome)
+                control = self._instances.get(self._comparison.control.name)
+                if control and outcome.runner.spec and not outcome.is_control and not self._scope.inference:
+                    outcome.notes += unequal_backward(instance, control)
 
     def time(self, clock: str) -> None:
         comparison, sampling = self._comparison, self._sampling
@@ -135,17 +136,6 @@ class _Race:
         if instance.case.device.type == "cuda":
             outcome.peak_mib = peak_mib(instance, inference)
 
-    def _compare_backward(self, instance: Instance, outcome: Outcome) -> None:
-        """A user's `backward_setup` may pick fewer outputs than the control's, and so skip work."""
-        if (control := self._instances.get(self._comparison.control.name)) is None:
-            return
-        ours, theirs = backward_start(instance), backward_start(control)
-        if ours and theirs and ours != theirs:
-            outcome.notes.append(
-                f"warning: its backward starts from {ours} elements of gradient and the control's from {theirs}, "
-                "so they may not do equal work"
-            )
-
     def _can_be_verified_again(self, outcome: Outcome) -> bool:
         is_random = not self._scope.inference and self._comparison.family.determinism(self._comparison.case)
         return outcome.status in ("ok", "inconclusive") and outcome.max_error is not None and not is_random
@@ -168,7 +158,7 @@ class _Race:
             self._drop(name, error)
 
     @contextmanager
-    def _aside(self) -> Iterator[None]:
+    def _shared_work(self) -> Iterator[None]:
         self._watch(None)
         try:
             yield

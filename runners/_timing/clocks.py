@@ -9,9 +9,9 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from ..._unsupported import Unsupported
+from ...ops._runtime import private
 from .._core.contents import held_tensors
 from .._core.errors import gist, is_out_of_memory
 from .._core.runner import Instance
@@ -99,7 +99,7 @@ class Replay:
     def add(self, graph: torch.cuda.CUDAGraph, result: Any, part: Any) -> None:
         """Forward's, then backward's. What is kept is detached: a live autograd graph is tied to its stream."""
         if self._graphs:
-            self.arguments = tree_map_only(torch.Tensor, torch.detach, part.args[0])
+            self.arguments = private.tree_map_only(torch.Tensor, torch.detach, part.args[0])
             self.gradients = [leaf.grad for leaf in self._instance.leaves]
         else:
             self.outputs = [y.detach() for y in held_tensors(result, "").values()]
@@ -179,9 +179,8 @@ class DeviceClock:
 
 def _end_failed_capture(pool: Any) -> None:
     """PyTorch leaves its allocator and its generator capturing, so every later random draw would raise."""
-    C: Any = torch._C
     with suppress(RuntimeError):  # It may have got this far.
-        C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+        private.end_allocating_to(pool)
     with suppress(RuntimeError):  # The launch after a failed capture may report that failure again.
         torch.zeros(1, device="cuda").add_(1)
     # A capture that succeeds releases the generator.

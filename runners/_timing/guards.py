@@ -1,7 +1,5 @@
-"""Verifies what was timed, after the timing, with fresh values in the same buffers."""
+"""Checks that what was timed is all of the work: with fresh values in the same buffers, and against the control."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
@@ -10,27 +8,27 @@ from ...factory._bundle import tensors_in
 from .._core.contents import held_tensors
 from .._core.outcome import Check
 from .._core.runner import Instance
-from .._verify.calls import Manner
 from .._verify.conduct import agree, is_pair
-from .._verify.judging import Judge
+from .._verify.inputs import assign, restoring
+from .._verify.judge import Judge
 from .._verify.oracle import Oracle
-from .._verify.placing import assign, overwrite
-from .._verify.trials import FRESH
-from .._verify.verification import Scope
+from .._verify.trials import FRESH, PLAIN, Scope
 from .clocks import Replay
 
 AFTER_TIMING = replace(FRESH, name="after_timing")
 
 
 def check_timed_call(instance: Instance, oracle: Oracle, scope: Scope) -> list[Check]:
-    with _holding(instance, oracle), torch.set_grad_enabled(not scope.inference):
+    with restoring(instance), torch.set_grad_enabled(not scope.inference):
+        assign(instance, oracle.tensors)
         judge = Judge(instance, oracle, scope.gradients and instance.has_backward)
-        return [replace(check, regime=AFTER_TIMING.name) for check in judge.checks(judge.call(Manner()))]
+        return [replace(check, regime=AFTER_TIMING.name) for check in judge.checks(judge.call(PLAIN))]
 
 
 def replays_all_work(instance: Instance, replay: Replay, oracle: Oracle, scope: Scope, allowed: float) -> bool:
     """A graph holds only what capture saw: not work on a stream of the runner's own, nor on the host."""
-    with _holding(instance, oracle):
+    with restoring(instance):
+        assign(instance, oracle.tensors)
         with instance.context():
             replay()
         with instance.context(), torch.set_grad_enabled(not scope.inference):
@@ -48,11 +46,17 @@ def replays_all_work(instance: Instance, replay: Replay, oracle: Oracle, scope: 
         )
 
 
-@contextmanager
-def _holding(instance: Instance, oracle: Oracle) -> Iterator[None]:
-    originals = [leaf.detach().clone() for leaf in instance.leaves]
-    assign(instance, oracle.tensors)
-    try:
-        yield
-    finally:
-        overwrite(instance, originals)
+def unequal_backward(instance: Instance, control: Instance) -> list[str]:
+    """A user's `backward_setup` may pick fewer outputs than the control's, and so skip work."""
+    ours, theirs = map(_backward_start, (instance, control))
+    sizes = f"its backward starts from {ours} elements of gradient and the control's from {theirs}"
+    return [f"warning: {sizes}, so they may not do equal work"] if ours and theirs and ours != theirs else []
+
+
+def _backward_start(instance: Instance) -> int | None:
+    """How many elements of gradient the timed backward is given, where that can be seen."""
+    if not instance.has_backward:
+        return None
+    with instance.context():
+        arguments = instance.backward_arguments(instance.forward())
+    return sum(x.numel() for x in tensors_in(arguments[1])) if is_pair(arguments) else None

@@ -17,7 +17,7 @@ from torch.profiler import ProfilerActivity, record_function
 from .._core.comparison import Comparison, build, running
 from .._core.outcome import Outcome
 from .._core.runner import Instance
-from .._verify.verification import Scope
+from .._verify.trials import Scope
 from .clocks import phases, run_step, wall_clock
 from .trace import MARK, Event, PhaseProfile, summarize
 

@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from ...factory._bundle import wide_dtype, widened
 from ...factory._rounding import truncated_to_tf32
-from .._core.contexts import DisableCuDNN
+from ...ops._runtime.private import TorchDispatchMode, mutates, tree_map_only
+from .._core.contexts import DisableCuDNN, default_dtype
 
 _aten = torch.ops.aten
 # With the place of the first of the two factors.
@@ -21,13 +20,8 @@ _PRODUCTS = {_aten.mm: 0, _aten.bmm: 0, _aten.addmm: 1, _aten.baddbmm: 1, _aten.
 @contextmanager
 def in_float64() -> Iterator[None]:
     """Undoes a reference's own casts, which would leave the oracle no more exact than the code that it judges."""
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    try:
-        with _in_plain_operations(), torch.jit.optimized_execution(False), _Widening():
-            yield
-    finally:
-        torch.set_default_dtype(before)
+    with default_dtype(torch.float64), _in_plain_operations(), torch.jit.optimized_execution(False), _Widening():
+        yield
 
 
 @contextmanager
@@ -50,7 +44,7 @@ class _Widening(TorchDispatchMode):
             return func(*args, **kwargs)
         args, kwargs = tree_map_only(torch.dtype, wide_dtype, (args, kwargs))
         # What an operation writes into must stay the tensor that it is.
-        return func(*(args if func._schema.is_mutable else tree_map_only(Tensor, widened, args)), **kwargs)
+        return func(*(args if mutates(func) else tree_map_only(Tensor, widened, args)), **kwargs)
 
 
 class _Truncating(TorchDispatchMode):

@@ -1,22 +1,36 @@
 """Checks of how a runner behaves that need no float64. Each returns its failures."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from ...factory._bundle import is_floating, tensors_in
 from ...factory._family import Tensors
+from ...ops._runtime import private
 from .._core.contents import held_tensors
 from .._core.outcome import Check
 from .._core.runner import Instance
-from .placing import overwrite
+from .._core.user_code import defined_at
+from .inputs import overwrite, restoring
+from .judge import Judge
+from .oracle import Oracle
 from .score import distance, norms
 
 
-def check_holds(instance: Instance, expected: Tensors, complaint: str) -> list[Check]:
+def check_start(instance: Instance, drawn: Tensors) -> list[Check]:
+    checks = _check_holds(instance, drawn, "does not start from the control's seeded values")
+    place = defined_at(instance.runner.creator)
+    return [replace(check, note=f"{check.note}, in the creator{place}") for check in checks] if place else checks
+
+
+def check_unchanged(instance: Instance, given: Tensors) -> list[Check]:
+    return _check_holds(instance, given, "was changed by the call")
+
+
+def _check_holds(instance: Instance, expected: Tensors, complaint: str) -> list[Check]:
     """`complaint` is for a tensor whose values differ."""
     try:
         with torch.no_grad():
@@ -35,20 +49,17 @@ def check_holds(instance: Instance, expected: Tensors, complaint: str) -> list[C
     return checks
 
 
-def check_not_cached(instance: Instance, before: Sequence[Tensor]) -> list[Check]:
-    """Timing repeats one call, so a runner that remembered its result would look fast.
-
-    The caller makes sure that the outputs, `before`, should change.
-    """
-    originals = [leaf.detach().clone() for leaf in instance.leaves]
-    overwrite(instance, [original / 2 for original in originals])
-    try:
+def check_not_cached(instance: Instance, oracle: Oracle, before: Sequence[Tensor]) -> list[Check]:
+    """Timing repeats one call, so a runner that remembered its result would look fast."""
+    with restoring(instance) as originals:
+        overwrite(instance, [original / 2 for original in originals])
         with instance.context():
             after = instance.runner.layout.outputs(instance.forward())
         unchanged = len(before) == len(after) and all(map(torch.equal, before, after))
-    finally:
-        overwrite(instance, originals)
-    return [Check("outputs", "fail", note="stay the same when the inputs change, as if cached")] if unchanged else []
+    # A function such as a sign or a normalisation rightly ignores the scale of its inputs.
+    if unchanged and oracle.depends_on_scale():
+        return [Check("outputs", "fail", note="stay the same when the inputs change, as if cached")]
+    return []
 
 
 def check_randomness(instance: Instance) -> list[Check]:
@@ -63,8 +74,11 @@ def check_randomness(instance: Instance) -> list[Check]:
     return []
 
 
-def check_own_backward(instance: Instance, allowed: float, noisy: Collection[int] = ()) -> list[Check]:
+def check_own_backward(judge: Judge, checks: list[Check]) -> list[Check]:
     """The bundle's `backward` is what gets timed, so it must leave the gradients that autograd finds."""
+    if len(judge.truth.exact) == len(judge.truth.outputs):
+        return []
+    instance = judge.instance
     arrived: dict[int, Tensor] = {}
 
     def tapped(y: Tensor) -> Tensor:
@@ -79,7 +93,7 @@ def check_own_backward(instance: Instance, allowed: float, noisy: Collection[int
         out = instance.forward()
         arguments = instance.backward_arguments(out)
         if not is_pair(arguments):
-            out = tree_map_only(Tensor, tapped, out)
+            out = private.tree_map_only(Tensor, tapped, out)
             arguments = instance.backward_arguments(out)
         given = [x.clone() for x in tensors_in(arguments[1])] if is_pair(arguments) else None
         instance.backward(arguments)
@@ -104,18 +118,13 @@ def check_own_backward(instance: Instance, allowed: float, noisy: Collection[int
         expected = torch.autograd.grad(outputs, instance.leaves, given, allow_unused=True)
     if missing := sum(ours is None and theirs is not None for ours, theirs in zip(left, expected, strict=True)):
         return [Check("backward", "fail", note=f"leaves {missing} of {len(left)} tensors without a gradient")]
-    if not agree(left, expected, allowed, noisy):
+    if not agree(left, expected, most_allowed(checks), judge.cancelling()):
         return [Check("backward", "fail", note="leaves other gradients than autograd finds for its output")]
     return []
 
 
-def backward_start(instance: Instance) -> int | None:
-    """How many elements of gradient the timed backward is given, where that can be seen."""
-    if not instance.has_backward:
-        return None
-    with instance.context():
-        arguments = instance.backward_arguments(instance.forward())
-    return sum(x.numel() for x in tensors_in(arguments[1])) if is_pair(arguments) else None
+def most_allowed(checks: list[Check]) -> float:
+    return max((check.allowed or 0 for check in checks), default=0)
 
 
 def agree(

@@ -25,8 +25,8 @@ DEFAULT = Regime("default")
 GRADIENT = "grad "
 _RESIDUE = 1e-12  # of a sum that cancels in float64, as a share of the largest gradient
 Distances = dict[str, Norms]
-# Goes around work that is no runner's own.
-Aside = Callable[[], AbstractContextManager[object]]
+# Goes around work that is no runner's own, so that none is blamed for it.
+SharedWork = Callable[[], AbstractContextManager[object]]
 
 
 class View(NamedTuple):
@@ -52,31 +52,28 @@ class Truth:
 
 
 class Oracle:
-    def __init__(self, family: Family, case: Case, regime: Regime = DEFAULT, aside: Aside = nullcontext) -> None:
-        self.family, self.case, self.regime, self._aside = family, case, regime, aside
+    def __init__(
+        self, family: Family, case: Case, regime: Regime = DEFAULT, shared_work: SharedWork = nullcontext
+    ) -> None:
+        self.family, self.case, self.regime, self._shared_work = family, case, regime, shared_work
         self._redrawn: Callable[[Tensors], Tensors] = lambda tensors: tensors
         self.cotangents: Tensors = {}
         self._constants: Tensors = {}
         self._truths: dict[View, Truth] = {}
         self._distances: dict[tuple[int, Form, View], Distances] = {}
 
-    def draw(self) -> Tensors:
-        """What every creator must start from."""
-        with self._referring():
-            self.case.reseed()
-            return {name: tensor.detach() for name, tensor in self.family.draw(self.case).items()}
-
     @cached_property
     def tensors(self) -> Tensors:
-        """The values that this oracle is for."""
-        tensors = self.draw()
-        with self._referring():
+        """The seeded values, which every creator must start from, as the regime changes them."""
+        with self._running_reference():
+            self.case.reseed()
+            tensors = {name: tensor.detach() for name, tensor in self.family.draw(self.case).items()}
             changed = self.regime.values(tensors, self.case) if self.regime.values else {}
             return self._redrawn(tensors | {name: x.to(tensors[name].dtype) for name, x in changed.items()})
 
     def given(self, constants: Tensors) -> "Oracle":
         """The same, with further tensors for the reference that have no gradient."""
-        oracle = Oracle(self.family, self.case, self.regime, self._aside)
+        oracle = Oracle(self.family, self.case, self.regime, self._shared_work)
         oracle._constants = constants
         return oracle
 
@@ -89,7 +86,7 @@ class Oracle:
     def depends_on_scale(self) -> bool:
         """Whether halving every input and parameter changes the outputs."""
         halved = {name: x / 2 if is_floating(x) else x for name, x in self.tensors.items()}
-        with self._referring(), torch.no_grad():
+        with self._running_reference(), torch.no_grad():
             before, after = (self.family.reference(tensors, self.case) for tensors in (self.tensors, halved))
         return any(distance(after[name], y).rms > 0.1 * norms(y).rms for name, y in before.items())
 
@@ -141,7 +138,7 @@ class Oracle:
         arithmetic = in_float64 if watched else truncating_products if form.truncates else nullcontext
         is_lowered = form.precision in ("fp16", "bf16")
         hint = f"; it ran in the declared {form.precision}, so pass what it closes over as inputs" if is_lowered else ""
-        with self._referring(hint), tf32_switches(form.precision == "tf32"):
+        with self._running_reference(hint), tf32_switches(form.precision == "tf32"):
             with torch.set_grad_enabled(view.gradients), arithmetic():
                 outputs = form.reference(tensors | leaves | self._constants, self.case)
             if not isinstance(outputs, dict) or not outputs or not all(isinstance(y, Tensor) for y in outputs.values()):
@@ -173,9 +170,9 @@ class Oracle:
         return self._redrawn(cotangents)
 
     @contextmanager
-    def _referring(self, hint: str = "") -> Iterator[None]:
+    def _running_reference(self, hint: str = "") -> Iterator[None]:
         try:
-            with self._aside():
+            with self._shared_work():
                 yield
         except (Unsupported, UserError):
             raise
@@ -188,13 +185,13 @@ class Oracle:
 class Oracles:
     """One for each distinct set of sizes and values."""
 
-    def __init__(self, family: Family, aside: Aside = nullcontext) -> None:
-        self.family, self._aside = family, aside
+    def __init__(self, family: Family, shared_work: SharedWork = nullcontext) -> None:
+        self.family, self._shared_work = family, shared_work
         self._known: dict[object, Oracle] = {}
 
     def get(self, case: Case, regime: Regime = DEFAULT) -> Oracle:
         key = repr(case), regime.values, regime.gradient_scale
-        return self._known.setdefault(key, Oracle(self.family, case, regime, self._aside))
+        return self._known.setdefault(key, Oracle(self.family, case, regime, self._shared_work))
 
 
 def _in_precision(x: Tensor, precision: str | None) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...factory._bundle import is_floating, widened
-from .._core.outcome import Check, Norms
+from .._core.outcome import Check, Norms, Place
 
 LIMIT = 4
 # An allowance above this share of the signal would let real faults through.
@@ -94,7 +94,7 @@ def _only_masked(candidate: Tensor, oracle: Tensor) -> bool:
     return bool((oracle.isfinite() | ((oracle == -math.inf) & (candidate == -math.inf))).all())
 
 
-def judge(name: str, candidate: Tensor, exact: Exact, yardsticks: Sequence[Norms], roundoff: float) -> Check:
+def score(name: str, candidate: Tensor, exact: Exact, yardsticks: Sequence[Norms], roundoff: float) -> Check:
     """`yardsticks` are honest implementations' distances from the oracle; `roundoff` is the declared precision's u."""
     if complaint := malformed(candidate, exact):
         return Check(name, "fail", note=complaint)
@@ -124,3 +124,30 @@ def judge(name: str, candidate: Tensor, exact: Exact, yardsticks: Sequence[Norms
     elif allowed.rms > _MEANINGFUL * exact.signal.rms > 0 or allowed.rms == math.inf:
         verdict, note = "inconclusive", "loses so much to honest rounding that a fault could hide"
     return Check(name, verdict, error, limit, note, limits=allowed)
+
+
+def locate(error: Tensor, limits: Norms, time_axis: int | None) -> Place:
+    size = _size(error)
+    worst = tuple(int(index) for index in torch.unravel_index(size.argmax(), size.shape))
+    spans = []
+    for axis in range(size.ndim):
+        slices = _by_index(size, axis)
+        wrong = slices.amax(1) > limits.max
+        if not wrong.any():
+            # No one element stands out, so the RMS failed.
+            wrong = slices.square().mean(1) > limits.rms**2
+        indices = wrong.nonzero().flatten().tolist() or [worst[axis]]
+        spans.append((indices[0], indices[-1]))
+    return Place(worst, tuple(spans), tuple(size.shape), time_axis)
+
+
+def by_step(error: Tensor, limits: Norms, time_axis: int) -> tuple[float, ...]:
+    return tuple((_by_index(_size(error), time_axis).amax(1) / limits.max).tolist())
+
+
+def _size(error: Tensor) -> Tensor:
+    return error.abs().nan_to_num(math.inf, math.inf)
+
+
+def _by_index(size: Tensor, axis: int) -> Tensor:
+    return size.movedim(axis, 0).reshape(size.shape[axis], -1)

@@ -1,44 +1,56 @@
-"""Builds and verifies the runners of a comparison: the one engine behind the commands and the Python functions."""
+"""From a runner to its verdict: the one engine behind the commands and the Python functions."""
 
-from collections.abc import Iterator
+import math
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
 
-from ...factory._family import Tensors
+from ..._defaults import WARM_CALL
+from ..._unsupported import Unsupported
+from ...factory._case import Case
+from ...factory._regimes import ODD, RAGGED, Tensors
 from .._core.comparison import Comparison, build, running
-from .._core.errors import Unverifiable
+from .._core.contexts import tf32_switches
+from .._core.errors import Unverifiable, describe, gist, is_from_triton, is_out_of_memory
 from .._core.outcome import Check, Outcome
 from .._core.runner import Instance, RNNRunner
-from .conduct import check_randomness
+from .conduct import check_not_cached, check_own_backward, check_randomness, check_start, check_unchanged
+from .inputs import assign, move_inputs
+from .judge import Judge
 from .oracle import GRADIENT, Oracles
-from .score import distance, has_failure, norms
-from .trials import Trials
-from .verification import Scope, Verification, check_start, verify
+from .score import distance, has_failure, malformed, norms
+from .trials import PLAIN, WARM_UP, Call, Scope, Trial, trials_of
+
+# How code says on purpose that it cannot take some input. Any other error is a fault.
+_REFUSALS = (Unsupported, NotImplementedError, ValueError, AssertionError)
 
 
-def check(instance: Instance, comparison: Comparison, oracles: Oracles, outcome: Outcome, scope: Scope) -> Tensors:
+def verify_runner(
+    instance: Instance, comparison: Comparison, oracles: Oracles, outcome: Outcome, scope: Scope
+) -> Tensors:
     """Records the verdict in `outcome`, and returns the runner's outputs and gradients at the requested size."""
-    runner, overrides = instance.runner, {} if scope.inference else comparison.family.determinism(comparison.case)
-    if runner.unverifiable:
-        outcome.notes.append(runner.unverifiable)
+    if instance.runner.unverifiable:
+        outcome.notes.append(instance.runner.unverifiable)
         return {}
-    randomness = check_randomness(instance) if overrides else []
-    if overrides:
-        instance = build(runner, comparison, **overrides)
+    checks: list[Check] = []
+    if overrides := {} if scope.inference else comparison.family.determinism(comparison.case):
+        checks += check_randomness(instance)
+        instance = build(instance.runner, comparison, **overrides)
         outcome.notes.append("verified with " + ", ".join(f"{key}={value}" for key, value in overrides.items()))
     if scope.gradients and not instance.has_backward:
         scope = replace(scope, gradients=False)
         outcome.notes.append("gradients are not checked, as it has no backward")
 
+    verification = _Verification(instance, oracles, scope)
     with torch.set_grad_enabled(not scope.inference):
-        verification = _at_requested_size(instance, oracles, scope)
-        checks = verification.checks + randomness
+        checks[:0] = verification.at_requested_size()
         if not has_failure(checks):
-            checks += Trials(instance, oracles, scope).checks()
+            checks += verification.in_trials()
+
     outcome.record_checks(checks)
-    has_gradients = any(check.tensor.startswith(GRADIENT) for check in checks)
-    if scope.gradients and outcome.status == "ok" and not has_gradients:
+    if scope.gradients and outcome.status == "ok" and not any(check.tensor.startswith(GRADIENT) for check in checks):
         outcome.notes.append("gradients are not checked, as the reference has none")
     if not checks:
         outcome.notes.append(f"regime {', '.join(scope.regimes)} does not apply to this case")
@@ -46,24 +58,162 @@ def check(instance: Instance, comparison: Comparison, oracles: Oracles, outcome:
     return verification.results
 
 
-def _at_requested_size(instance: Instance, oracles: Oracles, scope: Scope) -> Verification:
-    oracle = oracles.get(instance.case)
-    try:
-        if scope.regimes and "default" not in scope.regimes:
-            return Verification(check_start(instance, oracle.tensors))
-        return verify(instance, oracle, scope)
-    except Unverifiable as reason:
-        return Verification([Check("outputs", "inconclusive", note=f"cannot be judged: {reason}")])
+class _Verification:
+    def __init__(self, requested: Instance, oracles: Oracles, scope: Scope) -> None:
+        self._requested, self._oracles, self._scope = requested, oracles, scope
+        self._runner, self._small = requested.runner, oracles.family.small(requested.case)
+        self._warm: Instance | None = None
+        self.results: Tensors = {}
+        self.first_call_ms: float | None = None
+
+    def at_requested_size(self) -> list[Check]:
+        instance, oracle = self._requested, self._oracles.get(self._requested.case)
+        try:
+            differing = check_start(instance, oracle.tensors)
+            if differing or not self._scope.covers(PLAIN, instance.case):
+                return differing
+            judge = Judge(instance, oracle, self._scope.gradients, self._scope.steps)
+            checks = self._warm_up(judge)
+            if has_failure(checks):
+                return checks
+            outputs = [self.results[name].clone() for name in judge.truth.outputs]
+            return checks + (check_not_cached(instance, oracle, outputs) or check_own_backward(judge, checks))
+        except Unverifiable as reason:
+            return [Check("outputs", "inconclusive", note=f"cannot be judged: {reason}")]
+
+    def in_trials(self) -> Iterator[Check]:
+        """On bundles of their own, so that the one that gets timed stays as it is."""
+        took_odd_sizes = False
+        for trial in trials_of(self._oracles.family):
+            if not self._scope.covers(trial, self._small) or (trial.regime is RAGGED and took_odd_sizes):
+                continue
+            checks = self._attempt(trial)
+            took_odd_sizes |= trial.regime.name == ODD.name and checks[0].verdict != "skipped"
+            if any(check.verdict in ("fail", "skipped") for check in checks):
+                self._warm = None  # It may be spoilt.
+            yield from (replace(check, regime=trial.regime.name) for check in checks)
+
+    def _warm_up(self, judge: Judge) -> list[Check]:
+        """Each tensor keeps its worst verdict."""
+        instance, by_call = judge.instance, []
+        for number, trial in enumerate(WARM_UP):
+            instance.synchronize()
+            start = time.perf_counter()
+            try:
+                called = judge.call(trial)
+            except RuntimeError as error:
+                if number == 0 or "backward through the graph a second time" not in str(error):
+                    raise
+                return [Check("outputs", "fail", note="come from an earlier call's graph, as if cached")]
+            instance.synchronize()
+            self.first_call_ms = self.first_call_ms or 1e3 * (time.perf_counter() - start)
+            self.results = called.results
+            if mutated := check_unchanged(instance, judge.oracle.tensors):
+                return mutated
+            by_call.append(judge.checks(called))
+        return list(map(_worst, zip(*by_call, strict=True)))
+
+    def _attempt(self, trial: Trial) -> list[Check]:
+        """A trial that the runner refuses is skipped."""
+        try:
+            with tf32_switches(trial.in_fp32 or self._small.tf32):
+                return self._run(trial)
+        except Exception as error:
+            self._requested.synchronize()  # Raises if the runner broke CUDA.
+            if trial.arrangement != "contiguous" and trial.moves is None:
+                return self._attempt(replace(trial, moves=1))  # cuDNN takes a strided input, but no such states.
+            reason = gist(error) if isinstance(error, Unsupported) else describe(error, self._runner.source)
+            is_refusal = isinstance(error, _REFUSALS) or is_from_triton(error)
+            if trial.optional or is_refusal or is_out_of_memory(error):
+                return [Check("", "skipped", note=reason)]
+            return [Check("the call", "fail", note=f"raises {reason}")]
+
+    def _run(self, trial: Trial) -> list[Check]:
+        case = trial.regime.case(self._small)
+        # A kernel for 16 bits may use tf32 products and approximate activations on fp32 too.
+        case = replace(case, dtype=torch.float32, tf32=True) if trial.in_fp32 else case
+        oracle = self._oracles.get(case, trial.regime)
+        is_shared = case == self._small and trial.arrangement == "contiguous" and not trial.regime.reveal
+        instance = self._warmed_up() if is_shared else self._build(case, trial)
+        assign(instance, oracle.tensors)
+        judge = Judge(instance, oracle, self._scope.gradients, self._scope.steps)
+        called = judge.call(trial)
+        if mutated := check_unchanged(instance, oracle.tensors):
+            return mutated
+        if trial.regime.reveal:
+            return self._judge_random(judge, called, trial.regime.reveal)
+        checks = judge.checks(called)
+        if trial.in_fp32:
+            return _judge_in_fp32(judge, called, checks)
+        if has_failure(checks) and any(one.max == math.inf for one in judge.yardsticks()[0].values()):
+            raise Unsupported("the reference itself overflows there")
+        return checks
+
+    def _warmed_up(self) -> Instance:
+        """On the seeded values, so that one regime alone repeats what it finds among the others."""
+        if self._warm is None:
+            judge = Judge(self._build(self._small, PLAIN), self._oracles.get(self._small), self._scope.gradients)
+            for _ in range(WARM_CALL - 1):
+                judge.call(Trial())
+            self._warm = judge.instance
+        return self._warm
+
+    def _build(self, case: Case, trial: Trial) -> Instance:
+        overrides = {} if trial.regime.reveal else self._requested.overrides
+        instance = build(self._runner, Comparison([self._runner], case), **overrides)
+        if differing := check_start(instance, self._oracles.get(case).tensors):
+            raise Unsupported(f"its creator does not follow the sizes: {differing[0].tensor} {differing[0].note}")
+        # Another layout may be the only one that the runner takes.
+        if trial.arrangement != "contiguous" or all(x.is_contiguous() for x in instance.leaves):
+            move_inputs(instance, trial.arrangement, trial.moves)
+        return instance
+
+    def _judge_random(self, judge: Judge, called: Call, reveal: Callable[[Tensors], Tensors]) -> list[Check]:
+        """The oracle is given what the runner's outputs show it to have drawn."""
+        exact = judge.truth.exact
+        if called.faults or any(malformed(called.results[name], exact[name]) for name in judge.truth.outputs):
+            return [check for check in judge.checks(called) if check.error is None]
+        try:
+            oracle = judge.oracle.given(reveal(called.results))
+        except ValueError as error:
+            return [Check("outputs", "fail", note=str(error))]
+        checks = Judge(judge.instance, oracle, self._scope.gradients, self._scope.steps).checks(called)
+        return checks + check_randomness(judge.instance)
 
 
-def check_comparison(comparison: Comparison, scope: Scope, graphs: bool = False) -> Iterator[Outcome]:
+def _judge_in_fp32(judge: Judge, called: Call, checks: list[Check]) -> list[Check]:
+    """This looks for faults that 16 bits would hide, and a kernel may round to 16 bits whatever it is given."""
+    if any(x.dtype != judge.truth.exact[name].dtype for name, x in called.results.items()):
+        raise Unsupported("it does not return fp32")
+    if has_failure(checks) and all(check.error is not None for check in checks):
+        checks = judge.checks(called, judge.own_noise(called))
+    return checks if has_failure(checks) else checks + check_own_backward(judge, checks)
+
+
+def _worst(by_call: tuple[Check, ...]) -> Check:
+    worst = max(by_call, key=lambda check: check.severity)
+    failed = [number for number, check in enumerate(by_call) if check.verdict == "fail"]
+    if len(failed) in (0, WARM_CALL):
+        return worst
+    if all(WARM_UP[number].poisoned for number in failed):
+        when = "when new memory holds NaN, so it leaves some unwritten"
+    elif failed == [0]:
+        when = "on the first call"
+    elif failed == list(range(failed[0], WARM_CALL)):
+        when = f"after warming up, from call {failed[0] + 1}"
+    else:
+        when = f"on calls {', '.join(str(number + 1) for number in failed)} of {WARM_CALL}"
+    return replace(worst, note=f"{worst.note}, only {when}")
+
+
+def verify_all(comparison: Comparison, scope: Scope, graphs: bool = False) -> Iterator[Outcome]:
     """Yields each runner's outcome as soon as it is known. One that fails does not stop the others."""
     oracles = Oracles(comparison.family)
     control_results: Tensors = {}
 
     def examine(runner: RNNRunner, outcome: Outcome) -> None:
         instance = build(runner, comparison, **scope.overrides)
-        results = check(instance, comparison, oracles, outcome, scope)
+        results = verify_runner(instance, comparison, oracles, outcome, scope)
         if outcome.is_control:
             control_results.update(results)
         else:

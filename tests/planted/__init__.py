@@ -6,7 +6,7 @@ from functools import partial
 from fastrnn.factory import Case
 from fastrnn.factory._case import DTYPES
 from fastrnn.runners import RNNRunner, nn_runners
-from fastrnn.runners._select.selection import taking_after
+from fastrnn.runners._select.selection import in_family_of
 
 from . import anywhere, gla, lstm, scan
 
@@ -37,7 +37,7 @@ class Variant:
             forward = self.make()
             return bundle._replace(forward=lambda *inputs: forward(*inputs, *bundle.params))
 
-        return taking_after(nn_runners[self.control], RNNRunner(self.name, creator))
+        return in_family_of(nn_runners[self.control], RNNRunner(self.name, creator))
 
     def __str__(self):
         return f"{self.family.name}: {self.name}"

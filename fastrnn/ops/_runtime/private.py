@@ -1,6 +1,7 @@
 """Every use of a private name of torch or Triton, so that a new release of either breaks one file at most."""
 
 import importlib
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -44,7 +45,9 @@ def filling_new_memory() -> Iterator[None]:
     _C._set_deterministic_algorithms(True, warn_only=True)
     _C._set_deterministic_fill_uninitialized_memory(True)
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="(?is).*deterministic")
+            yield
     finally:
         _C._set_deterministic_algorithms(mode, warn_only=warn_only)
         _C._set_deterministic_fill_uninitialized_memory(fills)

@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 
 from fastrnn.runners._core.comparison import Comparison
-from fastrnn.runners._verify.verdict import check_comparison
-from fastrnn.runners._verify.verification import Scope
+from fastrnn.runners._verify.trials import Scope
+from fastrnn.runners._verify.verdict import verify_all
 
 from ...planted import FAULTS, HONEST, anywhere, case_of
 
@@ -24,7 +24,7 @@ def groups(variants):
 
 def outcomes(variants, precision="fp32", device="cpu", regimes=(), seed=0):
     case = case_of(precision, seed, device, numLayers=variants[0].layers)
-    found = check_comparison(Comparison([variant.runner() for variant in variants], case), Scope(regimes=regimes))
+    found = verify_all(Comparison([variant.runner() for variant in variants], case), Scope(regimes=regimes))
     return {outcome.runner.name: outcome for outcome in found}
 
 

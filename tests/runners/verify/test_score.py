@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from fastrnn.factory._case import ROUNDOFF
 from fastrnn.runners._core.outcome import Norms
-from fastrnn.runners._verify.score import Exact, distance, judge
+from fastrnn.runners._verify.score import Exact, distance, score
 
 U = 2**-24
 ONES = torch.ones(100, dtype=torch.float64)
@@ -13,7 +13,7 @@ ONES = torch.ones(100, dtype=torch.float64)
 
 def verdict(candidate, oracle=ONES, honest=0.0, tf32=False):
     yardsticks, roundoff = [Norms(0, 0), Norms(honest, honest)], ROUNDOFF["tf32" if tf32 else "fp32"]
-    return judge("y", candidate, Exact.of(oracle, torch.float32), yardsticks, roundoff).verdict
+    return score("y", candidate, Exact.of(oracle, torch.float32), yardsticks, roundoff).verdict
 
 
 def test_the_limit_is_four_times_the_worst_yardstick_plus_rounding():
@@ -50,5 +50,5 @@ def test_a_zero_oracle_allows_only_zero():
 def test_verdicts_do_not_depend_on_scale(exponent, dtype):
     oracle = torch.randn(50, dtype=torch.promote_types(dtype, torch.float64)) * 10.0**exponent
     exact, honest = Exact.of(oracle, dtype), [distance(oracle.to(dtype), oracle)]
-    checks = [judge("y", (oracle * factor).to(dtype), exact, honest, U) for factor in (1, 1 + 1e-5)]
+    checks = [score("y", (oracle * factor).to(dtype), exact, honest, U) for factor in (1, 1 + 1e-5)]
     assert [check.verdict for check in checks] == ["pass", "fail"]

@@ -1,6 +1,7 @@
-"""Puts values into a bundle's tensors, and moves those tensors to awkward places."""
+"""Puts values into a bundle's tensors, and lays those tensors out in awkward ways."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 import torch
@@ -44,3 +45,13 @@ def move_inputs(instance: Instance, arrangement: Arrangement, count: int | None)
     inputs = [x for x in tensors_in(instance.bundle.inputs) if id(x) not in parameters and is_floating(x)]
     for x in inputs[:count]:
         x.data = among_nans(x, arrangement)
+
+
+@contextmanager
+def restoring(instance: Instance) -> Iterator[list[Tensor]]:
+    """Gives copies of the leaves' values, and puts them back afterwards."""
+    originals = [leaf.detach().clone() for leaf in instance.leaves]
+    try:
+        yield originals
+    finally:
+        overwrite(instance, originals)

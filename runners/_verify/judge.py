@@ -7,10 +7,10 @@ from functools import cached_property
 from ...factory._case import ROUNDOFF
 from .._core.outcome import Check
 from .._core.runner import Instance
-from .calls import Call, Manner, call
-from .location import by_step, locate
+from .inputs import assign, restoring
 from .oracle import GRADIENT, Distances, Form, Oracle, View
-from .score import judge
+from .score import by_step, locate, norms, score
+from .trials import Call, Trial, call
 
 # One run of a yardstick shows its typical error only on many elements. On a few, it may be nearly exact by luck.
 _FEW_ELEMENTS = 64
@@ -52,8 +52,8 @@ class Judge:
             return []
         return [place for place, one in enumerate(gradients) if one.cancels]
 
-    def call(self, manner: Manner) -> Call:
-        return call(self.instance, self.oracle, self.truth, manner)
+    def call(self, trial: Trial) -> Call:
+        return call(self.instance, self.oracle, self.truth, trial)
 
     def checks(self, called: Call, noise: Distances | None = None) -> list[Check]:
         """One for each output and gradient. `noise` is one more yardstick."""
@@ -67,12 +67,24 @@ class Judge:
             checks |= {check.tensor: self._check(check.tensor, called, yardsticks) for check in failed}
         return [self._located(check, called) for check in checks.values()]
 
+    def own_noise(self, called: Call) -> Distances:
+        """Rounding errors change with any change of the values, while a fault's error hardly does."""
+        nearby = self.oracle.redrawn(1, "tf32")
+        truth = nearby.truth(self._view)
+        with restoring(self.instance):
+            assign(self.instance, nearby.tensors)
+            results = call(self.instance, nearby, truth, Trial()).results
+        return {
+            name: norms(exact.error_of(called.results[name]) - truth.exact[name].error_of(results[name]))
+            for name, exact in self.truth.exact.items()
+        }
+
     def _check(self, name: str, called: Call, yardsticks: list[Distances]) -> Check:
         if name in called.faults or name not in called.results:
             return Check(name, "fail", note=called.faults.get(name, "could not be taken from these outputs"))
         exact = self.truth.exact[name]
         honest = [distances[source] for distances in yardsticks for source in {name, exact.scale_of or name}]
-        return judge(name, called.results[name], exact, honest, self._roundoff)
+        return score(name, called.results[name], exact, honest, self._roundoff)
 
     def _may_be_unlucky(self, check: Check, redraw: int) -> bool:
         if check.error is None or not check.allowed:
