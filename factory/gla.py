@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from .._values import parse_count, parse_positive
 from ..ops import gla
@@ -18,7 +19,6 @@ from ._case import Case
 from ._compilers import Function
 from ._family import Family, Option, Tensors, Work
 from ._peers import flash_linear_attention
-from ._recomputing import recomputed
 from ._regimes import ODD, RAGGED, SHORT, TINY, few_tokens, long_memory, saturated, scaled, tiny
 from ._rounding import through_chunk_sums, truncated_to_tf32
 from ._steps import stepwise_scan
@@ -78,7 +78,7 @@ def _reference(tensors: Tensors, case: Case) -> Tensors:
     """Checkpointed every sqrt(T) steps: plain autograd would keep a [K, V] state for every token."""
     outputs, state = [], None
     for span in zip(*(x.transpose(0, 1).split(math.isqrt(case.seqLength)) for x in tensors.values()), strict=True):
-        o, state = recomputed(_span, *span, state)
+        o, state = checkpoint(_span, *span, state, use_reentrant=False)
         outputs.append(o)
     return {"o": torch.cat(outputs).transpose(0, 1)}
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from .._unsupported import Unsupported
 from .._values import parse_positive
@@ -16,7 +17,6 @@ from ._case import Case
 from ._compilers import Function, compiled
 from ._family import Family, Layout, Option, Tensors, elementwise_work
 from ._peers import liger_poly_norm
-from ._recomputing import recomputed
 from ._regimes import SIZE_REGIMES, TINY, few_tokens, saturated, scaled, tiny
 
 _LIGER_WIDEST = 65536
@@ -76,7 +76,7 @@ def _reference(tensors: Tensors, case: Case, row_blocks: int = 8, column_blocks:
     wide = (tensors[name].to(state_dtype(x.dtype))[:, None] for name in ("weight", "bias"))
     weight, bias = (torch.cat([parameter.expand(-1, width) for width in widths], 1) for parameter in wide)
     block = partial(poly_norm_reference, eps=FAMILY.option(case, "eps"))
-    outputs = [recomputed(block, rows, weight, bias) for rows in x.flatten(0, 1).chunk(row_blocks)]
+    outputs = [checkpoint(block, rows, weight, bias, use_reentrant=False) for rows in x.flatten(0, 1).chunk(row_blocks)]
     return {"y": torch.cat(outputs).view(x.shape)}
 
 

@@ -1,4 +1,4 @@
-"""The tests that would take CI past 15 minutes on two cores. `scripts/check -m slow` runs them."""
+"""Long repeats of what CI already runs at a smaller size. `scripts/check -m slow` runs them."""
 
 # By the start of each one's name. A smaller case of each stays in CI, or gpu-check runs its twin on a GPU.
 SLOW = (
@@ -35,11 +35,5 @@ SLOW = (
     "tests/ops/test_scan.py::test_65537_steps[cpu",
     "tests/ops/test_scan.py::test_state_crosses_tiles_and_segments[False-segments-torch.float32",
     "tests/ops/test_scan.py::test_state_crosses_tiles_and_segments[True",
-    "tests/runners/verify/test_planted.py::test_every_fault_is_caught_in_fp32[lstm-Edges",
-    "tests/runners/verify/test_planted.py::test_every_fault_is_caught_in_fp32[lstm-Formula",
-    "tests/runners/verify/test_planted.py::test_honest_gla_passes_in_sixteen_bits[cpu-fp16",
-    "tests/runners/verify/test_planted.py::test_honest_variants_pass_in_fp32[lstm",
-    "tests/runners/verify/test_planted.py::test_honest_variants_pass_in_fp32[vl_lstm",
-    "tests/cli/test_start_up.py::test_bench_does_not_import_the_libraries_that_take_seconds[cpu",
     "tests/scripts/test_train_charlm.py::test_both_layers_learn_the_standard_library_alike[cpu",
 )

@@ -9,7 +9,6 @@ from torch import nn
 from fastrnn.factory import gru, lstm
 from fastrnn.factory._bundle import tensors_in
 from fastrnn.factory._case import Case
-from fastrnn.factory._recomputing import recomputed
 from fastrnn.factory._rnn_reference import to_15_bits
 from fastrnn.runners import nn_runners, reference_of
 from fastrnn.runners._verify.oracle import Oracle
@@ -50,24 +49,6 @@ def test_a_written_out_backward_is_autograds(control, options, T):
     case = Case.of(**SIZES | {"seqLength": T, "dtype": torch.float32}, numHeads=2, seed=0, **options)
     plain = dataclasses.replace(runner.family, may_cast=True)
     assert Oracle(plain, case).disagreement(reference_of(runner.creator))[1] < 1e-12
-
-
-def test_recomputing_keeps_only_the_inputs_and_changes_no_gradient():
-    def function(x, absent, constant):
-        return (x.sin() * constant).exp(), x.cos().sum()
-
-    x, constant, kept = torch.randn(5, requires_grad=True), torch.randn(5), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda saved: kept.append(saved) or saved, lambda saved: saved):
-        outputs = recomputed(function, x, None, constant)
-    assert [saved.data_ptr() for saved in kept] == [x.data_ptr(), constant.data_ptr()]
-    ours, plain = (torch.autograd.grad(y.sum() + z, x)[0] for y, z in (outputs, function(x, None, constant)))
-    assert torch.equal(ours, plain)
-
-
-def test_recomputing_allows_an_output_that_needs_no_gradient():
-    x = torch.randn(5, requires_grad=True)
-    y, _ = recomputed(lambda x, constant: (3 * x, constant.exp()), x, torch.randn(5))
-    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], torch.full((5,), 3.0))
 
 
 YARDSTICKS = {}

@@ -8,10 +8,7 @@ from fastrnn.runners._core.comparison import Comparison
 from fastrnn.runners._verify.trials import Scope
 from fastrnn.runners._verify.verdict import verify_all
 
-from ...planted import FAULTS, HONEST, anywhere, case_of
-
-# Faults that fit around any forward are slowest on the LSTM, and are left to the other two families here.
-QUICK = [variant for variant in FAULTS if variant.control != "cudnn" or variant.name not in anywhere.FAULTS]
+from ...planted import FAULTS, HONEST, case_of
 
 
 def groups(variants):
@@ -36,7 +33,7 @@ def named(description):
     return [variant for variant in FAULTS if str(variant) == description]
 
 
-@pytest.mark.parametrize("variants", groups(QUICK))
+@pytest.mark.parametrize("variants", groups(FAULTS))
 def test_every_fault_is_caught_in_fp32(variants):
     assert statuses(variants) == {variant.name: "wrong" for variant in variants}
 
