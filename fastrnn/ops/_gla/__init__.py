@@ -13,6 +13,7 @@ from torch import Tensor
 from .._runtime.autograd import differentiable
 from .._runtime.backend import Backend, choose_backend, fallback
 from .._runtime.memory import dense
+from .._runtime.tf32 import allows_tf32
 from . import chunk_buffers, vectorised
 from .arguments import check_arguments, check_offset_values
 from .choice import chunk_precision, why_recurrent
@@ -45,7 +46,7 @@ def gla(
     one has at least 32 bits. `cu_seqlens` [N + 1] packs N sequences into B = 1.
 
     `mode="chunk"` runs on tensor cores, and "recurrent" token by token in fp32. "auto" takes the former, except for a
-    few tokens and for fp32 while PyTorch's TF32 switch is off. `gv`, or K or V above 256, is always recurrent.
+    few tokens and for fp32 while matrix products may not use TF32. `gv`, or K or V above 256, is always recurrent.
     """
     if mode not in _MODES:
         raise ValueError(f"mode is {mode!r}; expected one of {', '.join(_MODES)}")
@@ -88,9 +89,8 @@ def attend(
 
 
 def settings(device: torch.device, dtype: torch.dtype) -> tuple[bool, bool]:
-    """Whether there are kernels for such tensors, and whether PyTorch lets matrix products use TF32."""
-    matmul: Any = torch.backends.cuda.matmul
-    return choose_backend(device, dtype).kernels, matmul.fp32_precision == "tf32"
+    """Whether there are kernels for such tensors, and whether matrix products may use TF32."""
+    return choose_backend(device, dtype).kernels, allows_tf32("matmul")
 
 
 def backend(q: Tensor, k: Tensor, v: Tensor, gv: Tensor | None = None, mode: str = "auto") -> Backend:

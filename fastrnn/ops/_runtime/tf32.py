@@ -1,13 +1,21 @@
 """Whether fp32 products may lose digits. The answer is the one that PyTorch's own operator would get."""
 
 import os
+from typing import Literal
 
 import torch
+
+from . import private
 
 
 def tf32_is_overridden() -> bool:
     """cuBLAS and cuDNN obey this variable whatever PyTorch asks of them. NVIDIA defines no value but 0."""
     return os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
+
+
+def allows_tf32(operator: Literal["matmul", "rnn"]) -> bool:
+    """PyTorch folds its older switches, the parent ones and its own variable into this one."""
+    return private.fp32_precision("cuda", operator) == "tf32" and not tf32_is_overridden()
 
 
 def has_tf32(device: torch.device) -> bool:
