@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ..ops import _rnn
 from ..ops._runtime.backend import Backend, fallback
+from ..ops._runtime.snapshot import snapshot
 from . import _rnn_opaque
 
 _PLAIN = Tensor, nn.Parameter
@@ -135,7 +136,10 @@ class _Recurrent(nn.RNNBase):
             state = None if state is None else tuple([part.to(autocast) for part in state])
 
         if batch_sizes is not None:
-            y, final = self._stack(backend, x, state, weights, batch_sizes, order)
+            packing = batch_sizes, order
+            if torch.is_grad_enabled():  # Backward reads them again.
+                packing = snapshot(batch_sizes), snapshot(order) if order is not None and order.is_cpu else order
+            y, final = self._stack(backend, x, state, weights, *packing)
             return PackedSequence(y, batch_sizes, order, input.unsorted_indices), final
         if x.ndim == 2:
             state = None if state is None else tuple([part.unsqueeze(1) for part in state])

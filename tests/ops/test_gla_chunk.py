@@ -227,7 +227,7 @@ def test_nan_stays_in_its_sequence(kernel_device):
 
 @pytest.mark.parametrize("offsets", [[0, 170, 3, 200], [-5, 4, 4, 10**6], [70, 72, 80, 140]], ids=str)
 def test_unchecked_offsets_are_made_to_rise_and_leave_zeros(kernel_device, monkeypatch, offsets):
-    monkeypatch.setattr(_gla, "check_offset_values", lambda *_: None)  # As for offsets on a GPU.
+    monkeypatch.setattr(_gla.offsets, "check_offset_values", lambda *_: None)  # As for offsets on a GPU.
     *inputs, state = draw(kernel_device, T=200, H=2, sequences=3)
     given_offsets = torch.tensor(offsets, device=kernel_device, dtype=torch.int32)
     rising = given_offsets.clamp(0, 200).cummax(0).values

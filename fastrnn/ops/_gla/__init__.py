@@ -17,6 +17,7 @@ from .._runtime.tf32 import allows_tf32
 from . import chunk_buffers, vectorised
 from .arguments import check_arguments, check_offset_values
 from .choice import chunk_precision, why_recurrent
+from .offsets import copy_offsets
 from .operands import Operands
 
 _MODES = ("auto", "chunk", "recurrent")
@@ -43,7 +44,8 @@ def gla(
 
     q, k and gk are [B, T, H, K]; v and gv are [B, T, H, V]. Gates are natural logarithms of the decay, and a missing
     one is 0. `scale` defaults to K^(-1/2). States are [N, H, K, V], or [N, H, V, K] with `state_v_first`; the final
-    one has at least 32 bits. `cu_seqlens` [N + 1] packs N sequences into B = 1.
+    one has at least 32 bits. `cu_seqlens` [N + 1] packs N sequences into B = 1; on the CPU, it is read
+    before the call returns.
 
     `mode="chunk"` runs on tensor cores, and "recurrent" token by token in fp32. "auto" takes the former, except for a
     few tokens and for fp32 while matrix products may not use TF32. `gv`, or K or V above 256, is always recurrent.
@@ -73,7 +75,6 @@ def attend(
     if isinstance(scale, Tensor) and scale.requires_grad:
         raise TypeError("scale must be a number, and gets no gradient; multiply q by a learned scale instead")
     scale = float(q.shape[-1] ** -0.5 if scale is None else scale)
-    args = (q, k, v, gk, gv, initial, cu_seqlens, scale, bool(reverse), bool(state_v_first), head_first)
     compiling = torch.compiler.is_compiling()
     if compiling:
         from .traced import constant_settings
@@ -81,6 +82,10 @@ def attend(
         kernels, tf32 = constant_settings(q.device, q.dtype)
     else:
         kernels, tf32 = settings(q.device, q.dtype)
+    if cu_seqlens is not None and cu_seqlens.is_cpu:
+        reader = q.device if kernels and _fits_kernels(q, v) else cu_seqlens.device
+        cu_seqlens = copy_offsets(cu_seqlens, q.shape[2 if head_first else 1], reader)
+    args = (q, k, v, gk, gv, initial, cu_seqlens, scale, bool(reverse), bool(state_v_first), head_first)
     training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in args[:6])
     if kernels and q.numel() > 0 and not why_recurrent(Operands(*args), mode, tf32):
         return _chunked(*args, chunk_precision(q, k, v, tf32), training)
@@ -113,8 +118,12 @@ def _kernel_backend(q: Tensor, v: Tensor) -> Backend:
     return fallback(f"K or V above {_MAX_FEATURES}") if too_wide else chosen
 
 
+def _fits_kernels(q: Tensor, v: Tensor) -> bool:
+    return q.numel() > 0 and q.shape[3] <= _MAX_FEATURES and v.shape[3] <= _MAX_FEATURES
+
+
 def _uses_kernels(q: Tensor, v: Tensor) -> bool:
-    return q.numel() > 0 and _kernel_backend(q, v).kernels
+    return _fits_kernels(q, v) and choose_backend(q.device, q.dtype).kernels
 
 
 def _vectorised(*args: Any) -> list[Tensor]:
@@ -128,9 +137,8 @@ def _vectorised(*args: Any) -> list[Tensor]:
 
 def _operands(args: Sequence[Any]) -> Operands:
     op = Operands._make(dense(arg) if isinstance(arg, Tensor) else arg for arg in args)
-    if op.cu_seqlens is not None and op.cu_seqlens.is_cpu:
-        check_offset_values(op.cu_seqlens, op.sizes[1])
-        return op._replace(cu_seqlens=op.cu_seqlens.to(op.q.device, non_blocking=True))
+    if op.cu_seqlens is not None and op.cu_seqlens.is_cpu and op.q.is_cuda:  # As in a program that 1.0 exported.
+        return op._replace(cu_seqlens=copy_offsets(op.cu_seqlens, op.sizes[1], op.q.device))
     return op
 
 

@@ -33,7 +33,11 @@ def layout(batch_sizes: Tensor, tokens: int, sequences: int, device: torch.devic
     for length in range(len(sizes), 0, -1):
         values += [length] * (sizes[length - 1] - len(values))
     values += itertools.accumulate(sizes[:-1], initial=0)
+    return upload(values, device)
 
+
+def upload(values: list[int], device: torch.device) -> Tensor:
+    """As int32 on the current device. It never waits for the GPU, and a CUDA graph keeps the values."""
     out = torch.empty(len(values), dtype=torch.int32, device=device)
     stream = driver.current_stream(device)
     for start in range(0, len(values), CAPACITY):
