@@ -20,11 +20,6 @@ FP32 = 5e-5 if torch.cuda.is_available() else TOLERANCE[torch.float32]
 cells = pytest.mark.parametrize("kind", [LSTM, GRU])
 
 
-@pytest.fixture(autouse=True)
-def full_precision(monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "ieee")
-
-
 def original(layer):
     """torch.nn's layer on the same parameters."""
     twin = copy.copy(layer)

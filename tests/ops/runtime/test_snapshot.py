@@ -10,7 +10,7 @@ from fastrnn.nn import GRU, LSTM
 from fastrnn.ops import gla
 from fastrnn.ops._runtime import nvrtc
 
-from ...nn.rnn_helpers import FP32, H, I, assert_same, full_precision  # noqa: F401
+from ...nn.rnn_helpers import FP32, H, I, assert_same
 
 OFFSETS, OTHER_OFFSETS = [0, 5, 33, 40], [0, 20, 21, 40]
 modes = pytest.mark.parametrize("mode", ["recurrent", "chunk"])
