@@ -11,6 +11,7 @@ from ..ops._hgru.reference import ACTIVATIONS, Scan, features, recurrence, scan_
 from ..ops._runtime.backend import Backend, choose_backend, fallback
 from ..ops._runtime.checks import REAL, check_broadcasts, check_shape, check_tensors, state_dtype
 from ..ops._scan.reference import scan_reference
+from ._plain import is_plain_linear, is_plain_norm, is_torch_nn_unpatched
 
 
 class _Hgru(nn.Module):
@@ -75,7 +76,7 @@ class _Hgru(nn.Module):
         return ACTIVATIONS[self.act_fun](x)
 
     def _output(self, h: Tensor, x: Tensor) -> Tensor:
-        if h.is_cpu and h.itemsize == 2 and _is_plain_norm(self.norm):
+        if h.is_cpu and h.itemsize == 2 and is_torch_nn_unpatched() and is_plain_norm(self.norm, h.shape[-1]):
             # On CPU, PyTorch would sum the gradients of the norm's parameters in 16 bits.
             weight, bias = self.norm.weight.float(), self.norm.bias.float()
             normed = F.layer_norm(h.float(), h.shape[-1:], weight, bias, self.norm.eps).to(h.dtype)
@@ -116,11 +117,18 @@ class _Hgru(nn.Module):
         backend = choose_backend(x.device, dtype)
         if not backend.kernels:
             return backend
-        # The kernels read these modules' parameters without calling them, which would skip hooks and adapters.
-        linears = self.input_proj, self.lambda_proj, self.gate
-        if not (all(_is_plain(linear, nn.Linear) for linear in linears) and _is_plain_norm(self.norm)):
+        d = self.embed_dim
+        width = d if self._thetas()[0] is None else 2 * d
+        # The kernels read these modules' parameters without calling them.
+        if not (
+            is_torch_nn_unpatched()
+            and is_plain_linear(self.input_proj, d, width)
+            and is_plain_linear(self.lambda_proj, d, d)
+            and is_plain_linear(self.gate, d, width)
+            and is_plain_norm(self.norm, width)
+        ):
             return fallback("a projection or the norm is hooked or replaced")
-        if self.gate.out_features > MAX_FEATURES:
+        if width > MAX_FEATURES:
             return fallback(f"more than {MAX_FEATURES} features")
         if isinstance(lower_bound, Tensor) and any(size != 1 for size in lower_bound.shape[:-1]):
             return fallback("lower_bound varies over time or batch")
@@ -133,8 +141,12 @@ class _Hgru(nn.Module):
         for name, parameter in self.named_parameters():
             if parameter.device != x.device:
                 raise ValueError(f"x is on device {x.device}; expected {parameter.device}, where {name} is")
-        if _is_plain(self.gate, nn.Linear) and x.dtype != self.gate.weight.dtype and not _autocasts(x):
-            raise TypeError(f"x has dtype {x.dtype}; expected the layer's {self.gate.weight.dtype}")
+        gate = self.gate
+        weight = getattr(gate, "weight", None) if type(gate) is nn.Linear else None  # A hook may supply it later.
+        differs = isinstance(weight, Tensor) and x.dtype != weight.dtype and not _autocasts(x)
+        # A gate that is not plain may convert its input.
+        if differs and is_torch_nn_unpatched() and is_plain_linear(gate, self.embed_dim, gate.out_features):
+            raise TypeError(f"x has dtype {x.dtype}; expected the layer's {gate.weight.dtype}")
         if isinstance(lower_bound, Tensor):
             check_tensors(REAL, x=x, lower_bound=lower_bound)
             check_broadcasts("lower_bound", lower_bound, x.shape, "the shape of x")
@@ -192,20 +204,11 @@ def _headroom(lower_bound: Tensor | float, x: Tensor) -> Tensor:
 
 
 def _bias_or_zeros(linear: nn.Linear) -> Tensor:
-    return linear.weight.new_zeros(linear.out_features) if linear.bias is None else linear.bias
+    return linear.weight.new_zeros(linear.weight.shape[0]) if linear.bias is None else linear.bias
 
 
 def _autocasts(x: Tensor) -> bool:
     return x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
-
-
-def _is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
-    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    return type(module) is kind and not any(hooks)
-
-
-def _is_plain_norm(norm: nn.LayerNorm) -> bool:
-    return _is_plain(norm, nn.LayerNorm) and norm.weight is not None and norm.bias is not None
 
 
 def _check_state(state: Sequence[Tensor], x: Tensor, parts: int) -> None:

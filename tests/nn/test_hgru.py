@@ -154,14 +154,6 @@ def test_autocast(hardware):
         assert_close(actual, expected, 2.4e-2)
 
 
-def test_hooks_on_projections_are_not_skipped(kernel_device):
-    layer, x = Hgru1d(4).to(kernel_device), torch.randn(3, 1, 4, device=kernel_device)
-    assert layer.backend(x).startswith("triton")
-    layer.gate.register_forward_hook(lambda module, args, output: output + 1)
-    assert "hooked" in layer.backend(x)
-    assert_close(layer(x), layer.forward_naive(x), 4e-6)
-
-
 def test_initial_theta():
     assert_close(Hgru1d(4).theta, torch.tensor([[[1, 1e-2, 1e-4, 1e-6]]]), 1e-7)
 

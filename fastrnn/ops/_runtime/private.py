@@ -4,18 +4,61 @@ import importlib
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.nn.modules import module as _module
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only as tree_map_only
 
 _C: Any = torch._C
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 disable_dispatch_modes = _disable_current_modes
 # (backend, operator) to what torch.backends gives as its fp32_precision, in a tenth of the time.
 fp32_precision: Callable[[str, str], str] = _C._get_fp32_precision_getter
+# What stands in for an ordinary tensor while torch.export or AOTAutograd runs a model.
+TRACING_TENSORS = FakeTensor, FunctionalTensor
+# Where PyTorch defines what `call_methods` gives. The last is there during a trace, and only notes which module runs.
+CALL_DEFINITIONS = (
+    "torch.nn.modules.module.Module._wrapped_call_impl",
+    "torch.nn.modules.module.Module._call_impl",
+    "torch.fx._symbolic_trace.Tracer.trace.<locals>.module_call_wrapper",
+)
+linear = _C._nn.linear  # F.linear, unless somebody has replaced that
+
+
+def assume_constant_result(function: _Function) -> _Function:
+    """As torch.compiler's, without the seconds that it takes to import the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def call_methods(kind: type[nn.Module]) -> tuple[object, object]:
+    """What runs between a call of such a module and its `forward`."""
+    return kind.__call__, kind._call_impl
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether a hook, Module.compile or a method set on the instance comes between a call and the class's `forward`."""
+    _ = module.forward  # Makes the compiler guard against a later assignment, as the look in __dict__ does not.
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or _module._global_forward_hooks
+        or _module._global_forward_pre_hooks
+        or _module._global_backward_hooks
+        or _module._global_backward_pre_hooks
+        or module._compiled_call_impl is not None
+        or "forward" in module.__dict__
+        or "_call_impl" in module.__dict__
+    )
 
 
 class EagerDispatchMode(TorchDispatchMode):
