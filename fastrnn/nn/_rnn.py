@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import PackedSequence
 
 from ..ops import _rnn
+from ..ops._runtime import private
 from ..ops._runtime.backend import Backend, fallback
 from ..ops._runtime.snapshot import snapshot
 from . import _rnn_opaque
@@ -105,10 +106,10 @@ class _Recurrent(nn.RNNBase):
 
     def _current_weights(self, compiling: bool) -> list[Any]:
         """By name, since `_flat_weights` misses parametrisations and functional_call."""
-        names = self._flat_weights_names
+        names = private.rnn_weight_names(self)
         if not compiling:
             # A module is slow to find its parameters.
-            parameters, attributes = self._parameters, vars(self)
+            parameters, attributes = private.own_parameters(self), vars(self)
             weights = [parameters[name] for name in names if name in parameters and name not in attributes]
             if len(weights) == len(names):
                 return weights
@@ -120,7 +121,7 @@ class _Recurrent(nn.RNNBase):
         return type(state[0]) in _PLAIN and state[0].ndim >= 2
 
     def _weight_shapes(self) -> list[tuple[int, ...]]:
-        """In the order of `_flat_weights_names`."""
+        """In the order of `rnn_weight_names`."""
         gates = (4 if self._cell == "lstm" else 3) * self.hidden_size
         width, directions = self.proj_size or self.hidden_size, 2 if self.bidirectional else 1
         rest: list[tuple[int, ...]] = [(gates, width), (gates,), (gates,)] if self.bias else [(gates, width)]
@@ -237,10 +238,9 @@ class GRU(_Recurrent):
 
 def _reason_for_pytorch(compiling: bool) -> str | None:
     """Modes in which the caller relies on PyTorch's own operators."""
-    # The flag, since older compilers take is_exporting() to be true whenever they run.
-    if torch.compiler._is_exporting_flag or torch.jit.is_tracing():
+    if private.is_exporting() or torch.jit.is_tracing():
         return "tracing or export"
-    if torch._C._are_functorch_transforms_active():
+    if private.in_func_transform():
         return "inside a torch.func transform"
     # Switching cuDNN off is how code written for torch.nn gets second derivatives, which the kernels lack too.
     return None if compiling or torch.backends.cudnn.enabled else "cuDNN is switched off"

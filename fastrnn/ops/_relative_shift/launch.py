@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.memory import stored
+from .._runtime.private import current_gpu
 from .._runtime.triton_launch import Launch
 from .kernels import shift_elements, shift_rows
 
@@ -15,7 +16,7 @@ _SHORTEST_RUN = 256  # bytes; below this a row's two ends cost more than its vec
 
 
 def shifted(source: Tensor, backward: bool) -> Tensor:
-    if source.is_cuda and source.get_device() != torch._C._cuda_getDevice():
+    if source.is_cuda and source.get_device() != current_gpu():
         with torch.cuda.device(source.device):  # Triton launches on the current device.
             return shifted(source, backward)
     source = stored(source)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .._runtime.autograd import differentiable
 from .._runtime.backend import Backend, fallback
+from .._runtime.private import assume_constant_result
 from . import chip, launch, plan, precision
 from .tiling import Problem
 
@@ -73,15 +74,12 @@ def _choose(found: chip.Chip, problem: Problem, batch: int, directions: int) -> 
     return Backend(True, f"cuda ({', '.join(kinds)}{_OPERANDS.get(problem.precision, '')})")
 
 
+@assume_constant_result
 def _largest_batch(cell: str, device: torch.device, dtype: torch.dtype, hidden: int, directions: int) -> int:
     found = chip.describe(device)
     if isinstance(found, str) or dtype not in precision.DTYPES:
         return 0
     return plan.largest_batch(found, Problem(cell, precision.current(dtype), hidden), directions)
-
-
-# What torch.compiler.assume_constant_result does, without the seconds that it takes to import the compiler.
-vars(_largest_batch)["_dynamo_marked_constant"] = True
 
 
 def _operation(cell: str, outputs: int) -> Callable[..., Sequence[Tensor]]:

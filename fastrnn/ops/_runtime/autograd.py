@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+
+from . import private
 
 Launcher = Callable[..., list[Tensor]]
 Keep = Callable[[Sequence[Any], Sequence[Tensor]], Sequence[Any]]
@@ -100,22 +101,17 @@ def differentiable(
 
 def needs_custom_op() -> bool:
     """The compiler, or a dispatch mode such as make_fx's, would see only a launcher's allocations."""
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+    return torch.compiler.is_compiling() or private.count_dispatch_modes() > 0
 
 
 def _is_watched() -> bool:
     """Whether anything records calls, and so needs the Function to serve it or to refuse it."""
-    return (
-        torch.is_grad_enabled()
-        or forward_ad._current_level >= 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    )
+    return torch.is_grad_enabled() or private.in_forward_ad() or private.in_func_transform() or private.in_jit_trace()
 
 
 def _on_device(tensor: Tensor, launch: Launcher, args: Sequence[Any]) -> list[Tensor]:
     """Kernels launch on the current device, which need not be the tensor's."""
-    if not tensor.is_cuda or tensor.get_device() == torch._C._cuda_getDevice():
+    if not tensor.is_cuda or tensor.get_device() == private.current_gpu():
         return launch(*args)
     with torch.cuda.device(tensor.device):
         return launch(*args)
@@ -133,7 +129,7 @@ def _has_gradient(arg: object) -> bool:
 def _custom_op(name: str, arguments: str, launch: Launcher, allocate: Launcher) -> torch.library.CustomOpDef:
     def run(*args: Any) -> list[Tensor]:
         # A custom op's results may not share memory, as slices of one buffer of sums do.
-        return [result if result._base is None else result.clone() for result in launch(*args)]
+        return [result if private.view_base(result) is None else result.clone() for result in launch(*args)]
 
     op = torch.library.custom_op(f"fastrnn::{name}", run, mutates_args=(), schema=f"({arguments}) -> Tensor[]")
     op.register_fake(allocate)

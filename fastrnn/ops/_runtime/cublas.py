@@ -7,7 +7,7 @@ which cost host time.
 import ctypes
 import functools
 
-import torch
+from . import private
 
 # cudaDataType and cublasComputeType_t.
 _TYPES = {"fp32": (0, 68), "tf32": (0, 77), "fp16": (2, 68), "bf16": (14, 68)}
@@ -44,7 +44,7 @@ class Product:
     def __call__(self, left: int, right: int, out: int, add: bool = False) -> None:
         """Takes addresses, and runs on the current stream."""
         # PyTorch sets the handle's stream, workspace and math mode each time that it hands it out.
-        handle, beta = _Pointer(torch._C._cuda_getCurrentBlasHandle()), _ONE if add else _ZERO
+        handle, beta = _Pointer(private.current_blas_handle()), _ONE if add else _ZERO
         operands = _Pointer(right), *self._right, _Pointer(left), *self._left, beta, _Pointer(out), *self._out
         if status := self._set_math_mode(handle, _MATH_MODE) or self._multiply(handle, *self._problem, *operands):
             raise RuntimeError(f"cuBLAS reported {_library().cublasGetStatusName(status).decode()}")
@@ -53,6 +53,6 @@ class Product:
 @functools.cache
 def _library() -> ctypes.CDLL:
     # Names are also looked up in the libraries that this one needs.
-    library = ctypes.CDLL(torch._C.__file__)
+    library = ctypes.CDLL(private.EXTENSION_PATH)
     library.cublasGetStatusName.restype = ctypes.c_char_p
     return library

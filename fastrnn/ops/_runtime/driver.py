@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from . import nvrtc
+from . import nvrtc, private
 
 _Pointer = ctypes.c_void_p
 
@@ -76,7 +76,7 @@ def current_stream(device: torch.device) -> _Pointer:
 
         primary = _checked(driver.cuDevicePrimaryCtxRetain(device.index), str(device))
         _checked(driver.cuCtxSetCurrent(primary), str(device))
-    return _Pointer(torch._C._cuda_getCurrentRawStream(device.index))
+    return _Pointer(private.current_raw_stream(device.index))
 
 
 def architecture(device: torch.device) -> int:

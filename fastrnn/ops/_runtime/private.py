@@ -1,15 +1,20 @@
-"""Every use of a private name of torch or Triton, so that a new release of either breaks one file at most."""
+"""Every use of a private name of torch or Triton, so that a new release of either breaks one file at most.
+
+Much of this runs at every call of an operation, so an entry is an alias where it can be.
+"""
 
 import importlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
 from torch.nn.modules import module as _module
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
@@ -19,6 +24,21 @@ _C: Any = torch._C
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 disable_dispatch_modes = _disable_current_modes
+count_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+in_func_transform: Callable[[], bool] = _C._are_functorch_transforms_active
+in_jit_trace: Callable[[], bool] = _C._is_tracing
+
+has_python_dispatch: Callable[[Tensor], bool] = attrgetter("_python_dispatch")
+is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor
+view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+
+# A build without CUDA lacks these three.
+current_gpu: Any = getattr(_C, "_cuda_getDevice", None)
+current_raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)  # of a GPU's index
+current_blas_handle: Any = getattr(_C, "_cuda_getCurrentBlasHandle", None)
+EXTENSION_PATH: str = _C.__file__
+
 # (backend, operator) to what torch.backends gives as its fp32_precision, in a tenth of the time.
 fp32_precision: Callable[[str, str], str] = _C._get_fp32_precision_getter
 # What stands in for an ordinary tensor while torch.export or AOTAutograd runs a model.
@@ -36,6 +56,28 @@ def assume_constant_result(function: _Function) -> _Function:
     """As torch.compiler's, without the seconds that it takes to import the compiler."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+def in_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_exporting() -> bool:
+    """Older compilers take torch.compiler.is_exporting() to be true whenever they run."""
+    return torch.compiler._is_exporting_flag
+
+
+def launch_compiled(
+    compiled: Any, programs: int, stream: int, pointers: Sequence[int | None], scalars: Sequence[object]
+) -> None:
+    """Runs the kernel that a launch by Triton returned, without Triton's launch hooks."""
+    no_hooks = None, None, None
+    compiled.run(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, *no_hooks, *pointers, *scalars)
+
+
+def rnn_weight_names(layer: nn.RNNBase) -> list[str]:
+    """In the order in which torch.lstm and torch.gru take the weights."""
+    return layer._flat_weights_names
 
 
 def call_methods(kind: type[nn.Module]) -> tuple[object, object]:

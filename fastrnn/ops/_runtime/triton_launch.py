@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .private import current_raw_stream, launch_compiled
+
 
 def floats(tensor: Tensor | None) -> Tensor | None:
     """Triton has no complex numbers, so they go in as interleaved pairs."""
@@ -32,9 +34,4 @@ class Launch:
             arguments = *map(floats, tensors), *self._scalars
             self._compiled[key] = self._kernel[(self.programs,)](*arguments, **self._options)
             return
-        stream = torch._C._cuda_getCurrentRawStream(first.get_device())
-        no_hooks = None, None, None
-        compiled.run(
-            self.programs, 1, 1, stream, compiled.function, compiled.packed_metadata, *no_hooks,
-            *pointers, *self._scalars,
-        )  # fmt: skip
+        launch_compiled(compiled, self.programs, current_raw_stream(first.get_device()), pointers, self._scalars)
