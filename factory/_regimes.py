@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -42,17 +43,10 @@ RAGGED = Regime("ragged", sizes={"seqLength": 131, "miniBatch": 5})
 SIZE_REGIMES = (*SHORT, ODD, RAGGED)
 TINY = 2.0**-10
 
-
-def long_memory(values: Callable[[Tensors, Case], Tensors]) -> Regime:
-    return Regime("long_memory", values)
-
-
-def saturated(values: Callable[[Tensors, Case], Tensors]) -> Regime:
-    return Regime("saturated", values, gradient_scale=2.0**20)
-
-
-def tiny(values: Callable[[Tensors, Case], Tensors]) -> Regime:
-    return Regime("tiny", values, gradient_scale=2.0**-30)
+# Each takes the function that gives its values.
+long_memory = partial(Regime, "long_memory")
+saturated = partial(Regime, "saturated", gradient_scale=2.0**20)
+tiny = partial(Regime, "tiny", gradient_scale=2.0**-30)
 
 
 def scaled(factor: float, *prefixes: str) -> Callable[[Tensors, Case], Tensors]:

@@ -18,7 +18,7 @@ from ._bundle import ModelDef, simple_backward, simple_backward_setup
 from ._case import Case
 from ._compilers import Function
 from ._family import Family, Option, Tensors, Work
-from ._peers import flash_linear_attention
+from ._peers import gpu_kernels
 from ._regimes import ODD, RAGGED, SHORT, TINY, few_tokens, long_memory, saturated, scaled, tiny
 from ._rounding import through_chunk_sums, truncated_to_tf32
 from ._steps import stepwise_scan
@@ -42,12 +42,12 @@ def gla_creator(**keywords: Any) -> ModelDef:
 
 def gla_fla_creator(**keywords: Any) -> ModelDef:
     case = Case.of(**keywords)
-    return _bundle(case, flash_linear_attention("chunk_gla", case.device))
+    return _bundle(case, gpu_kernels("fla.ops.gla", "fla-core", case.device).chunk_gla)
 
 
 def gla_fla_recurrent_creator(**keywords: Any) -> ModelDef:
     case = Case.of(**keywords)
-    return _bundle(case, flash_linear_attention("fused_recurrent_gla", case.device))
+    return _bundle(case, gpu_kernels("fla.ops.gla", "fla-core", case.device).fused_recurrent_gla)
 
 
 def _bundle(case: Case, attention: Function) -> ModelDef:

@@ -15,7 +15,7 @@ from ._bundle import ModelDef, simple_backward, simple_backward_setup
 from ._case import Case, draw_norm
 from ._compilers import Function, compiled, scripted, with_graph_for
 from ._family import Family, Option, Tensors, Work
-from ._peers import accelerated_scan
+from ._peers import gpu_kernels
 from ._regimes import SIZE_REGIMES, TINY, long_memory, saturated, scaled, tiny
 from ._rounding import log_space_scan
 from ._steps import stepwise_scan
@@ -45,7 +45,7 @@ def hgru_compile_creator(**keywords: Any) -> ModelDef:
 
 def hgru_accelerated_creator(**keywords: Any) -> ModelDef:
     case = Case.of(**keywords)
-    time_last_scan = accelerated_scan(case.device)
+    time_last_scan = gpu_kernels("accelerated_scan.complex", "accelerated-scan", case.device).scan
 
     def scan(a: Tensor, x: Tensor) -> Tensor:
         return time_last_scan(a.permute(1, 2, 0).contiguous(), x.permute(1, 2, 0).contiguous()).permute(2, 0, 1)

@@ -37,8 +37,7 @@ def lstm_inputs(
     """x, (h0, c0), the weights of each layer, and the nn.LSTM that holds them if asked for."""
     sizes = {"seqLength": seqLength, "numLayers": numLayers, "inputSize": inputSize, "hiddenSize": hiddenSize}
     case = Case.of(**sizes, miniBatch=miniBatch, device=device, seed=seed, **keywords)
-    x, state = draw_data(case)
-    module = draw_module(case, dropout)
+    x, state, module = draw(case, dropout)
     return x, state, module.all_weights, cast(nn.LSTM, module) if return_module else None
 
 
@@ -48,6 +47,10 @@ def one_way_case(**keywords: Any) -> Case:
     if case.directions != 1:
         raise Unsupported("it has one direction, and bidirectional is true")
     return case
+
+
+def draw(case: Case, dropout: float = 0.0, kind: type[nn.RNNBase] = nn.LSTM) -> tuple[Tensor, State, nn.RNNBase]:
+    return *draw_data(case), draw_module(case, dropout, kind)
 
 
 def draw_data(case: Case) -> tuple[Tensor, State]:
@@ -137,16 +140,14 @@ def lstm_simple_creator(script: bool = True, **keywords: Any) -> ModelDef:
     case = one_way_case(**keywords)
     if case.numLayers != 1:
         raise Unsupported(f"it has one layer, and numLayers is {case.numLayers}")
-    x, state = draw_data(case)
-    module = draw_module(case)
+    x, state, module = draw(case)
     forward = scripted(loops.final_state) if script else loops.final_state
     return training_bundle([x, *flatten_list(per_layer(state)), *module.parameters()], module, forward)
 
 
 def lstm_multilayer_creator(script: bool = True, **keywords: Any) -> ModelDef:
     case = Case.of(**keywords)
-    x, state = draw_data(case)
-    module = draw_module(case)
+    x, state, module = draw(case)
     forward = scripted(loops.plain_stack) if script else loops.plain_stack
     if case.directions == 2:
         both_ways = partial(forward, directions=2)
@@ -155,14 +156,12 @@ def lstm_multilayer_creator(script: bool = True, **keywords: Any) -> ModelDef:
 
 
 def _module_bundle(kind: type[nn.RNNBase], dropout: float, case: Case) -> ModelDef:
-    x, state = draw_data(case)
-    module = draw_module(case, dropout, kind)
+    x, state, module = draw(case, dropout, kind)
     return training_bundle([x, state], module, module)
 
 
 def _layer_bundle(layer: loops.Layer, script: bool, case: Case) -> ModelDef:
-    x, state = draw_data(case)
-    module = draw_module(case)
+    x, state, module = draw(case)
     stack = loops.stack_of(scripted(layer) if script else layer)
 
     def forward(x: Tensor, state: State, *params: Tensor) -> tuple[Tensor, State]:
@@ -189,7 +188,7 @@ BASE = Family(
     name="lstm",
     control="cudnn",
     sizes=("seqLength", "numLayers", "inputSize", "hiddenSize", "miniBatch"),
-    draw=lambda case: named(*draw_data(case), draw_module(case)),
+    draw=lambda case: named(*draw(case)),
     reference=FORMS.plain,
     yardsticks=(FORMS.stepwise, FORMS.library, FORMS.with_sigmoid_from_tanh),
     may_cast=False,

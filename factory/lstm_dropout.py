@@ -20,13 +20,10 @@ def pytorch_dropoutlstm_creator(dropout: float = _DROPOUT, **keywords: Any) -> M
 
 def dropoutlstm_creator(dropout: float = _DROPOUT, **keywords: Any) -> ModelDef:
     case = lstm.one_way_case(**keywords)
-    x, state = lstm.draw_data(case)
-    source = lstm.draw_module(case)
+    x, state, source = lstm.draw(case)
     module = script_lstm(case.inputSize, case.hiddenSize, case.numLayers, dropout=dropout).to(case.device, case.dtype)
     module.train(case.training)
-    with torch.no_grad():
-        for parameter, value in zip(module.parameters(), source.parameters(), strict=True):
-            parameter.copy_(value)
+    module.load_state_dict(dict(zip(module.state_dict(), source.parameters(), strict=True)))
     return lstm.training_bundle([x, lstm.per_layer(state)], module, module)
 
 

@@ -16,7 +16,7 @@ from ._bundle import ModelDef, simple_backward, simple_backward_setup
 from ._case import Case
 from ._compilers import Function, compiled
 from ._family import Family, Layout, Option, Tensors, elementwise_work
-from ._peers import liger_poly_norm
+from ._peers import gpu_kernels
 from ._regimes import SIZE_REGIMES, TINY, few_tokens, saturated, scaled, tiny
 
 _LIGER_WIDEST = 65536
@@ -42,11 +42,12 @@ def polynorm_creator(**keywords: Any) -> ModelDef:
 
 def polynorm_liger_creator(**keywords: Any) -> ModelDef:
     case = Case.of(**keywords)
-    function = liger_poly_norm(case.device)
+    function = gpu_kernels("liger_kernel.ops.poly_norm", "liger-kernel", case.device).LigerPolyNormFunction
     if case.hiddenSize > _LIGER_WIDEST:
         raise Unsupported(f"Liger takes a hiddenSize of at most {_LIGER_WIDEST}")
     x, weight, bias = _draw(case).values()
-    return _bundle(case, function, x, weight, bias.reshape(()).clone())
+    # Its bias has no axes, and by default its backward would overwrite the incoming gradient.
+    return _bundle(case, lambda *arguments: function.apply(*arguments, False), x, weight, bias.reshape(()).clone())
 
 
 def _bundle(case: Case, function: Function, x: Tensor, weight: Tensor, bias: Tensor) -> ModelDef:

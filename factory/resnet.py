@@ -1,7 +1,6 @@
 """The resnet family: torchvision's ResNets on one batch of ImageNet's size. They are timed, and never verified."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NoReturn
 
 from torch import nn
@@ -32,13 +31,7 @@ def imagenet_cnn_creator(arch: Callable[[], nn.Module], jit: bool = True) -> Cre
 
 
 def torchvision_creator(name: str, jit: bool) -> Creator:
-    return imagenet_cnn_creator(partial(_torchvision_model, name), jit)
-
-
-def _torchvision_model(name: str) -> nn.Module:
-    models = imported("torchvision.models", "torchvision")
-    model: nn.Module = getattr(models, name)()
-    return model
+    return imagenet_cnn_creator(lambda: getattr(imported("torchvision.models", "torchvision"), name)(), jit)
 
 
 def _no_reference(*_: object) -> NoReturn:

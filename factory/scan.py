@@ -13,7 +13,7 @@ from ._bundle import ModelDef, simple_backward, simple_backward_setup
 from ._case import Case
 from ._compilers import Function
 from ._family import Family, Layout, Tensors, elementwise_work
-from ._peers import accelerated_scan
+from ._peers import gpu_kernels
 from ._regimes import SIZE_REGIMES, TINY, few_tokens, long_memory, saturated, scaled, tiny
 from ._rounding import log_space_scan
 from ._steps import stepwise_scan
@@ -29,7 +29,7 @@ def scan_creator(**keywords: Any) -> ModelDef:
 
 def scan_accelerated_creator(**keywords: Any) -> ModelDef:
     case = Case.of(**keywords)
-    scan = accelerated_scan(case.device)
+    scan = gpu_kernels("accelerated_scan.complex", "accelerated-scan", case.device).scan
     return _bundle([tensor.permute(1, 2, 0).contiguous() for tensor in _draw(case).values()], scan)
 
 

@@ -5,6 +5,7 @@ a list of two (forward, reverse) for each layer when bidirectional.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Final, NamedTuple
 
 import torch
@@ -34,10 +35,7 @@ def script_lstm(
     bidirectional: bool = False,
 ) -> nn.Module:
     """An LSTM as torch.nn's. `dropout` between layers is a probability, or True for 0.4."""
-
-    def cell(inputs: int) -> nn.Module:
-        return _Cell(inputs, hidden_size, bias)
-
+    cell = partial(_Cell, hidden_size=hidden_size, bias=bias)
     rnn: nn.Module = _script(_stack(cell, input_size, hidden_size, num_layers, batch_first, dropout, bidirectional))
     return rnn
 
@@ -53,10 +51,7 @@ def script_lnlstm(
     decompose_layernorm: bool = False,
 ) -> nn.Module:
     """An LSTM with a layer norm on each product and on the cell state. The norms stand in for `bias`."""
-
-    def cell(inputs: int) -> nn.Module:
-        return _LayerNormCell(inputs, hidden_size, decompose_layernorm)
-
+    cell = partial(_LayerNormCell, hidden_size=hidden_size, decompose_layernorm=decompose_layernorm)
     rnn: nn.Module = _script(_stack(cell, input_size, hidden_size, num_layers, batch_first, dropout, bidirectional))
     return rnn
 

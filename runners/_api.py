@@ -9,9 +9,8 @@ import pandas as pd
 import torch
 
 from ._core.comparison import Comparison, build, running
-from ._core.errors import UserError, describe, is_out_of_memory
+from ._core.errors import UserError, called_from, describe, is_out_of_memory
 from ._core.outcome import Check, Outcome
-from ._core.user_code import called_from
 from ._data.frames import result_frame
 from ._output.verdicts import VERDICTS, check_frame, check_table
 from ._select.callables import closed_over, comparisons_of, has_other_values

@@ -11,19 +11,8 @@ from ...factory._bundle import ModelDef
 from ...factory._case import Case
 from ...ops import _gla, _relative_shift
 from ...ops._runtime.backend import choose_backend
-from ...ops._runtime.private import EagerDispatchMode
 
 RNN_LIBRARIES = {"aten::_cudnn_rnn": "cuDNN", "aten::mkldnn_rnn_layer": "oneDNN", "aten::miopen_rnn": "MIOpen"}
-
-
-class _OperatorLog(EagerDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.names: set[str] = set()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.names.add(func.name())
-        return func(*args, **(kwargs or {}))
 
 
 def observed(bundle: ModelDef, case: Case) -> str:
@@ -45,9 +34,7 @@ def always(label: str) -> Callable[[ModelDef, Case], str]:
 
 def library(bundle: ModelDef, case: Case) -> str:
     """torch.nn picks a library by device, dtype, sizes and switches, so watch which it calls."""
-    with _OperatorLog() as log:
-        bundle.forward(*bundle.inputs)
-    return next((label for name, label in RNN_LIBRARIES.items() if name in log.names), "ATen")
+    return observed(bundle, case) or "ATen"
 
 
 def relative_shift(bundle: ModelDef, case: Case) -> str:

@@ -8,9 +8,8 @@ from ..._unsupported import Unsupported
 from ...factory._case import Case
 from ...factory._family import Family
 from .contexts import on_device, tf32_switches
-from .errors import UserError, describe
+from .errors import UserError, defined_at, describe
 from .runner import Instance, RNNRunner
-from .user_code import defined_at
 
 
 @dataclass(frozen=True)

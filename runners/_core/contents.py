@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 from types import ModuleType
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -49,14 +50,10 @@ def _by_plain_name(named: Iterable[tuple[str, Tensor]]) -> Tensors:
 def named_outputs(out: object) -> Tensors:
     """Python's numbers are results too."""
     return {
-        path: x if isinstance(x, Tensor) else _as_tensor(x)
+        path: x if isinstance(x, Tensor) else torch.from_numpy(np.array(x + 0))
         for path, x in contents(out, "output").items()
         if isinstance(x, Tensor | int | float)
     }
-
-
-def _as_tensor(number: float) -> Tensor:
-    return torch.tensor(number, dtype=torch.float64 if isinstance(number, float) else torch.int64, device="cpu")
 
 
 def misplaced(out: object, expected: tuple[str, ...]) -> dict[str, str]:

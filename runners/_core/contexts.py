@@ -10,12 +10,7 @@ import torch
 from ...factory._case import Case
 from ...ops._runtime.private import set_script_switch
 
-
-class DummyContext(nullcontext[None]):
-    """Changes nothing."""
-
-    def __init__(self) -> None:
-        super().__init__()
+DummyContext = nullcontext
 
 
 class DisableCuDNN(AbstractContextManager[None]):

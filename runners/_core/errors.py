@@ -1,14 +1,23 @@
-"""Reading what a runner raised."""
+"""Reading what a runner raised, and finding the user's own line for a message."""
 
+import inspect
+import re
+import site
+import sysconfig
 import traceback
 from pathlib import Path
 
 import torch
 
+from ... import _defaults
 from ..._unsupported import Unsupported
-from .user_code import is_users, shown
 
 _LONG_LINE = 240
+_RUNNERS = Path(__file__).resolve().parents[1]
+# In a checkout these three lie beside the user's own files. Once installed, the first holds the others.
+OWN_FOLDERS = Path(_defaults.__file__).resolve().parent, _RUNNERS.with_name("factory"), _RUNNERS
+_SITES = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
+_LIBRARIES = *(Path(folder).resolve() for folder in _SITES), *OWN_FOLDERS
 
 
 class UserError(ValueError):
@@ -25,14 +34,8 @@ class Unverifiable(Unsupported):
 
 def is_out_of_memory(error: BaseException) -> bool:
     # TorchScript and the CPU allocator raise plain RuntimeErrors.
-    signs = (
-        "CUDA out of memory",
-        "CUDA error: out of memory",
-        "_ALLOC_FAILED",
-        "can't allocate memory",
-        "not enough memory",
-    )
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
+    signs = "CUDA out of memory|CUDA error: out of memory|_ALLOC_FAILED|can't allocate memory|not enough memory"
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(re.search(signs, str(error)))
 
 
 def is_from_triton(error: BaseException) -> bool:
@@ -59,3 +62,26 @@ def describe(error: BaseException, source: Path | None = None) -> str:
     theirs = [frame for frame in frames if Path(frame.filename) == source or is_users(frame.filename)]
     place = f" (at {shown(theirs[-1].filename)}:{theirs[-1].lineno}: {theirs[-1].line})" if theirs else ""
     return f"{kind}: {gist(error)}".removesuffix(": ") + place
+
+
+def defined_at(target: object) -> str:
+    """For a message: where a function or a module's forward is written, if it is the user's."""
+    target = getattr(target, "func", getattr(target, "__func__", target))
+    function = target if inspect.isfunction(target) else getattr(type(target), "forward", type(target).__call__)
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return f" (at {shown(code.co_filename)}:{code.co_firstlineno})" if code and is_users(code.co_filename) else ""
+
+
+def called_from() -> str:
+    """For a message: the innermost line of the user's that is running."""
+    theirs = [frame for frame in traceback.extract_stack() if is_users(frame.filename)]
+    return f" (called at {shown(theirs[-1].filename)}:{theirs[-1].lineno})" if theirs else ""
+
+
+def is_users(filename: str) -> bool:
+    return not filename.startswith("<") and not any(map(Path(filename).resolve().is_relative_to, _LIBRARIES))
+
+
+def shown(filename: str) -> Path:
+    path = Path(filename)
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

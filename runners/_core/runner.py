@@ -18,8 +18,7 @@ from ...factory._case import DTYPES, Case
 from ...factory._family import Family, Layout, Reference
 from . import backends
 from .contexts import DummyContext, tf32_switches
-from .errors import UserError
-from .user_code import defined_at
+from .errors import UserError, defined_at
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from ... import __version__
-from .._core.user_code import OWN_FOLDERS
+from .._core.errors import OWN_FOLDERS
 from .._timing.gpu_state import driver_version
 
 _PEERS = ("accelerated-scan", "fla-core", "liger-kernel", "torchvision")

@@ -39,7 +39,7 @@ def profile_frame(profiles: list[Profile]) -> pd.DataFrame:
 def _activity_cells(profile: Profile) -> list[dict[str, Any]]:
     rows = []
     for name, phase in profile.phases.items():
-        idle = phase.idle_share if _on_gpu(profile) else None
+        idle = phase.idle_share if profile.on_gpu else None
         whole = dict(zip(_OF_PHASE, [profile.untraced_ms[name], phase.traced_ms, phase.busy_ms, idle], strict=True))
         rows += [
             {"phase": name, "kernel": kernel, "calls": calls, "time_ms": ms} | whole
@@ -49,7 +49,7 @@ def _activity_cells(profile: Profile) -> list[dict[str, Any]]:
 
 
 def _phase_table(profile: Profile) -> str:
-    on_gpu = _on_gpu(profile)
+    on_gpu = profile.on_gpu
     headers = ["GPU busy ms", "launches", "GPU idle"] if on_gpu else ["in operators ms", "calls"]
     lines = [
         [name, *(f"{ms:.3f}" for ms in (profile.untraced_ms[name], phase.traced_ms, phase.busy_ms))]
@@ -62,7 +62,7 @@ def _phase_table(profile: Profile) -> str:
 
 
 def _activity_table(profile: Profile, top: int) -> str:
-    count, kind = ("launches", "kernel") if _on_gpu(profile) else ("calls", "operator")
+    count, kind = ("launches", "kernel") if profile.on_gpu else ("calls", "operator")
     ranked = [(name, activity) for name, phase in profile.phases.items() for activity in phase.activities]
     ranked.sort(key=lambda entry: -entry[1].ms)
     total = sum(activity.ms for _, activity in ranked)
@@ -77,10 +77,6 @@ def _activity_table(profile: Profile, top: int) -> str:
     ]
     alignment = ["right", "right", "right", "left", "left"]
     return tabulate(lines, ["ms", "share", count, "phase", kind], disable_numparse=True, colalign=alignment)
-
-
-def _on_gpu(profile: Profile) -> bool:
-    return profile.comparison.case.device.type == "cuda"
 
 
 def _count(mean: float) -> str:

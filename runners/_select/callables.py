@@ -15,9 +15,8 @@ from ...factory._case import DTYPES, ROUNDOFF, SIZES, Case
 from ...ops._runtime.tf32 import tf32_is_overridden
 from .._core.comparison import Comparison
 from .._core.contents import buffers_of, held_tensors, module_of, named_outputs, parameters_of, state_of
-from .._core.errors import UserError
+from .._core.errors import UserError, called_from, defined_at
 from .._core.runner import RNNRunner
-from .._core.user_code import called_from, defined_at
 from .copying import BufferReset, Function, changing_buffers, creator_of
 from .own_family import BY_PATH, family_of, reference_of
 

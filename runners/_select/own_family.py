@@ -17,9 +17,8 @@ from ...factory._regimes import SIZE_REGIMES, TINY, saturated, tiny
 from ...ops._runtime.private import disable_dispatch_modes
 from .._core.contents import buffers_of, held_tensors, module_of, named_outputs, parameters_of
 from .._core.contexts import default_dtype
-from .._core.errors import Unverifiable, UserError
+from .._core.errors import Unverifiable, UserError, defined_at
 from .._core.runner import Instance, RNNRunner
-from .._core.user_code import defined_at
 
 # Matches the entries of a dict by key, and reaches into objects.
 BY_PATH = Layout(outputs=lambda out: list(named_outputs(out).values()))

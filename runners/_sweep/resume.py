@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .._core.comparison import Comparison
-from .._core.user_code import is_users, shown
+from .._core.errors import is_users, shown
 from .._data.environment import environment, short_hash, software
 from .._data.saved import Record
 from .task import Log, Settings

@@ -32,6 +32,10 @@ class Profile:
     untraced_ms: dict[str, float] = field(default_factory=dict)  # the wall clock's median, by phase
     trace: Path | None = None
 
+    @property
+    def on_gpu(self) -> bool:
+        return self.comparison.case.device.type == "cuda"
+
 
 class TraceFolder:
     """Gives each runner a file of its own inside the folder, whatever its name holds."""
@@ -65,10 +69,9 @@ def profile_comparison(
     comparison: Comparison, warmup: int, nloops: int, inference: bool, folder: TraceFolder
 ) -> Iterator[Profile]:
     """Yields each runner's profile as soon as it is known. One that fails does not stop the others."""
-    on_gpu = comparison.case.device.type == "cuda"
 
     def fill(profile: Profile) -> None:
-        runner = profile.outcome.runner
+        runner, on_gpu = profile.outcome.runner, profile.on_gpu
         instance = build(runner, comparison, **Scope(inference=inference).overrides)
         sample = wall_clock(instance, inference)
         # Whatever `warmup` is, one call stays out of the figures: it is the one that compiles.

@@ -64,6 +64,7 @@ def _are_precise(samples: dict[str, Samples], control: str) -> bool:
     for name, by_phase in samples.items():
         for phase, times in by_phase.items():
             theirs = samples.get(control, {}).get(phase) if name != control else None
-            if not estimate(paired_ratios(theirs, times) if theirs else times).is_within(_PRECISION):
+            median, low, high = estimate(paired_ratios(theirs, times) if theirs else times)
+            if low is None or high is None or high - low > 2 * _PRECISION * median:
                 return False
     return True

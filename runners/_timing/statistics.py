@@ -15,9 +15,6 @@ class Estimate(NamedTuple):
     low: float | None
     high: float | None
 
-    def is_within(self, share: float) -> bool:
-        return self.low is not None and self.high is not None and self.high - self.low <= 2 * share * self.median
-
 
 def estimate(samples: Sequence[float]) -> Estimate:
     """The median and its 95% order-statistic interval, which takes at least six samples."""

@@ -11,9 +11,9 @@ from ...factory._bundle import is_floating, tensors_in
 from ...factory._family import Tensors
 from ...ops._runtime import private
 from .._core.contents import held_tensors
+from .._core.errors import defined_at
 from .._core.outcome import Check
 from .._core.runner import Instance
-from .._core.user_code import defined_at
 from .inputs import overwrite, restoring
 from .judge import Judge
 from .oracle import Oracle
@@ -64,8 +64,12 @@ def check_not_cached(instance: Instance, oracle: Oracle, before: Sequence[Tensor
 
 def check_randomness(instance: Instance) -> list[Check]:
     """What can be asked of a runner whose values are random: that they are finite, and really random."""
-    # Up to fifty calls, since a tiny case can repeat by chance.
-    calls = (_flat_outputs(instance) for _ in range(50))
+
+    def flat_outputs() -> Tensor:
+        with instance.context():
+            return torch.cat([y.detach().flatten() for y in tensors_in(instance.forward())])
+
+    calls = (flat_outputs() for _ in range(50))  # A tiny case can repeat by chance.
     first = next(calls)
     if not first.isfinite().all():
         return [Check("outputs", "fail", note="have NaN or infinity with randomness on")]
@@ -155,8 +159,3 @@ def _are_equal(a: Tensor, b: Tensor) -> bool:
 
 def _outputs(out: object) -> list[Tensor]:
     return list(held_tensors(out, "").values())
-
-
-def _flat_outputs(instance: Instance) -> Tensor:
-    with instance.context():
-        return torch.cat([y.detach().flatten() for y in tensors_in(instance.forward())])

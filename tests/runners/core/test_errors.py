@@ -2,7 +2,7 @@ import shutil
 import subprocess
 import sys
 
-from fastrnn.runners._core.user_code import is_users
+from fastrnn.runners._core.errors import is_users
 
 from ...helpers import ROOT
 
@@ -17,6 +17,6 @@ def test_an_install_outside_site_packages_is_not_the_users(tmp_path):
     for folder, place in ("fastrnn", "fastrnn"), ("runners", "fastrnn/runners"):
         shutil.copytree(ROOT / folder, tmp_path / place)
     files = ["mine.py", "fastrnn/nn/_rnn.py", "fastrnn/factory/lstm.py"]
-    code = f"from fastrnn.runners._core.user_code import is_users; print(*map(is_users, {files}))"
+    code = f"from fastrnn.runners._core.errors import is_users; print(*map(is_users, {files}))"
     result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert result.stdout.split() == ["True", "False", "False"]
