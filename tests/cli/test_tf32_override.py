@@ -11,6 +11,7 @@ import torch
 import fastrnn
 from fastrnn import bench, profile, test
 from fastrnn._cli import benchmarking
+from fastrnn.ops._runtime.tf32 import has_tf32
 
 from ..helpers import ROOT
 
@@ -38,7 +39,7 @@ def test_asking_for_tf32_on_slurm_is_refused_before_any_job(run, monkeypatch):
 def test_only_zero_takes_tf32_from_a_gpu_that_has_it(monkeypatch, value, expected):
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", value)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    assert planning.has_tf32(torch.device("cuda")) == expected
+    assert has_tf32(torch.device("cuda")) == expected
 
 
 def test_benchmark_records_fp32_though_tf32_is_declared():
