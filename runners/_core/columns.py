@@ -11,9 +11,9 @@ TIME = ["median_ms", "low_ms", "high_ms"]
 SPREAD = ["mean_ms", "std_ms"]
 SPEEDUP = ["speedup", "speedup_low", "speedup_high"]
 _FIGURES = ["tokens_per_s", "peak_mib", "first_call_ms", "roofline", "max_error"]
-_REMARKS = ["note", "caveats"]
+_LAST = ["note", "caveats", "versus"]  # With a runner in `versus`, speedups are over it rather than over the control.
 
-RESULT = [*RUNNER_AND_CASE, "phase", "clock", "status", *TIME, *SPREAD, "samples", *SPEEDUP, *_FIGURES, *_REMARKS]
+RESULT = [*RUNNER_AND_CASE, "phase", "clock", "status", *TIME, *SPREAD, "samples", *SPEEDUP, *_FIGURES, *_LAST]
 WHOLE_NUMBERS = [*SIZES, "seed", "samples"]
 NUMBERS = [*TIME, *SPREAD, *SPEEDUP, *_FIGURES]
 

@@ -77,4 +77,4 @@ def _timing_cells(outcome: Outcome, control: Outcome, phase: str, clock: str) ->
             if control.status == "wrong":
                 notes.append(f"the control, {control.runner.name}, is wrong")
                 caveats.append(Caveat.WRONG_CONTROL)
-    return cells | {"note": "; ".join(notes), "caveats": " ".join(caveats)}
+    return cells | {"note": "; ".join(notes), "caveats": " ".join(caveats), "versus": ""}
