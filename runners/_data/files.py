@@ -1,9 +1,26 @@
-"""Output files, replaced whole or not at all."""
+"""Input files, read up to a limit, and output files, replaced whole or not at all."""
 
+import codecs
 import contextlib
 import os
 import shutil
 from pathlib import Path
+
+
+def read_limited(path: Path, most_mib: int) -> bytes:
+    """Raises ValueError with the cause. A pipe or a device tells no size, and may never end."""
+    pieces: list[bytes] = []
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            while size <= most_mib << 20 and (piece := file.read(1 << 20)):
+                pieces.append(piece)
+                size = max(size, len(pieces) << 20)
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from error
+    if size > most_mib << 20:
+        raise ValueError(f"{path} is larger than {most_mib} MiB, the limit for this kind of file")
+    return b"".join(pieces)
 
 
 def check_writable(path: Path) -> None:
@@ -53,7 +70,7 @@ def is_saved_run(path: Path) -> bool:
     with contextlib.suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
-                if file.read(2) == b'{"':
+                if file.read(4096).removeprefix(codecs.BOM_UTF8).lstrip().startswith(b'{"'):
                     return True
     return path.suffix.lower() == ".jsonl"
 

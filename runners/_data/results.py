@@ -18,10 +18,11 @@ from .._core.columns import CHANGE, CHOICES, NUMBERS, RESULT, SPEEDUP, TIME, WHO
 from .csv import unescaped
 from .files import is_saved_run
 from .saved import read_by_line
-from .spreadsheet import Sheet, read_sheet
+from .spreadsheet import MOST_COLUMNS, Sheet, read_sheet
 
 Row = dict[Any, Any]  # by column
 
+_MOST_MIB = 256  # of a CSV
 _REQUIRED = ["name", "phase", "clock", "status", "median_ms"]
 _TYPES = dict.fromkeys(WHOLE_NUMBERS, "Int64") | dict.fromkeys(NUMBERS, "float64")
 _EMPTY = {"", "na", "nan", "<na>"}  # The last three as R and pandas may write them.
@@ -77,16 +78,17 @@ def load(paths: Sequence[Path]) -> Results:
 
 def _read(path: Path, samples: list[Any]) -> list[Row]:
     """Adds to `samples` those that the file has."""
-    sheet, found = None, []
+    sheet, found, seen = None, [], set[str]()
     if is_saved_run(path):
         for line, record in read_by_line(path)[0].items():
+            seen.update(record["environment"], *record["rows"])
+            if len(seen) > MOST_COLUMNS:
+                raise ValueError(f"{path}, line {line}: {len(seen)} columns are more than the limit of {MOST_COLUMNS}")
             # A row's own cells come first, and win.
             found += [(line, len(samples), row | record["environment"] | row) for row in record["rows"]]
-            samples.append(record["samples"])
+            samples.append({_converted(None, "name", name): times for name, times in record["samples"].items()})
     else:
-        sheet = read_sheet(
-            path, [*RESULT, *CHANGE, "hardware", "threads", "python", "fastrnn", "cudnn", *sorted(_ALWAYS_TEXT)]
-        )
+        sheet = read_sheet(path, [*RESULT, *CHANGE, "threads", "python", "cudnn", *sorted(_ALWAYS_TEXT)], _MOST_MIB)
         # Other columns can be matched across files only in one letter case.
         names = [name if name in RESULT else unescaped(name).lower() for name in sheet.columns]
         found = [(line, -1, dict(zip(names, cells.values(), strict=True))) for line, cells in sheet.rows]
@@ -100,7 +102,7 @@ def _read(path: Path, samples: list[Any]) -> list[Row]:
             row = {
                 name: convert(name, json.dumps(cell) if isinstance(cell, list | dict) else cell)
                 for name, cell in cells.items()
-                if name not in CHANGE
+                if name not in CHANGE and not name.startswith("_")
             }
             _check(row)
         except ValueError as error:
@@ -130,7 +132,7 @@ def _number(sheet: Sheet | None, name: str, cell: Any) -> float | None:
     if name == "max_error" and str(cell).lower() == "inf":
         return math.inf
     if sheet:
-        cell = sheet.whole_number(cell) if is_whole else sheet.number(cell)
+        cell = sheet.whole_number(cell, is_typed=False) if is_whole else sheet.number(cell)
     if type(cell) not in (int, float) or (is_whole and cell % 1) or abs(cell) == math.inf:
         raise ValueError(f"{cell!r} is not a {'whole ' * is_whole}number")
     if (type(cell) is int or is_whole) and abs(cell) >= 2**63:

@@ -12,6 +12,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from .files import read_limited
+
+MOST_COLUMNS = 500
+_LONGEST_LINE = 100_000  # characters
 # A file of one column fits them all. The tab comes first, since it leaves such a file's commas in their cells.
 _SEPARATORS = "\t;,"
 _HEADER_SEARCH = 50  # lines
@@ -37,6 +41,8 @@ class Sheet:
             raise ValueError(f"{text!r} is not a number")
         elif grouped[1] == "." and not grouped["fraction"]:
             raise ValueError(f"{text!r} looks as if a spreadsheet took its decimal point for a thousands separator")
+        elif grouped[1] == " " and not grouped["fraction"]:
+            raise ValueError(_several(text, " "))
         else:
             digits = text.replace(grouped[1], "")
         value = float(digits.replace(",", "."))
@@ -44,13 +50,16 @@ class Sheet:
             raise ValueError(f"{text!r} is too large")
         return value
 
-    def whole_number(self, text: str) -> int:
-        """Takes 12.0 and 1,024, but not 1.000, which is one or a thousand."""
+    def whole_number(self, text: str, is_typed: bool = True) -> int:
+        """Takes 12.0 and 1,024, but not 1.000, which is one or a thousand. A typed 128,256 may be two numbers."""
         if re.fullmatch(r"[+-]?[0-9]+", text):
             return int(text)
         if (mark := _EITHER_WAY.fullmatch(text)) and text.endswith("000"):
             raise ValueError(_two_readings(text, mark[1]))
         if (grouped := _GROUPED.fullmatch(text)) and not grouped["fraction"]:
+            is_grouped = grouped[1] in "'’" or (grouped[1] == "." and "," in self._marks) or f"{grouped[1]}0" in text
+            if not is_grouped and (is_typed or grouped[1] == " "):
+                raise ValueError(_several(text, grouped[1]))
             return int(text.replace(grouped[1], ""))
         if not (value := self.number(text)).is_integer():
             raise ValueError(f"{text!r} is not a whole number")
@@ -65,15 +74,14 @@ class Sheet:
         return ".," if self.separator == ";" else "."
 
 
-def read_sheet(path: Path, known: Collection[str]) -> Sheet:
+def read_sheet(path: Path, known: Collection[str], most_mib: int = 16) -> Sheet:
     """The header is the line that names the most `known` columns, in any letter case and with any punctuation.
 
     Cells lose their outer spaces. Raises ValueError with the file, the line and the cause.
     """
+    data = read_limited(path, most_mib)
     try:
-        return _parse(_decode(path.read_bytes()), {_key(name): name for name in known})
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from error
+        return _parse(_decode(data), {_key(name): name for name in known})
     except ValueError as error:
         raise ValueError(f"{path}, {error}") from error
 
@@ -90,6 +98,9 @@ def _decode(data: bytes) -> str:
 
 
 def _parse(text: str, known: dict[str, str]) -> Sheet:
+    if long := re.search(rf"(?<![^\r\n])[^\r\n]{{{_LONGEST_LINE + 1}}}", text):
+        line = 1 + len(re.findall(r"\r\n?|\n", text[: long.start()]))
+        raise ValueError(f"line {line}: longer than the limit of {_LONGEST_LINE:,} characters")
     separator, header_line = _find_header(text, known)
     records = _records(text, separator)
     above = []
@@ -100,6 +111,8 @@ def _parse(text: str, known: dict[str, str]) -> Sheet:
     else:
         raise ValueError(f"line {header_line}: the header is inside a quoted text that starts above it")
     places = [place for place, cell in enumerate(header) if cell]
+    if len(places) > MOST_COLUMNS:
+        raise ValueError(f"line {header_line}: {len(places)} columns are more than the limit of {MOST_COLUMNS}")
     columns = [known.get(_key(header[place]), header[place]) for place in places]
     if twice := [name for name in columns if columns.count(name) > 1]:
         raise ValueError(f"line {header_line}: the column {twice[0]!r} appears twice")
@@ -117,7 +130,7 @@ def _parse(text: str, known: dict[str, str]) -> Sheet:
         is_short = len(cells) <= places[-1]
         if stray := [cell for place, cell in enumerate(cells) if cell and place not in named]:
             raise ValueError(f"line {line}: {stray[0]!r} is in a column that has no name")
-        cells += [""] * (len(header) - len(cells))
+        cells += [""] * (places[-1] + 1 - len(cells))
         sheet.rows.append((line, {name: cells[place] for name, place in zip(columns, places, strict=True)}))
     if is_short and not text.endswith(("\n", "\r")):
         raise ValueError(f"line {sheet.rows[-1][0]}: the file ends in the middle of a row")
@@ -158,6 +171,10 @@ def _records(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
 
 def _key(name: str) -> str:
     return re.sub(r"[\W_]", "", name).casefold()
+
+
+def _several(text: str, mark: str) -> str:
+    return f"{text!r} could be {text.replace(mark, '')} or several numbers; write one number a cell, without separators"
 
 
 def _two_readings(text: str, mark: str) -> str:

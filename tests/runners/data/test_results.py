@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import re
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from fastrnn import benchmark, read_results
 from fastrnn.runners._core.columns import RESULT
 from fastrnn.runners._data.csv import write_csv
-from fastrnn.runners._data.saved import encode, read_records
+from fastrnn.runners._data.saved import encode, read_intact, read_records
 
 from ..report.made_up import MIXED, record, save
 
@@ -90,7 +91,10 @@ def test_the_frame_of_benchmark_as_pandas_saves_it(report):
 
 
 @settings(max_examples=8)
-@given(st.text("=+-@'\",;\n|$_aN/λ1 ", min_size=1).map(str.strip).filter(bool) | st.sampled_from(["NA", "nan", "007"]))
+@given(
+    st.text("=+-@'\",;\n\r\x0b\x1b|$_aN/λ1 ", min_size=1).map(str.strip).filter(bool)
+    | st.sampled_from(["NA", "nan", "007"])
+)
 def test_any_name_and_note_survive_an_export(tmp_path_factory, text):
     folder = tmp_path_factory.mktemp("names")
     write_csv(read_results(save(folder / "run.jsonl", record({text: {"ms": 1, "note": text}}))), folder / "run.csv")
@@ -144,3 +148,62 @@ def test_an_export_that_was_cut_short_is_refused(exported):
     exported.write_bytes(exported.read_bytes()[:-40])
     with pytest.raises(ValueError, match="line 61: the file ends in the middle of a row"):
         read_results(exported)
+
+
+@pytest.mark.parametrize("name", ["run.jsonl", "run.out"])
+@pytest.mark.parametrize(("start", "end"), [("", "\r"), ("\ufeff", "\r\n"), ("\ufeff\n \n", "\r\r"), ("", "\n\ufeff")])
+def test_line_ends_and_marks_lose_no_result(tmp_path, name, start, end):
+    content = (start + end.join(SAMPLE.read_text().splitlines())).encode()
+    (tmp_path / name).write_bytes(content)
+    assert read_intact(tmp_path / name) == (read_records(SAMPLE), len(content))
+    pd.testing.assert_frame_equal(read_results(tmp_path / name), read_results(SAMPLE))
+
+
+def test_a_line_cut_anywhere_is_torn(tmp_path):
+    line = encode({"rows": [{"note": 'λ"\\ 😀', "a": -1.5e-7, "b": None, "c": True}], "samples": {}, "environment": {}})
+    for length in range(len(line) - 1):
+        (tmp_path / "run.jsonl").write_bytes(line + line[:length] + b"\0" * (length % 2))
+        assert read_intact(tmp_path / "run.jsonl") == ([json.loads(line)], len(line))
+    (tmp_path / "run.jsonl").write_bytes(line[:-1] + b"\0\0")
+    assert read_intact(tmp_path / "run.jsonl") == ([json.loads(line)], len(line) - 1)
+
+
+@pytest.mark.parametrize(
+    "damaged",
+    [
+        lambda line: line + b"x",
+        lambda line: line + line,
+        lambda line: line + line[:40],
+        lambda line: line[: line.index(b"[") + 1] + line,
+        lambda line: line.replace(b"null", b"nil", 1),
+        lambda line: line.replace(b"Made-up", b"M\xe4de-up", 1),
+    ],
+)
+def test_a_last_line_that_holds_a_finished_result_is_never_torn(tmp_path, damaged):
+    line = encode(record({"a": 1}))
+    (tmp_path / "run.jsonl").write_bytes(line.replace(b"\n", b"\r\n\r") + damaged(line.strip()))
+    with pytest.raises(ValueError, match="line 3: not the JSON"):
+        read_intact(tmp_path / "run.jsonl")
+
+
+@pytest.mark.parametrize("text", ["a\r=1", "a\r\n=1", 'a"\r,', "\r=1", "\n=1", " @a", "\x01+1"])
+def test_a_control_character_starts_neither_a_row_nor_a_formula(tmp_path, text):
+    write_csv(pd.DataFrame({"name": [text], text: [1]}), tmp_path / "out.csv")
+    with (tmp_path / "out.csv").open(newline="") as file:
+        shown = text if text[0] == "a" else f"'{text}"
+        assert list(csv.reader(file)) == [["name", shown], [shown, "1"]]
+
+
+@pytest.mark.parametrize(("name", "limit"), [("run.csv", 256), ("run.jsonl", 1024)])
+def test_a_file_past_its_limit_is_refused(report, name, limit):
+    Path(name).touch()
+    os.truncate(name, (limit << 20) + 1)
+    result = report(name)
+    assert result.status == 2 and f"{name} is larger than {limit} MiB" in result.err
+
+
+@pytest.mark.parametrize("name", ["run.csv", "run.jsonl"])
+def test_too_many_columns_are_refused(report, name):
+    saved = record({"a": 1}, **{f"extra{place}": 1 for place in range(500)})
+    result = report(save(Path(name), saved))
+    assert result.status == 2 and re.search(f"{name}, line 1: .* limit of 500", result.err)

@@ -1,5 +1,6 @@
 import csv
 import io
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -71,6 +72,7 @@ def test_one_column(read, content):
         (CLEAN + "c,1", "line 4: the file ends in the middle of a row"),
         ("a,4,2.5\n" + CLEAN, "line 1: values above the header"),
         (CLEAN.replace("λ", "é").encode("cp1252"), "line 2: the text is not UTF-8"),
+        pytest.param(CLEAN + "c" * 100_001, "line 4: longer than the limit of 100,000 characters", id="long"),
         (b"PK\x03\x04\xff", "line 1: this is a workbook"),
     ],
 )
@@ -105,6 +107,7 @@ def test_numbers(text, other, value):
         ("1,024", "2.5", "could be 1024 or 1.024"),
         ("1.024", "2,5", "could be 1024 or 1.024"),
         ("12.345.678", "", "thousands separator"),
+        ("128 256", "", "could be 128256 or several numbers"),
         ("1e999", "", "too large"),
         *((text, "", "not a number") for text in ["nan", "inf", "1_0", "#VALUE!", "3 ms", ""]),
     ],
@@ -141,3 +144,19 @@ def test_any_rows_come_back(tmp_path_factory, rows, marks, encoding):
     path.write_bytes(text.getvalue().encode(encoding))
     sheet = read_sheet(path, KNOWN)
     assert [(row["name"], sheet.number(row["median_ms"])) for _, row in sheet.rows] == rows
+
+
+@pytest.mark.parametrize("text", ["128 256", "128,256", "128.256", "128\u00a0256", "64 128 256", "64,128,256", "8 16"])
+def test_several_numbers_are_never_one(text):
+    with pytest.raises(ValueError, match=repr(text).replace("\\", "\\\\")):
+        beside("").whole_number(text)
+
+
+def test_thousands_that_can_be_nothing_else():
+    assert [beside("").whole_number(text) for text in ("4 096", "2,048", "16'384")] == [4096, 2048, 16384]
+    assert beside("", ";").whole_number("16.384") == beside("").whole_number("16,384", is_typed=False) == 16384
+
+
+def test_a_stream_without_end_is_refused():
+    with pytest.raises(ValueError, match="/dev/zero is larger than 16 MiB"):
+        read_sheet(Path("/dev/zero"), KNOWN)
