@@ -30,11 +30,16 @@ def _parser() -> PlainParser:
     several = partial(parser.flag, nargs="+", action="extend", default=[])
     several("--where", metavar="COLUMN=VALUE", help="keeps the rows with this value, or with any of A,B")
     parser.flag("--x", metavar="COLUMN", help="goes across the plot and the table")
-    parser.choice("--y", ["time", "speedup"], default="time", help="for the plot and the --x table (default: time)")
+    figures = "time (the default), speedup, memory, throughput, or a column such as first_call_ms"
+    parser.flag("--y", default="time", metavar="COLUMN", help=f"for the plot and the --x table: {figures}")
+    parser.flag("--one-panel", action="store_true", help="plots all runners on one pair of axes")
     several("--label", metavar="NAME=TEXT", help="shows TEXT for a runner, family, column or hardware")
     several("--control", metavar="NAME", help="takes its family's speedups again from the saved rounds")
+    parser.flag("--versus", metavar="NAME", help="takes every speedup over this runner, whatever its family")
     parser.flag("--baseline", type=Path, metavar="FILE", help="an earlier run to compare with")
     parser.flag("--fail-slower", _parse_percent, metavar="PERCENT", help="exits 1 on a regression beyond this")
+    parser.choice("--judge", ["time", "speedup"], help="default: time on the baseline's machine, else speedup")
+    parser.flag("--strict", action="store_true", help="with --fail-slower, fails unclear rows too")
     parser.flag("--verbose", action="store_true", help="shows tracebacks")
     return parser
 
@@ -54,8 +59,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = parser.parse(argv, "put the files together, before the flags")
     if not flags.files:
         parser.error("expected a FILE from bench --save or --csv, before the flags")
-    if flags.fail_slower is not None and not flags.baseline:
-        parser.error("--fail-slower needs --baseline FILE")
+    if not flags.baseline and (flags.fail_slower is not None or flags.judge):
+        parser.error(f"{'--judge' if flags.judge else '--fail-slower'} needs --baseline FILE")
+    if flags.strict and flags.fail_slower is None:
+        parser.error("--strict needs --fail-slower PERCENT")
     from .runners._report.request import make_report
 
     flags.outputs = outputs = {name: path for name in _OUTPUTS if (path := getattr(flags, name))}

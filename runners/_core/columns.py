@@ -37,4 +37,5 @@ class Caveat(enum.StrEnum):
     """
 
     TOO_FAST = enum.auto()
-    WRONG_CONTROL = enum.auto()
+    WRONG_CONTROL = enum.auto()  # or whichever runner the speedup is over
+    OTHER_ROUNDS = enum.auto()

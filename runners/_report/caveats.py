@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from .._core.columns import SPEEDUP, TIME, TIMED, Caveat
+from .._core.columns import NUMBERS, SPEEDUP, TIMED, Caveat
 from .._data.results import Row
 
 FELL_BACK, _CONTROL = "fell_back", Caveat.WRONG_CONTROL
@@ -30,8 +30,15 @@ _WORDING: dict[str, Wording] = {
     "unverified": Wording("u", "unverified", "not verified"),
     FELL_BACK: Wording("f", "fell back", "fell back from the kernels that its name stands for"),
     Caveat.TOO_FAST: Wording("r", "too fast", "beats the roofline", voids_time=True),
-    Caveat.WRONG_CONTROL: Wording("c", "doubtful control", "the control is wrong, fell back or beats the roofline"),
+    Caveat.WRONG_CONTROL: Wording("c", "doubtful control", "the runner that the speedup is over is itself in doubt"),
 }
+_WITHOUT_TIME = {
+    "error": "raised an error",
+    "oom": "ran out of memory",
+    "timeout": "ran out of time",
+    "skipped": "could not run",
+}
+OTHER_ROUNDS = "timed in other rounds than the runner that its speedup is over"
 
 
 def wording(code: str) -> Wording:
@@ -42,18 +49,26 @@ def wording(code: str) -> Wording:
 def with_caveats(frame: pd.DataFrame) -> pd.DataFrame:
     """Adds `_caveats`, and empties figures that a status rules out. Needs whole comparisons, so filter afterwards."""
     frame = frame.copy()
-    frame.loc[~frame["status"].isin(TIMED), [*TIME, "peak_mib"]] = np.nan
+    frame.loc[~frame["status"].isin(TIMED), NUMBERS] = np.nan
     frame.loc[frame["median_ms"].isna() | (frame["status"] == "wrong"), SPEEDUP] = np.nan
     rows: list[Row] = [row | {"_caveats": _own_caveats(row)} for row in frame.to_dict("records")]
-    spoiled = {row["_comparison"] for row in rows if is_control(row) and set(row["_caveats"]) - _UNCERTAIN}
+    spoiled = {_rounds_of(row, row["name"]) for row in rows if spoils_ratios(row)}
     for row in rows:
-        if row["_comparison"] in spoiled and not is_control(row) and row["speedup"] > 0:
+        if _rounds_of(row, row["control"]) in spoiled and not is_control(row) and row["speedup"] > 0:
             row["_caveats"].append(_CONTROL)
     return frame.assign(_caveats=pd.Series([list(dict.fromkeys(row["_caveats"])) for row in rows], frame.index))
 
 
 def is_control(row: Row) -> bool:
     return row["name"] == row["control"]
+
+
+def written_caveats(row: Row) -> list[str]:
+    return row["caveats"].lower().split() or _as_release_1_wrote_them(row)
+
+
+def spoils_ratios(row: Row) -> bool:
+    return bool(set(caveats_of(row, "time")) - _UNCERTAIN)
 
 
 def caveats_of(row: Row, measure: str = "speedup") -> list[str]:
@@ -67,6 +82,16 @@ def full_status(row: Row, measure: str = "speedup") -> str:
         return row["status"]
     words = [wording(code).words for code in caveats_of(row, measure)]
     return ", ".join(words + ["not timed"] * math.isnan(row["median_ms"])) or "ok"
+
+
+def paper_notes(row: Row, measure: str = "speedup") -> list[str]:
+    """What a paper's reader needs beside the caveats. A row's own note is for its author, with commands and paths."""
+    notes = {
+        f"ran as {row['backend']}": FELL_BACK in row["_caveats"],
+        _WITHOUT_TIME.get(row["status"], ""): row["status"] not in TIMED,
+        OTHER_ROUNDS: measure == "speedup" and Caveat.OTHER_ROUNDS in written_caveats(row),
+    }
+    return [note for note, holds in notes.items() if holds]
 
 
 def find_best(rows: pd.DataFrame) -> pd.Series:
@@ -83,10 +108,14 @@ def find_best(rows: pd.DataFrame) -> pd.Series:
     return best.reindex(rows.index, fill_value=False).astype(bool)
 
 
+def _rounds_of(row: Row, name: str) -> tuple:
+    return name, row["phase"], row["clock"], row["_record"], row["_comparison"] if row["_record"] < 0 else None
+
+
 def _own_caveats(row: Row) -> list[str]:
     cudnn_refused = "cudnn" in row["name"] and row["backend"] == "ATen" and row["device"] != "cpu"
     fell_back = cudnn_refused or bool(_OFF_THE_KERNELS.search(row["backend"]))
-    written = row["caveats"].lower().split() or _as_release_1_wrote_them(row)
+    written = [code for code in written_caveats(row) if code != Caveat.OTHER_ROUNDS]  # That one only gets a note.
     return [row["status"]] * (row["status"] in _WORDING) + [FELL_BACK] * fell_back + written
 
 

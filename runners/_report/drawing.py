@@ -24,27 +24,31 @@ _BELOW: Any = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "borderpad": 0
 _WHISKERS: Any = {"fmt": "none", "elinewidth": 0.6, "capsize": 1.5, "capthick": 0.6}
 
 
-def draw_sweep(axes: Axes, view: View, rows: pd.DataFrame, x: str, measure: str, label_lines: int) -> None:
-    """Lines with bands over numbers, and points side by side over anything else. `label_lines` is of the x label."""
+def draw_sweep(
+    axes: Axes, view: View, rows: pd.DataFrame, members: pd.DataFrame, x: str, measure: str, label_lines: int
+) -> None:
+    """Lines with bands over numbers, and points side by side over anything else. `label_lines` is of the x label.
+
+    `members` are the rows of all panels that share this one's scale, and the look of each runner.
+    """
     is_numeric = rows[x].dtype.kind in "if"
     stops = rows[x].drop_duplicates()
     stops = stops.sort_values() if is_numeric else stops
     places = stops.to_numpy(float) if is_numeric else np.arange(len(stops), dtype=float)
     statuses = [full_status(row, measure) for row in rows.to_dict("records")]
-    rows = rows.assign(_runner=view.runner_names(rows), _status=statuses)
-    drawn = rows[rows[MEASURES[measure][0]].notna()]
-    names = list(drawn["name"].unique())
+    rows = rows.assign(_runner=view.runner_names(rows) + rows["_case"], _status=statuses)
+    drawn = rows[rows[MEASURES[measure].columns[0]].notna()]
+    names = list(drawn["_series"].unique())
 
-    # By the whole family, so that a runner looks the same in every panel. The first, the control, is black.
-    members = view.rows.loc[view.rows["family"] == rows["family"].iloc[0]]
     looks = chain([("black", "o", "-")], zip(cycle(_COLOURS), cycle(_MARKERS), cycle(_DASHES)))
-    styles = dict(zip(dict.fromkeys([members["control"].iloc[0], *members["name"]]), looks, strict=False))
+    control = members.loc[members["name"] == members["control"], "_series"].tolist()[:1] or [None]  # It is black.
+    styles = dict(zip(dict.fromkeys([*control, *members["_series"]]), looks, strict=False))
     entries = []
     for name in names:
         shift = 0 if is_numeric else 0.6 * ((names.index(name) + 0.5) / len(names) - 0.5)
-        for (runner, status), points in drawn[drawn["name"] == name].groupby(["_runner", "_status"], sort=False):
+        for (runner, status), points in drawn[drawn["_series"] == name].groupby(["_runner", "_status"], sort=False):
             # Stops without a point stay NaN, which breaks the line there.
-            estimates = points.set_index(x)[MEASURES[measure]].reindex(stops).to_numpy(float).T
+            estimates = points.set_index(x)[MEASURES[measure].columns].reindex(stops).to_numpy(float).T
             caveats = caveats_of(points.iloc[0].to_dict(), measure)
             line = _draw_series(axes, places + shift, estimates, styles[name], caveats, is_numeric)
             entries.append((line, one_line(str(runner) if status == "ok" else f"{runner}: {status}")))
@@ -60,27 +64,28 @@ def draw_sweep(axes: Axes, view: View, rows: pd.DataFrame, x: str, measure: str,
     if not is_numeric:
         axes.set_xlim(-0.5, len(stops) - 0.5)
     axes.grid(True)
+    _scale_to(axes, members, measure)
     if entries:
         _legend(axes, entries, label_lines)
 
 
-def scale_to(axes: Axes, rows: pd.DataFrame, measure: str) -> None:
+def _scale_to(axes: Axes, rows: pd.DataFrame, measure: str) -> None:
     """Logarithmic if the values are far apart, and else from zero."""
-    estimates = rows[MEASURES[measure]]
+    estimates = rows[MEASURES[measure].columns].replace(np.inf, np.nan)
     least, most = float(estimates.min().min()), float(estimates.max().max())
-    if most > 5 * least:
+    if most > 5 * least > 0:
         margin = (most / least) ** 0.05
         axes.set(yscale="log", ylim=(least / margin, most * margin))
         axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if most < 300 * least else (1,)))
-        axes.yaxis.set_major_formatter("{x:g}")
         axes.yaxis.set_minor_formatter(ticker.NullFormatter())
     elif most > 0:
         axes.set_ylim(0, 1.08 * most)
+    axes.yaxis.set_major_formatter(ticker.EngFormatter(sep="") if most >= 1e5 else "{x:g}")
 
 
 def draw_bars(axes: Axes, view: View, rows: pd.DataFrame, measure: str) -> None:
     """One case. Each bar starts at zero and is labelled with its figure, or with the reason that it has none."""
-    middle, low, high = rows[MEASURES[measure]].to_numpy(float).T
+    middle, low, high = rows[MEASURES[measure].columns].replace(np.inf, np.nan).to_numpy(float).T
     errors = np.array([middle - low, high - middle])
     ends = np.nan_to_num(np.fmax(middle, high))
     for place, row in enumerate(rows.to_dict("records")):
@@ -103,7 +108,8 @@ def draw_bars(axes: Axes, view: View, rows: pd.DataFrame, measure: str) -> None:
         )
     if measure == "speedup":
         axes.axvline(1, color="0.6", linewidth=0.5, zorder=0.5)
-    axes.set_yticks(range(len(rows)), [textwrap.fill(one_line(name), 28) for name in view.runner_names(rows)])
+    names = view.runner_names(rows) + rows["_case"]
+    axes.set_yticks(range(len(rows)), [textwrap.fill(one_line(name), 28) for name in names])
     axes.tick_params("y", length=0)
     axes.set(xlim=(0, 1.15 * ends.max() or 1), ylim=(len(rows) - 0.5, -0.5))
 

@@ -145,6 +145,10 @@ def _float(table: Table, caption: str, page: list[list[int]], lines: list[str], 
     if len(headers) > _COLUMNS_AT_EASE and any(" " in text for text in headers):
         uppers, _, lowers = zip(*(text.rpartition(" ") for text in headers), strict=True)
         header = " \\\\\n".join([" & ".join(uppers), " & ".join(lowers)])
+    if table.across:
+        title, count = table.across
+        rule = rf"\cmidrule(l){{{len(headers) - count + 1}-{len(headers)}}}"
+        header = "& " * (len(headers) - count) + rf"\multicolumn{{{count}}}{{c}}{{{_latex(title)}}} \\ {rule} {header}"
     body = "\n\\addlinespace\n".join("\n".join(lines[line] for line in group) for group in page)
     used = {mark for column in table.columns for group in page for line in group for mark in column.cells[line].marks}
     notes = [(rf"\textsuperscript{{{mark}}}\,", note) for note, mark in table.notes.items() if mark in used]

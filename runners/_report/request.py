@@ -7,16 +7,17 @@ from dataclasses import dataclass, field
 import pandas as pd
 
 from ..._defaults import PLOT_FORMATS
-from .._core.columns import CHANGE, RESULT
+from ..._values import unknown_name
+from .._core.columns import CHANGE, FAILURES, RESULT
 from .._data.csv import as_csv
 from .._data.files import check_not_saved_run, check_writable, is_stream
-from .._data.results import Row, load
-from .baseline import differences, find_changes, left_out
-from .cases import INCIDENTAL, find_cases
-from .controls import control_of_each_family, with_controls
+from .._data.results import Results, Row, load
+from .baseline import Gate, differences, find_changes, left_out
+from .cases import INCIDENTAL, Run, find_cases
+from .controls import control_of_each_family, with_controls, with_versus
 from .formats import as_latex, as_markdown, as_text, one_line
 from .tables import Table, change_table, long_table, wide_table
-from .view import column_named, make_view, one_timing, read_labels, texts, where
+from .view import VERSIONS, column_named, listed, make_view, measure_named, one_timing, read_labels, texts, where
 
 _MOST_NAMED = 10
 
@@ -34,54 +35,63 @@ def make_report(request: Namespace) -> Report:
     _check_outputs(request)
     results = load(request.files)
     controls = control_of_each_family(results.frame, request.control)
-    run = find_cases(with_controls(results, controls))
+    if request.versus is not None and request.versus not in set(results.frame["name"]):
+        raise ValueError(f"--versus: {unknown_name('runner', request.versus, results.frame['name'].unique())}")
+
+    def prepared(results: Results) -> Run:
+        return find_cases(with_versus(with_controls(results, controls), request.versus))
+
+    run = prepared(results)
     chosen = where(run.frame, request.where)
     x = request.x and column_named(request.x, chosen, "--x")
     rows = one_timing(chosen, request.phase, request.clock)
     view = make_view(run, rows, read_labels(run.frame, request.label), x)
+    y = measure_named(request.y, rows)
+    gate = Gate(request.fail_slower, request.judge, request.strict)
     report = Report()
 
-    baseline = request.baseline and find_cases(with_controls(load([request.baseline]), controls))
+    baseline = request.baseline and prepared(load([request.baseline]))
     if baseline:
-        changes = find_changes(view.rows, run, baseline, request.fail_slower)
+        changes = find_changes(view.rows, run, baseline, gate)
         if not any(row["_old"] for row in changes):
             raise ValueError(f"{request.baseline} has none of these runners and cases for {view.timing}")
         counts = Counter(row["verdict"] for row in changes)
-        remarks = [", ".join(f"{counts[word]} {word}" for word in ("faster", "slower", "same", "unclear")) + "."]
+        words = ["faster", "slower", "same", "unclear", *["drift"] * ("drift" in counts)]
+        summary = ", ".join(f"{counts[word]} {word}" for word in words) + "."
         lacking = left_out(changes[0], run, baseline)
-        remarks += differences(changes, run, baseline) + lacking
         if request.fail_slower is not None:
             report.notices += _regressions(changes, view.varying, request.fail_slower)
             report.notices += [one_line(f"not compared, and so not failed. {line}") for line in lacking]
             report.has_regressed = any(row["regressed"] for row in changes)
 
-    def table(compact: bool) -> Table:
+    def table(for_paper: bool) -> Table:
         if baseline:
-            return change_table(view, changes, remarks, compact)
-        return wide_table(view, x, request.y) if x else long_table(view, compact)
+            changed = differences(changes, run, baseline, ["hardware", "threads", *VERSIONS] if for_paper else [])
+            return change_table(view, changes, [summary, *changed, *lacking], for_paper)
+        return wide_table(view, x, y, for_paper) if x else long_table(view, y, for_paper)
 
     if not request.outputs:
-        report.text = as_text(table(compact=False))
+        report.text = as_text(table(for_paper=False))
     if "markdown" in request.outputs:
-        report.files["markdown"] = as_markdown(table(compact=False)).encode()
+        report.files["markdown"] = as_markdown(table(for_paper=False)).encode()
     if "latex" in request.outputs:
-        report.files["latex"] = as_latex(table(compact=True)).encode()
+        report.files["latex"] = as_latex(table(for_paper=True)).encode()
     if "plot" in request.outputs:
         from .plots import as_file, make_figure
 
         kind = request.outputs["plot"].suffix.lower()[1:]
-        report.files["plot"] = as_file(lambda: make_figure(view, x, request.y), kind, dpi=300)
+        report.files["plot"] = as_file(lambda: make_figure(view, x, y, request.one_panel), kind, dpi=300)
     if "csv" in request.outputs:
         exported = run.results.frame.loc[chosen.index, [*RESULT, *run.environment]]
         if baseline:
-            exported = exported.join(
-                pd.DataFrame(find_changes(chosen, run, baseline, request.fail_slower), chosen.index, CHANGE)
-            )
+            exported = exported.join(pd.DataFrame(find_changes(chosen, run, baseline, gate), chosen.index, CHANGE))
         report.files["csv"] = as_csv(exported).encode(errors="replace")
 
     if set(request.outputs) != {"csv"}:
         if not request.phase and {"train", "inference"} <= set(chosen["phase"].unique()):
             report.notices.append("this shows train; the results also have --phase inference")
+        if {"latex", "plot"} & set(request.outputs) and (noted := (rows["note"] != "").sum()):
+            report.notices.append(f"LaTeX and plots leave out the notes of {noted} rows; the printed table has them")
         others = [name for name in run.environment if name not in [*view.varying, *INCIDENTAL]]
         if unshown := [name for name in others if rows[name].nunique() > 1]:
             report.notices.append(f"the rows also differ in {one_line(', '.join(unshown))}")
@@ -106,13 +116,20 @@ def _check_outputs(request: Namespace) -> None:
 
 def _regressions(changes: list[Row], varying: list[str], limit: float) -> list[str]:
     lines = []
-    for row in (row for row in changes if row["regressed"]):
-        case = "".join(f" {name}={value}" for name in varying for value in texts([row[name]]) if value)
-        slower = f"is {row['change']:.1f}% slower (limit {limit:g}%)"
-        what: str = f"has status {row['status']}" if pd.isna(row["change"]) else slower
-        lines.append(one_line(f"regression: {row['name']}{case} {what}"))
+    drifts = []
+    for row in changes:
+        what = row["name"] + "".join(f" {name}={value}" for name in varying for value in texts([row[name]]) if value)
+        if row["verdict"] == "drift":
+            drifts.append(f"{what} by {row['change']:+.1f}%")
+        elif row["regressed"] and row["verdict"] == "slower":
+            lines.append(f"regression: {what} is {row['change']:.1f}% slower (limit {limit:g}%)")
+        elif row["regressed"]:
+            cause = f"has status {row['status']}" if row["status"] in FAILURES else "is unclear, which --strict fails"
+            lines.append(f"regression: {what} {cause}")
     if len(lines) > _MOST_NAMED:
         lines[_MOST_NAMED:] = [f"and {len(lines) - _MOST_NAMED} more regressions"]
+    if drifts:
+        lines.append(f"drift of a control, and so not failed: {listed(drifts)}")
     if unclear := sum(row["verdict"] == "unclear" and not row["regressed"] for row in changes):
         lines.append(f"unclear, and so not failed: {unclear} of {len(changes)} rows")
-    return lines
+    return list(map(one_line, lines))

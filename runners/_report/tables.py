@@ -10,11 +10,12 @@ import pandas as pd
 
 from .._data.results import Row
 from .cases import group_numbers
-from .caveats import FELL_BACK, caveats_of, full_status, is_control, wording
+from .caveats import FELL_BACK, caveats_of, full_status, is_control, paper_notes, wording
 from .view import MEASURES, View, ranks, sizes_equal_to
 
 _MOST_COLUMNS = 40
 _FEWEST_DIGITS, _MOST_DIGITS = 2, 4
+_SPEEDS = ("time", "speedup", "tokens_per_s")  # Only for these is the fastest runner the best.
 
 
 class Cell(NamedTuple):
@@ -38,38 +39,41 @@ class Table:
     groups: list[int]  # for each line; lines that belong together have one number
     notes: dict[str, str] = field(default_factory=dict)  # each with its mark
     remarks: list[str] = field(default_factory=list)
+    across: tuple[str, int] | None = None  # what the last columns' headers are values of, and how many they are
 
     def __post_init__(self) -> None:
         self.columns = [column for column in self.columns if any(cell.text for cell in column.cells)]
 
 
-def long_table(view: View, compact: bool) -> Table:
-    """A line for each case and runner. A compact one has no backends, and statuses only if they say something."""
+def long_table(view: View, y: str, for_paper: bool) -> Table:
+    """A line for each case and runner. One for a paper has no backends, and statuses only if they say something."""
     rows = view.rows.to_dict("records")
     notes: dict[str, str] = {}
-    columns = _leading_columns(view, view.rows, view.varying, compact)
-    for measure, header in ("time", "time (ms)"), ("speedup", "speedup"):
-        columns.append(Column(header, [figure_cell(row, measure) for row in rows], True, True))
+    columns = _leading_columns(view, view.rows, view.varying, for_paper)
+    for measure in dict.fromkeys(["time", "speedup", y, "peak_mib"]):
+        columns.append(Column(MEASURES[measure].title, [figure_cell(row, measure) for row in rows], True, True))
         columns.append(Column("95% interval", [Cell(_digits_of(row, measure)[1]) for row in rows], True))
-    peaks = [Cell("" if math.isnan(peak) else f"{peak:.{int(peak < 100)}f}") for peak in view.rows["peak_mib"]]
-    columns.append(Column("peak MiB", peaks, True, True))
-    if not compact:
+    if not for_paper:
         columns.append(Column("backend", [Cell(row["backend"]) for row in rows]))
-    statuses = [Cell(full_status(row), marks=_marks(notes, _note(row, with_backend=compact))) for row in rows]
-    if notes or not compact or any(cell.text != "ok" for cell in statuses):
+    statuses = []
+    for row in rows:
+        meanings = [wording(code).meaning for code in caveats_of(row) if code != FELL_BACK]
+        texts = [*meanings, *paper_notes(row)] if for_paper else [row["note"]]
+        statuses.append(Cell(full_status(row), marks=_marks(notes, *texts)))
+    if notes or not for_paper or any(cell.text != "ok" for cell in statuses):
         columns.append(Column("status", statuses))
-    caption = f"Median time ({view.timing}) and speedup over {view.controls}. {view.setting}."
+    caption = f"Median time ({view.timing}) and {view.title('speedup', view.rows)}. {view.setting}."
     if any(view.rows["_caveats"]):
         caption += " Figures in parentheses are in doubt, for the reason under status."
     return Table(caption, columns, view.rows["_comparison"].tolist(), notes)
 
 
-def wide_table(view: View, x: str, measure: str) -> Table:
+def wide_table(view: View, x: str, measure: str, for_paper: bool) -> Table:
     """A line for each runner, and a column for each value of `x`."""
     equal = sizes_equal_to(x, view.rows, view.varying)
     others = [name for name in view.varying if name not in [x, *equal]]
     rows = view.rows.assign(_x=ranks(view.rows[x]), _runner=view.runner_names(view.rows))
-    rows = rows.iloc[np.lexsort([ranks(rows[name]) for name in reversed(["family", *others])])]
+    rows = rows.iloc[np.lexsort([ranks(rows[name]) for name in reversed(["_group", *others])])]
     rows = rows.assign(_line=group_numbers(rows, ["family", *others, "name", "_runner"]))
     firsts, heads = rows.drop_duplicates("_line"), rows.drop_duplicates("_x").sort_values("_x")
     if len(heads) > _MOST_COLUMNS:
@@ -85,15 +89,17 @@ def wide_table(view: View, x: str, measure: str) -> Table:
         cell = figure_cell(row, measure)
         own = {wording(code).meaning: wording(code).letter for code in caveats_of(row, measure) if cell.text}
         letters |= own
-        marks = [*own.values(), *_marks(notes, _note(row))]
+        marks = [*own.values(), *_marks(notes, *_notes(row, for_paper, measure))]
         by_x[row["_x"]].cells[row["_line"]] = Cell(cell.text or why_missing(row, measure), cell.is_best, marks)
-    what = "Median time in ms" if measure == "time" else f"Speedup over {view.controls}"
-    caption = f"{what} ({view.timing}) by {' = '.join(map(view.label, [x, *equal]))}. {view.setting}."
+    what = "median time in ms" if measure == "time" else view.title(measure, rows)
+    across = " = ".join(map(view.label, [x, *equal]))
+    caption = f"{what[:1].upper()}{what[1:]} ({view.timing}) by {across}. {view.setting}."
+    groups = group_numbers(firsts, ["_group", *others]).tolist()
     columns = [*_leading_columns(view, firsts, others, compact=True), *by_x.values()]
-    return Table(caption, columns, group_numbers(firsts, ["family", *others]).tolist(), letters | notes)
+    return Table(caption, columns, groups, letters | notes, across=(across, len(by_x)))
 
 
-def change_table(view: View, changes: list[Row], remarks: list[str], compact: bool) -> Table:
+def change_table(view: View, changes: list[Row], remarks: list[str], for_paper: bool) -> Table:
     """A line for each case and runner, with its verdict against the baseline."""
     columns = _leading_columns(view, view.rows, view.varying, compact=True)
     notes: dict[str, str] = {}
@@ -104,10 +110,10 @@ def change_table(view: View, changes: list[Row], remarks: list[str], compact: bo
     shown = [_percentages(row["change"], row["change_low"], row["change_high"]) for row in changes]
     columns.append(Column("change in time", [Cell(change) for change, _ in shown], True, True))
     columns.append(Column("95% interval", [Cell(interval) for _, interval in shown], True))
-    verdicts = [Cell(row["verdict"], marks=_marks(notes, row["reason"], _note(row))) for row in changes]
+    verdicts = [Cell(row["verdict"], marks=_marks(notes, row["reason"], *_notes(row, for_paper))) for row in changes]
     columns.append(Column("verdict", verdicts))
     statuses = [Cell(full_status(row)) for row in changes]
-    if not compact or any(cell.text != "ok" for cell in statuses):
+    if not for_paper or any(cell.text != "ok" for cell in statuses):
         columns.append(Column("status", statuses))
     caption = f"Change against the baseline ({view.timing}). {view.setting}."
     return Table(caption, columns, view.rows["_comparison"].tolist(), notes, remarks)
@@ -118,11 +124,13 @@ def figure_cell(row: Row, measure: str) -> Cell:
     value, _ = _digits_of(row, measure)
     if caveats_of(row, measure):
         return Cell(value and f"({value})")
-    return Cell(value, bool(value) and row.get("_best", False))
+    return Cell(value, bool(value) and measure in _SPEEDS and row.get("_best", False))
 
 
 def why_missing(row: Row, measure: str) -> str:
-    return status if (status := full_status(row, measure)) != "ok" else "no ratio"
+    return (
+        status if (status := full_status(row, measure)) != "ok" else "no ratio" if measure == "speedup" else "no value"
+    )
 
 
 def digits(value: float, low: float, high: float) -> tuple[str, str]:
@@ -138,8 +146,12 @@ def digits(value: float, low: float, high: float) -> tuple[str, str]:
 
 
 def _digits_of(row: Row, measure: str) -> tuple[str, str]:
+    value = row[MEASURES[measure].columns[0]]
+    if measure not in _SPEEDS or not value > 0:
+        form = ".0f" if value >= 100 else ".1f" if measure == "peak_mib" and value >= 1 else ".3g"
+        return "" if math.isnan(value) else format(value, form), ""
     is_exact = measure == "speedup" and is_control(row) and row["speedup"] == 1
-    return ("1", "") if is_exact else digits(*(row[name] for name in MEASURES[measure]))
+    return ("1", "") if is_exact else digits(*(row[name] for name in MEASURES[measure].columns))
 
 
 def _percentages(change: float, low: float, high: float) -> tuple[str, str]:
@@ -162,15 +174,17 @@ def _leading_columns(view: View, rows: pd.DataFrame, names: list[str], compact: 
     """The case, and the runner."""
     columns = [
         Column(view.label(name), list(map(Cell, view.shown(rows[name]))), to_right=rows[name].dtype.kind in "if")
-        for name in ["family"] * (rows["family"].nunique() > 1) + names
+        for name in ["family"] * (view.names_families and rows["family"].nunique() > 1) + names
     ]
     runners = view.runner_names(rows) if compact else view.shown(rows["name"])
     return [*columns, Column(view.labels.get("name", "runner"), list(map(Cell, runners)))]
 
 
-def _note(row: Row, with_backend: bool = True) -> str:
-    backend = [f"ran as {row['backend']}"] * (with_backend and FELL_BACK in row["_caveats"])
-    return "; ".join(filter(None, [*backend, row["note"]]))
+def _notes(row: Row, for_paper: bool, measure: str = "speedup") -> list[str]:
+    if for_paper:
+        return paper_notes(row, measure)
+    backend = [f"ran as {row['backend']}"] * (FELL_BACK in row["_caveats"])
+    return ["; ".join(filter(None, [*backend, row["note"]]))]
 
 
 def _marks(notes: dict[str, str], *texts: str) -> list[str]:

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,25 @@ from .._core.columns import CHOICES, NUMBERS, SIZES, SPEEDUP, TIME
 from .cases import Run
 from .caveats import find_best
 
-MEASURES = {"time": TIME, "speedup": SPEEDUP}
+
+class Measure(NamedTuple):
+    columns: list[str]  # of its value and its interval
+    title: str
+
+
+_NO_INTERVAL = ["_no_low", "_no_high"]
+MEASURES = {
+    "time": Measure(TIME, "time (ms)"),
+    "speedup": Measure(SPEEDUP, "speedup"),
+    "tokens_per_s": Measure(["tokens_per_s", "_tokens_low", "_tokens_high"], "tokens per second"),
+    "peak_mib": Measure(["peak_mib", *_NO_INTERVAL], "peak MiB"),
+    "first_call_ms": Measure(["first_call_ms", *_NO_INTERVAL], "first call (ms)"),
+    "mean_ms": Measure(["mean_ms", *_NO_INTERVAL], "mean time (ms)"),
+    "std_ms": Measure(["std_ms", *_NO_INTERVAL], "standard deviation (ms)"),
+    "roofline": Measure(["roofline", *_NO_INTERVAL], "share of the roofline"),
+    "max_error": Measure(["max_error", *_NO_INTERVAL], "largest relative error"),
+}
+_ALIASES = {"median_ms": "time", "memory": "peak_mib", "throughput": "tokens_per_s"}
 VERSIONS = {"torch": "PyTorch", "cuda": "CUDA", "cudnn": "cuDNN", "triton": "Triton"}
 _STAND_INS = {"ATen": "ATen", "oneDNN": "oneDNN", "MIOpen": "MIOpen", "pytorch (cpu)": "CPU path"}
 
@@ -36,15 +54,21 @@ class View:
         stand_ins = [f" ({_STAND_INS[backend]})" if backend in _STAND_INS else "" for backend in rows["backend"]]
         return [name + stand_in for name, stand_in in zip(self.shown(rows["name"]), stand_ins, strict=True)]
 
+    def title(self, measure: str, rows: pd.DataFrame) -> str:
+        if measure != "speedup":
+            return self.labels.get(MEASURES[measure].columns[0], MEASURES[measure].title)
+        names = distinct_texts(rows.loc[rows["speedup"].notna(), "control"])
+        return f"{self.label('speedup')} over {', '.join(map(self.label, names)) or 'the control'}"
+
+    @property
+    def names_families(self) -> bool:
+        """Runners that are all measured against one need no family to tell them apart, unless they share a name."""
+        return self.rows["_group"].nunique() > 1 or share_a_name(self.rows)
+
     @property
     def timing(self) -> str:
         phase, clock = self.rows[["phase", "clock"]].iloc[0]
         return f"{phase.replace('train', 'forward plus backward')}, {clock} clock"
-
-    @property
-    def controls(self) -> str:
-        names = self.rows.loc[self.rows["speedup"].notna(), "control"]
-        return ", ".join(map(self.label, distinct_texts(names))) or "the control"
 
     @property
     def setting(self) -> str:
@@ -79,7 +103,7 @@ def where(frame: pd.DataFrame, conditions: Sequence[str]) -> pd.DataFrame:
         allowed.setdefault(column_named(name, frame, "--where"), []).append(value)
     kept = pd.Series(True, frame.index)
     for name, values in allowed.items():
-        cells = pd.Series(texts(frame[name]), frame.index)
+        cells = pd.Series(texts(frame["_own_control" if name == "control" else name]), frame.index)
         present = list(cells.unique())
         wanted = [part for value in values for part in ([value] if value in present else value.split(","))]
         kept &= cells.isin([_value_among(present, value.strip(), name) for value in wanted])
@@ -93,6 +117,15 @@ def column_named(name: str, frame: pd.DataFrame, flag: str) -> str:
     if name.lower() not in columns:
         raise ValueError(f"{flag}: {unknown_name('column', name, columns.values())}")
     return columns[name.lower()]
+
+
+def measure_named(name: str, rows: pd.DataFrame) -> str:
+    measure = _ALIASES.get(name.lower(), name.lower())
+    if measure not in MEASURES:
+        raise ValueError(f"--y: {unknown_name('figure', name, [*MEASURES, *_ALIASES])} (of {', '.join(MEASURES)})")
+    if measure not in ("time", "speedup") and rows[measure].isna().all():
+        raise ValueError(f"--y {name}: no row has a value for {measure}")
+    return measure
 
 
 def one_timing(frame: pd.DataFrame, phase: str | None, clock: str | None) -> pd.DataFrame:
@@ -123,23 +156,29 @@ def read_labels(frame: pd.DataFrame, assignments: Sequence[str]) -> dict[str, st
 def make_view(run: Run, rows: pd.DataFrame, labels: dict[str, str], x: str | None) -> View:
     # Neither a size that some families ignore, nor each family's having its own control, is a difference.
     counts = {name: rows[name].nunique(dropna=name in SIZES) for name in run.keys}
-    counts["control"] = rows.groupby("family")["control"].nunique().max()
+    counts["control"] = rows.groupby("_group")["control"].nunique().max()
     varying = [name for name, count in counts.items() if count > 1]
     if x and x not in varying:
-        if x in [*NUMBERS, "name", "family", "phase", "clock", "status", "backend", "samples", "note"]:
+        if x in [*NUMBERS, "name", "family", "phase", "clock", "status", "backend", "samples", "note", "caveats"]:
             raise ValueError(f"--x {x}: expected a size, an option, dtype or a column of the environment")
         if not distinct_texts(rows[x]):
             raise ValueError(f"--x {x}: no row has a value for it")
         varying.append(x)
-    keys = [ranks(rows[name]) for name in ["family", *varying]]
+    keys = [ranks(rows[name]) for name in ["_group", *varying]]
     keys += [rows["_comparison"].to_numpy(), (rows["name"] != rows["control"]).to_numpy()]
     rows = rows.iloc[np.lexsort(keys[::-1])]
-    return View(rows.assign(_best=find_best(rows)), run, varying, labels)
+    tokens = rows["tokens_per_s"] * rows["median_ms"]
+    rows = rows.assign(_tokens_low=tokens / rows["high_ms"], _tokens_high=tokens / rows["low_ms"])
+    return View(rows.assign(_best=find_best(rows), **dict.fromkeys(_NO_INTERVAL, np.nan)), run, varying, labels)
 
 
 def ranks(cells: pd.Series) -> np.ndarray:
     """Numbers rise, and texts keep the order in which they came."""
     return pd.factorize(cells, sort=pd.api.types.is_numeric_dtype(cells))[0]
+
+
+def share_a_name(rows: pd.DataFrame) -> bool:
+    return len(rows[["family", "name"]].drop_duplicates()) > rows["name"].nunique()
 
 
 def sizes_equal_to(x: str, rows: pd.DataFrame, names: list[str]) -> list[str]:

@@ -35,11 +35,34 @@ def record(runners, rounds=20, noise=0.01, draw=0, **cells):
                 row |= {"name": name, "control": control, "phase": phase, "clock": clock}
                 ours, theirs = (samples[side].get(clock, {}).get(phase) for side in (name, control))
                 if row.pop("ms", None):
-                    row |= dict(zip(TIME, estimate(ours), strict=True), samples=rounds, peak_mib=200.0)
+                    row |= dict(zip(TIME, estimate(ours), strict=True), samples=rounds)
+                    row |= {"peak_mib": own.get("peak_mib", 200.0), "tokens_per_s": 6.4e6 / row["median_ms"]}
                     if theirs and row["status"] != "wrong":
                         row |= zip(SPEEDUP, estimate(paired_ratios(theirs, ours)), strict=True)
                 rows.append(row)
     return {"rows": rows, "samples": samples, "tracebacks": [], "environment": environment}
+
+
+def versus(name, runners, **cells):
+    """A line of bench --versus. Each runner's cells hold its family, its control and the sizes that it ignores."""
+    saved = record({name: runners[name]} | runners, versus=name, **cells)
+    for row in saved["rows"]:
+        row["control"] = runners[row["name"]].get("control", row["name"])
+    saved["rows"].sort(key=lambda row: list(runners).index(row["name"]))
+    return saved
+
+
+def cells_and_cudnn(cudnn=None, **cells):
+    """Two unlike cells, each with its own control, against cuDNN, which comes last."""
+    length = cells.get("seqLength", 100) / 100
+    runners = {
+        "a_py": {"ms": 32 * length, "family": "a", "control": "a_py", "inputSize": None},
+        "a": {"ms": 4 * length, "family": "a", "control": "a_py", "inputSize": None},
+        "b_py": {"ms": 16 * length, "family": "b", "control": "b_py", "numLayers": None},
+        "b": {"ms": 2 * length, "family": "b", "control": "b_py", "numLayers": None},
+        "cudnn": {"ms": 8 * length} | (cudnn or {}),
+    }
+    return versus("cudnn", runners, **{"noise": 0} | cells)
 
 
 def save(path, *records):

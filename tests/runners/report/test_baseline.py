@@ -7,7 +7,7 @@ import pytest
 from fastrnn import read_results
 from fastrnn.runners._report.baseline import _from_rounds
 
-from .made_up import record, save
+from .made_up import cells_and_cudnn, record, save
 
 BEFORE = {"cudnn": 8, "quicker": 4, "slowed": 4, "steady": 4}
 NOW = {"cudnn": 8, "quicker": 3, "slowed": 5, "steady": 4}
@@ -110,3 +110,51 @@ def test_a_runner_that_breaks_fails_though_it_has_no_time_in_this_view(compare):
 def test_stderr_counts_the_rows_that_a_gate_did_not_see(compare):
     result = compare([record(BEFORE)], [record({"cudnn": 8})], "--fail-slower", "5", "--csv", "out.csv")
     assert result.status == 0 and "3 of its rows, of quicker, slowed, steady" in result.err
+
+
+@pytest.mark.parametrize("flags", [[], ["--strict"], ["--where", "name=cudnn"]])
+@pytest.mark.parametrize("time", [6, 9, 40])
+def test_a_control_drifts_and_fails_nothing(compare, time, flags):
+    result = compare([record(BEFORE)], [record(BEFORE | {"cudnn": time})], "--fail-slower", "5", *flags)
+    assert (result.status, result.verdicts[0]) == (0, "drift")
+    assert "drift of a control, and so not failed: cudnn by" in result.err
+
+
+def test_a_drifting_control_excuses_no_other_runner_unless_speedups_are_judged(compare):
+    runs = [record({"cudnn": 8, "a": 4})], [record({"cudnn": 12, "a": 6})], "--fail-slower", "5"
+    on_time, on_speedup = compare(*runs), compare(*runs, "--judge", "speedup", "--strict")
+    assert (on_time.status, on_time.verdicts) == (1, ["drift", "slower"]) and "may be the cause" in on_time.out
+    assert (on_speedup.status, on_speedup.verdicts) == (0, ["drift", "same"])
+
+
+def test_time_can_be_judged_across_machines(compare):
+    runs = [record({"cudnn": 8, "a": 4})], [record({"cudnn": 12, "a": 6}, hardware="B")], "--fail-slower", "5"
+    assert (compare(*runs, "--strict").status, compare(*runs, "--judge", "time").status) == (0, 1)
+
+
+@pytest.mark.parametrize("machine", [{}, {"hardware": "B"}])
+@pytest.mark.parametrize(
+    ("time", "limit", "flags", "status"),
+    [(8, 5, [], 1), (22, 5, [], 1), (7.9, 5, [], 0), (7.9, 5, ["--strict"], 1), (10, 200, [], 0), (13, 200, [], 1)],
+)
+def test_twice_the_time_fails_without_an_interval(compare, machine, time, limit, flags, status):
+    now = record({"cudnn": 8, "a": time}, rounds=2, noise=0, **machine)
+    assert compare([record({"cudnn": 8, "a": 4}, noise=0)], [now], "--fail-slower", limit, *flags).status == status
+
+
+def test_twice_the_time_fails_with_a_wide_interval(compare):
+    now = record({"cudnn": 8, "a": 20}, rounds=6, noise=0)
+    now["samples"]["a"]["wall"]["train"] = [1, 2, 20, 20, 21, 22]
+    now["rows"] = [row | {"low_ms": 1e-3} for row in now["rows"]]
+    assert compare([record({"cudnn": 8, "a": 4})], [now], "--fail-slower", "5").status == 1
+
+
+def test_rows_of_several_families_meet_their_own(compare):
+    before = [cells_and_cudnn(inputSize=size, cudnn={"ms": size}) for size in (8, 16)]
+    now = [cells_and_cudnn(inputSize=size, cudnn={"ms": 8}, hardware="B") for size in (8, 16)]
+    result = compare(before, now, "--where", "name=a")
+    assert [(line["before"], line["now"]) for line in result.lines] == [("2.000", "2.000"), ("4.000", "2.000")]
+
+    alone = record({"a_py": 16, "a": 2}, family="a", inputSize=None)
+    result = compare([alone], [cells_and_cudnn()], "--where", "family=a", "--fail-slower", "5")
+    assert (result.status, result.verdicts) == (1, ["drift", "slower"])

@@ -6,7 +6,7 @@ import pytest
 
 from fastrnn.runners._report import plots
 
-from .made_up import MIXED, record, save
+from .made_up import MIXED, cells_and_cudnn, record, save
 
 
 @pytest.fixture
@@ -111,3 +111,35 @@ def test_unrelated_cases_get_labels_that_fit_and_are_true(draw):
     first.figure.draw_without_rendering()
     left, right = (axes.xaxis.label.get_window_extent() for axes in (first, second))
     assert 0 <= left.x0 < left.x1 < right.x0 < right.x1 <= first.figure.bbox.x1
+
+
+@pytest.mark.parametrize("flags", [[], ["--one-panel"]])
+def test_runners_with_one_versus_share_a_panel(draw, flags):
+    (axes,) = draw([cells_and_cudnn(seqLength=length) for length in (10, 20)], "--y", "speedup", *flags)
+    lines = {name: line.get_ydata().tolist() for name, line in series(axes).items()}
+    assert lines == {"cudnn": [1, 1], "a_py": [0.25, 0.25], "a": [2, 2], "b_py": [0.5, 0.5], "b": [4, 4]}
+    assert (axes.get_ylabel(), axes.get_title("left")) == ("speedup over cudnn", "")
+
+
+def test_one_panel_gives_each_family_and_setting_its_own_line(draw):
+    sweep = [(dtype, width) for dtype in ("tf32", "bf16") for width in (8, 16)]
+    records = [
+        record({"cudnn": {"ms": 1, "peak_mib": H}}, dtype=dtype, hiddenSize=H, inputSize=H) for dtype, H in sweep
+    ]
+    records += [record({"gla": 1}, family="gla", hiddenSize=H, inputSize=None) for H in (8, 16)]
+    records.append(record({"shift": 1}, family="relshift", hiddenSize=None, inputSize=None))
+    (axes,) = draw(records, "--one-panel", "--y", "memory")
+    lines = series(axes)
+    assert {name: line.get_ydata().tolist() for name, line in lines.items()} == {
+        "cudnn, tf32": [8, 16],
+        "cudnn, bf16": [8, 16],
+        "gla, tf32": [200, 200],
+    }
+    assert len({line.get_marker() for line in lines.values()}) == 3
+    assert (axes.get_xlabel(), axes.get_ylabel()) == ("hiddenSize = inputSize", "peak MiB")
+    assert "shift, tf32, which has no hiddenSize" in " ".join(axes.figure.texts[0].get_text().split())
+
+
+def test_one_panel_of_bars_names_each_case(draw):
+    (axes,) = draw([record({"a\r=1": 2}, dtype=dtype) for dtype in ("tf32", "bf16")], "--one-panel")
+    assert [label.get_text() for label in axes.get_yticklabels()] == ["a =1, tf32", "a =1, bf16"]

@@ -63,7 +63,35 @@ def test_rows_in_doubt_say_so_and_are_never_best(report):
     for name, bold in ("t.md", r"\*\*(.*?)\*\*"), ("t.tex", r"\\textbf\{(.*?)\}"):
         text = Path(name).read_text()
         assert re.findall(bold, text) == ["4.000", "2.000"]
-        assert all(words in text for words in ("Made-up GPU", "y is off", "weights too large", "unverified", "oom"))
+        assert all(words in text for words in ("Made-up GPU", "weights too large", "unverified", "oom"))
+
+
+@pytest.mark.parametrize("flags", [[], ["--x", "seqLength"], ["--baseline", "old.jsonl"]])
+def test_latex_and_plots_have_only_what_a_reader_needs(report, flags):
+    private = "not tried in regime odd (at /home/me/a.py:3); to repeat it: python -m fastrnn.test"
+    runners = {name: (own if isinstance(own, dict) else {"ms": own}) | {"note": private} for name, own in MIXED.items()}
+    save(Path("old.jsonl"), record(runners, command="python /home/me/old.py", torch="1.0"))
+    path = save(Path("run.jsonl"), record(runners, command="python /home/me/new.py"))
+    result = report(path, *flags, "--latex", "t.tex", "--plot", "p.svg", "--markdown", "t.md")
+    latex = Path("t.tex").read_text()
+    assert not re.search("/home|regime|repeat it", latex + Path("p.svg").read_text(encoding="utf-8"))
+    assert all(words in latex for words in ("wrong", "ran out of memory", "ran as pytorch", "could not run"))
+    assert private in Path("t.md").read_text() and "leave out the notes of 9 rows" in result.err
+
+
+@pytest.mark.parametrize(
+    ("y", "shown", "caption"),
+    [
+        ("memory", ["200", "12.5", "(0)^u"], "Peak MiB"),
+        ("PEAK_MIB", ["200", "12.5", "(0)^u"], "Peak MiB"),
+        ("throughput", ["800000", "*1600000", "(3200000)^u"], "Tokens per second"),
+        ("median_ms", ["8.000", "*4.000", "(2.000)^u"], "Median time in ms"),
+    ],
+)
+def test_other_figures_go_across(report, y, shown, caption):
+    runners = {"cudnn": 8, "a": {"ms": 4, "peak_mib": 12.5}, "b": {"ms": 2, "peak_mib": 0, "status": "unverified"}}
+    result = report(save(Path("run.csv"), record(runners, noise=0)), "--x", "seqLength", "--y", y)
+    assert [line["100"] for line in result.lines] == shown and result.out.startswith(caption)
 
 
 def test_a_table_across_a_size_keeps_the_caveats(report):
@@ -176,7 +204,7 @@ def test_another_control_takes_the_ratios_from_the_rounds(report):
 
 
 def test_names_stay_text_in_markdown_and_the_terminal(report):
-    path = save(Path("run.jsonl"), record({name: {"ms": 1, "note": "a\n\x1b[31m|b"} for name in ODD_NAMES}))
+    path = save(Path("run.jsonl"), record({name: {"ms": 1, "note": "a\r\x1b[31m|b"} for name in ODD_NAMES}))
     assert [line["runner"] for line in report(path).lines[:-1]] == ODD_NAMES[:-1]
     report(path, "--markdown", "t.md")
     text = Path("t.md").read_text(encoding="utf-8")
