@@ -65,7 +65,7 @@ def _is_torn(line: bytes, error: Exception) -> bool:
 
 def _checked(record: Any) -> Record:
     version = record.get("version") if isinstance(record, dict) else None
-    if type(version) is not int or version < 1:
+    if isinstance(version, bool) or not isinstance(version, int | float) or not version >= 1:
         raise ValueError("not a result that --save wrote, as it has no format version")
     if version > VERSION:
         raise ValueError(f"format version {version} is newer than this fastrnn reads ({VERSION}); upgrade fastrnn")

@@ -67,6 +67,13 @@ def written_caveats(row: Row) -> list[str]:
     return row["caveats"].lower().split() or _as_release_1_wrote_them(row)
 
 
+def to_export(row: Row) -> str:
+    """The cell for `caveats`. A control's caveat is written down, since its own row may be filtered out."""
+    if _CONTROL not in row["_caveats"]:
+        return row["caveats"]
+    return " ".join(dict.fromkeys([*written_caveats(row), _CONTROL]))
+
+
 def spoils_ratios(row: Row) -> bool:
     return bool(set(caveats_of(row, "time")) - _UNCERTAIN)
 

@@ -14,6 +14,7 @@ from .._data.files import check_not_saved_run, check_writable, is_stream
 from .._data.results import Results, Row, load
 from .baseline import Gate, differences, find_changes, left_out
 from .cases import INCIDENTAL, Run, find_cases
+from .caveats import to_export
 from .controls import control_of_each_family, with_controls, with_versus
 from .formats import as_latex, as_markdown, as_text, one_line
 from .tables import Table, change_table, long_table, wide_table
@@ -83,6 +84,7 @@ def make_report(request: Namespace) -> Report:
         report.files["plot"] = as_file(lambda: make_figure(view, x, y, request.one_panel), kind, dpi=300)
     if "csv" in request.outputs:
         exported = run.results.frame.loc[chosen.index, [*RESULT, *run.environment]]
+        exported["caveats"] = list(map(to_export, chosen.to_dict("records")))
         if baseline:
             exported = exported.join(pd.DataFrame(find_changes(chosen, run, baseline, gate), chosen.index, CHANGE))
         report.files["csv"] = as_csv(exported).encode(errors="replace")

@@ -49,7 +49,7 @@ def test_an_export_reads_like_the_saved_run(report):
 
 
 def test_other_layouts_of_the_json_and_a_torn_line_read_alike(tmp_path):
-    lines = [json.dumps(saved, separators=(",", ":")) + "\r\n\n" for saved in read_records(SAMPLE)]
+    lines = [json.dumps(saved | {"version": 1.0}, separators=(",", ":")) + "\r\n\n" for saved in read_records(SAMPLE)]
     (tmp_path / "run.txt").write_text("".join(lines) + '{"version": 1, "rows": [{"na')
     pd.testing.assert_frame_equal(read_results(tmp_path / "run.txt"), read_results(SAMPLE), check_exact=True)
 

@@ -110,6 +110,8 @@ def test_a_ratio_over_a_doubtful_control_is_in_doubt_even_without_its_row(report
         ("4.000", "(2.000)", "doubtful control"),
         ("*2.000", "(4.000)", "doubtful control"),
     ]
+    report(path, "--where", "name=a,b", "--csv", "some.csv")
+    assert report("some.csv").lines == report(path, "--where", "name=a,b").lines
 
 
 @pytest.mark.parametrize(
