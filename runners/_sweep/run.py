@@ -15,7 +15,7 @@ from .._timing.benchmark import steps
 from .measure import Aborted, Watchdog, measure
 from .plan import Plan
 from .resume import conditions, reusable
-from .save_file import SaveFile
+from .save_file import SaveFile, identity
 from .slurm import JobArray
 from .supervisor import Supervisor, gpu_variables, next_attempt, run_workers
 from .task import Log, Settings, Task
@@ -43,14 +43,15 @@ class Run:
 
     @property
     def unsaved(self) -> int:
-        return len(self._file.unsaved) if self._file else 0
+        """How many finished cases the file of --save lacks."""
+        return len(self._file.records if self._file.is_rescued else self._file.unsaved) if self._file else 0
 
     def resume(self, file: SaveFile) -> None:
         """Takes over the cases that `file` already has, and saves the others to it. Raises ValueError."""
         plan, settings, self._file = self._plan, self._settings, file
-        known = {(record.get("case"), record.get("finished")) for record in file.records}
+        known = set(map(identity, file.records))
         for record in self._jobs.leftovers() if self._jobs else ():
-            if (record["case"], record["finished"]) not in known:
+            if identity(record) not in known:
                 file.append(record)
         devices = [torch.device("cuda", gpu) for gpu in self._gpus] or [torch.device(settings.device)]
         wanted = {name: [conditions(each, settings, on) for on in devices] for name, each in plan.comparisons.items()}
@@ -104,14 +105,16 @@ class Run:
                 count = tqdm.format_meter(len(self._done), total, elapsed, initial=resumed, bar_format=_COUNT)
                 print(f"{count}: finished {record['case']}", file=sys.stderr, flush=True)
 
-        with bar:
+        with bar, contextlib.ExitStack() as at_the_end:
+            if self._file:
+                at_the_end.callback(self._file.flush, reread=True)
             if self._jobs is None:
                 variables = gpu_variables(self._gpus) or [{}]
                 workers = [Supervisor(self._settings, bar.set_description_str, self._notice, own) for own in variables]
-                return run_workers(tasks, workers, finished)
-            if tasks:
+                run_workers(tasks, workers, finished)
+            elif tasks:
                 self._jobs.run(tasks, self._settings, finished, bar.set_description_str)
-            if self.unfinished:
-                self._notice(f"Slurm jobs were cancelled or failed; their logs are in {self._jobs.folder / 'logs'}")
-            elif not self.unsaved:
-                self._jobs.remove_folder()
+        if self._jobs and self.unfinished:
+            self._notice(f"Slurm jobs were cancelled or failed; their logs are in {self._jobs.folder / 'logs'}")
+        elif self._jobs and not self.unsaved:
+            self._jobs.remove_folder()

@@ -129,9 +129,17 @@ class JobArray:
 
     def remove_folder(self) -> None:
         if (self.folder / _NAME_FILE).is_file():
-            # The name goes last: a folder that has lost it would no longer be known as ours.
-            for part in *self.folder.glob("*/"), self.folder:
-                shutil.rmtree(part, ignore_errors=True)
+            for ours in self.folder / "logs", *self.folder.glob("fastrnn-*/"):
+                shutil.rmtree(ours, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                if len(list(self.folder.iterdir())) == 1:  # Anything else there is the user's.
+                    (self.folder / _NAME_FILE).unlink()
+                    self.folder.rmdir()
+
+    def _claim_folder(self) -> None:
+        """By the name, the next run knows the folder as ours, and finds the jobs."""
+        self.folder.mkdir(exist_ok=True)
+        replace_file(self.folder / _NAME_FILE, self._name.encode())
 
     def _submit(self, tasks: Sequence[Task], settings: Settings) -> None:
         import submitit
@@ -141,8 +149,7 @@ class JobArray:
         shares = [ordered[job::count] for job in range(count)]
         folders = [self.folder / f"{self._name}-{job}" for job in range(count)]
         try:
-            self.folder.mkdir(exist_ok=True)
-            (self.folder / _NAME_FILE).write_text(self._name)
+            self._claim_folder()
             executor = submitit.SlurmExecutor(self.folder / "logs")
             executor.update_parameters(
                 job_name=self._name,
@@ -181,6 +188,9 @@ class JobArray:
                 states = ["unknown, as Slurm does not answer"]
             if not states:
                 return
+            if not (self.folder / _NAME_FILE).exists():
+                with contextlib.suppress(OSError):
+                    self._claim_folder()
             progress(", ".join(f"{states.count(state)} {state.lower()}" for state in sorted(set(states))))
             # The controller serves everyone, so a long sweep asks it seldom.
             time.sleep(_SHORTEST_POLL + (0 if collect() else min((time.monotonic() - start) / 10, _LONGEST_POLL)))
@@ -192,12 +202,17 @@ def run_job(tasks: Sequence[Task], settings: Settings, folder: Path) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # the warning before the time limit; workers inherit this
     log = partial(print, file=sys.stderr)
+    lines: dict[Path, bytes] = {}
     with contextlib.closing(Supervisor(settings, log, log)) as worker:
         for index, task in enumerate(tasks):
             if not (path := folder / f"{index:06}.jsonl").exists():
-                line = encode(worker.measure(task))
+                lines[path] = encode(worker.measure(task))
+            try:  # Also those that a full disk refused earlier, or that were deleted since.
                 folder.mkdir(parents=True, exist_ok=True)
-                replace_file(path, line)
+                for path in lines.keys() - folder.iterdir():
+                    replace_file(path, lines[path])
+            except OSError as error:
+                log(f"cannot save to {folder}: {error.strerror}; trying again after each case")
 
 
 def _ask(*command: str) -> list[str]:

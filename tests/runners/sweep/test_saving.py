@@ -27,6 +27,10 @@ def record(number):
     return {"version": 1, "rows": [{"name": f"λ\n{number}"}], "samples": {}, "environment": {}}
 
 
+def finished(number):
+    return record(number) | {"case": str(number), "finished": "today", "tokens": [True, False, None, -1.5e-7, "\\"]}
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a worker with its parent")
 def test_after_a_kill_and_a_ctrl_c_nothing_is_lost_or_repeated(start, run, gate, measured, tmp_path):
     saved, csv = tmp_path / "saved.jsonl", tmp_path / "earlier.csv"
@@ -159,7 +163,8 @@ def test_a_case_that_timed_out_runs_again_only_with_another_timeout(run, measure
 
 def test_a_full_disk_costs_no_result(run, measured, tmp_path, monkeypatch):
     def full(self, line):
-        raise OSError(errno.ENOSPC, "No space left on device")
+        if line:
+            raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(SaveFile, "_write", full)
     result = run(bench, "--rnns", "py", "--seqLength", "2", "3", "--save", str(tmp_path / "saved.jsonl"), *QUICK)
@@ -202,6 +207,7 @@ def test_a_file_cut_anywhere_keeps_its_whole_records(tmp_path, cut):
         (b"notes without a line end", "line 1: not the JSON that --save writes"),
         (b"name,family\ncudnn,lstm\n", "line 1: not the JSON"),
         (encode(record(0)) + b'\n{"version": 1, "ro\n' + encode(record(1)), "line 3: not the JSON"),
+        (encode(record(0)).replace(b"[", b"[[oops").rstrip(), ""),
         (b"\xff\xfe\xfd\n", "line 1: not the JSON"),
         (b'{"loss": 0.3}', "line 1: not a result that --save wrote"),
         (b'{"version": 2}\n', "line 1: format version 2 is newer"),
@@ -214,6 +220,80 @@ def test_any_other_file_is_refused_and_left_as_it_is(run, tmp_path, content, mes
     result = run(bench, "--rnns", "py", "--save", str(path))
     (line,) = result.err.splitlines()
     assert (result.status, message in line, path.read_bytes()) == (2, True, content)
+
+
+def replace_by_a_copy(path):
+    shutil.copy(path, path.with_name("copy")).replace(path)
+
+
+def rewrite(change):
+    return lambda path: path.write_bytes(change(path.read_bytes()))
+
+
+EDITS = {
+    "replaced": replace_by_a_copy,
+    "moved away": lambda path: path.rename(path.with_name("old")),
+    "deleted": lambda path: path.unlink(),
+    "emptied": rewrite(lambda text: b""),
+    "cut in a line": rewrite(lambda text: text[:-30]),
+    "first line deleted": rewrite(lambda text: text.partition(b"\n")[2]),
+    "last line end deleted": rewrite(bytes.rstrip),
+    "CRLF": rewrite(lambda text: text.replace(b"\n", b"\r\n")),
+    "CR": rewrite(lambda text: text.replace(b"\n", b"\r")),
+    "marked": rewrite(lambda text: b"\xef\xbb\xbf" + text),
+    "a word changed": rewrite(lambda text: text.replace(b"name", b"nick")),
+}
+
+
+@given(steps=st.lists(st.sampled_from([None, *EDITS]), min_size=1, max_size=4))
+def test_whatever_befalls_the_file_during_a_run_it_ends_with_each_case_once(tmp_path, steps):
+    path = tmp_path / "saved.jsonl"
+    path.write_bytes(encode(finished(0)))
+    with contextlib.closing(SaveFile(path, lambda notice: None)) as saving:
+        for number, edit in enumerate(steps, 1):
+            saving.append(finished(number))
+            if edit:
+                EDITS[edit](path)
+        saving.flush(reread=True)
+        with pytest.raises(ValueError, match="another run is saving to it"):
+            SaveFile(path, print)
+    assert sorted(int(line["case"]) for line in read_records(path)) == list(range(len(steps) + 1))
+    assert (saving.unsaved, saving.path) == ([], path)
+
+
+def test_what_the_user_adds_or_changes_stays(tmp_path):
+    path = tmp_path / "saved.jsonl"
+    with contextlib.closing(SaveFile(path, print)) as saving:
+        saving.append(finished(0))
+        path.write_bytes(encode(finished(0) | {"remark": "noisy"}) + encode(finished(7)))
+        saving.append(finished(1))
+    assert read_records(path) == [finished(0) | {"remark": "noisy"}, finished(7), finished(1)]
+
+
+@pytest.mark.parametrize("text", [b"# my notes\n", b'{"version": 1, "rows": [[oops]}', "notes".encode("utf-16")])
+def test_a_file_that_becomes_unreadable_is_left_alone_and_the_run_is_rescued(
+    run, measured, monkeypatch, tmp_path, text
+):
+    path, in_this_process = tmp_path / "saved.jsonl", Supervisor._attempt
+
+    def attempt(self, task):
+        if len(measured) == 1:
+            path.write_bytes(text)
+        return in_this_process(self, task)
+
+    monkeypatch.setattr(Supervisor, "_attempt", attempt)
+    result = run(bench, "--rnns", "relshift", "--seqLength", "2", "3", "4", "--save", str(path), *QUICK)
+    (rescued,) = tmp_path.glob("saved-rescued-*.jsonl")
+    assert (result.status, path.read_bytes(), saved_lengths(rescued)) == (1, text, [2, 3, 4])
+    assert str(rescued) in result.err
+
+
+def test_a_line_may_be_torn_in_any_token(tmp_path):
+    path, line = tmp_path / "saved.jsonl", encode(finished(1))
+    for cut in range(1, len(line) - 1):
+        path.write_bytes(line + line[:cut] + b"\0" * (cut % 2))
+        SaveFile(path, lambda notice: None).close()
+        assert path.read_bytes() == line
 
 
 def test_version_1_stays_readable():

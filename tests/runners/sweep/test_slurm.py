@@ -1,13 +1,16 @@
 import os
+import shutil
+import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from fastrnn import bench
-from fastrnn.runners._sweep.slurm import Cluster
+from fastrnn.runners._sweep.slurm import Cluster, JobArray, run_job
+from fastrnn.runners._sweep.supervisor import Supervisor
 
-from .support import CREATORS, QUICK, saved_lengths, statuses, wait_until
+from .support import CREATORS, QUICK, planned, saved_lengths, statuses, wait_until
 
 # Never whichever cluster happens to be at hand.
 PARTITION = os.environ.get("FASTRNN_TEST_PARTITION")
@@ -78,6 +81,26 @@ def test_what_slurm_refuses_gets_one_line(run, tmp_path, monkeypatch, flags, mes
     (line,) = result.err.splitlines()
     assert (result.status, list(tmp_path.iterdir())) == (2, [])
     assert message in line
+
+
+def test_a_job_writes_again_what_is_deleted_and_the_users_files_stay(measured, monkeypatch, tmp_path):
+    plan, settings = planned(["relshift"], [2, 3, 4])
+    array, in_this_process = JobArray(Cluster("a", {}, 1, False), tmp_path / "run", print), Supervisor._attempt
+
+    def attempt(self, task):
+        if len(measured) == 2:
+            shutil.rmtree(array.folder)
+        return in_this_process(self, task)
+
+    monkeypatch.setattr(Supervisor, "_attempt", attempt)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    for _ in range(2):  # The second is a requeued one.
+        run_job(plan.tasks, settings, array.folder / "fastrnn-0")
+    (array.folder / "job-name").touch()
+    assert [record["case"] for record in array.leftovers()] == measured == [task.label for task in plan.tasks]
+    (array.folder / "notes.txt").touch()
+    array.remove_folder()
+    assert sorted(path.name for path in array.folder.iterdir()) == ["job-name", "notes.txt"]
 
 
 def test_a_job_asks_for_one_gpu_unless_the_user_chooses():
