@@ -30,6 +30,7 @@ def _parser() -> Parser:
     parser = Parser("bench", __doc__, _DEFAULT_RUNNERS)
     parser.choice("--group", ["rnns", "cnns"], nargs="+", help="what to run (default: rnns, and cnns with --cnns)")
     parser.choice("--cnns", CNNS, nargs="*", help="the ResNets to time (default: all)")
+    parser.flag("--versus", metavar="NAME", help="times every family in one runner's rounds, with speedups over it")
     parser.flag("--nloops", parse_count, metavar="N", help="a fixed count of rounds, in place of --budget")
     seconds = partial(parser.flag, parse=parse_positive, metavar="SECONDS")
     seconds("--budget", default=BUDGET_SECONDS, help="for a family (default: %(default)s)")

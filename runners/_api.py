@@ -3,19 +3,27 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from numbers import Integral
+from typing import Any
 
 import pandas as pd
 import torch
 
+from .._values import unknown_name
+from ..factory._bundle import ModelDef
+from ..factory._case import SIZES, Case
 from ._core.comparison import Comparison, build, running
 from ._core.errors import UserError, called_from, describe, is_out_of_memory
 from ._core.outcome import Check, Outcome
+from ._core.switches import isolated
 from ._data.frames import result_frame
 from ._output.verdicts import VERDICTS, check_frame, check_table
 from ._select.callables import closed_over, comparisons_of, has_other_values
 from ._select.copying import Function
-from ._timing.benchmark import benchmark_comparison
+from ._select.registry import nn_runners
+from ._select.selection import select
+from ._timing.benchmark import benchmark_together
 from ._timing.rounds import Sampling
 from ._verify.oracle import Oracles
 from ._verify.trials import Scope, check_regime_names
@@ -110,28 +118,70 @@ def benchmark(
     nloops: int | None = None,
     warmup: int = Sampling.warmup,
     budget: float = Sampling.budget,
+    versus: str | None = None,
+    verify: bool = True,
+    sizes: Mapping[str, int] | None = None,
 ) -> pd.DataFrame:
-    """Verifies, then times, as `python -m fastrnn.bench` does. The first function is the control and the reference."""
+    """Verifies, then times, as `python -m fastrnn.bench` does. The first function is the control and the reference.
+
+    Speedups are over `versus`, which is one of the functions, or a runner that is built at `sizes`. Those also fill the
+    size columns. Without `verify`, the functions need share only their inputs.
+    """
     if not isinstance(functions, Mapping) or not functions or not all(isinstance(name, str) for name in functions):
         raise TypeError(f"expected a dict from names to functions, with the control first{called_from()}")
-    for name, count, least in ("nloops", 1 if nloops is None else nloops, 1), ("warmup", warmup, 0):
+    if not isinstance(sizes := {} if sizes is None else sizes, Mapping):
+        raise TypeError(
+            f"sizes is a {type(sizes).__name__}; expected a dict such as {{'seqLength': 100}}{called_from()}"
+        )
+    if unknown := [name for name in sizes if name not in SIZES]:
+        raise ValueError(f"{unknown_name('size', str(unknown[0]), SIZES)}{called_from()}")
+    for name, count in {"nloops": 1 if nloops is None else nloops, "warmup": warmup, **sizes}.items():
+        least = 0 if name == "warmup" else 1
         if not isinstance(count, Integral) or int(count) < least:
             raise ValueError(f"{name} is {count!r}; expected a whole number of at least {least}{called_from()}")
     if not 0 < budget < float("inf"):
         raise ValueError(f"budget is {budget!r}; expected a number of seconds above 0{called_from()}")
-    with _apart_from_the_caller():
-        comparison, of_buffers = comparisons_of(functions, inputs, precision, yardsticks)
-        with running(comparison):
-            _check_yardsticks(comparison, Oracles(comparison.family))
-        outcomes = benchmark_comparison(
-            comparison, Sampling(warmup, nloops, budget), inference, True, lambda activity: None
-        )
-        _check_buffers(of_buffers, outcomes)
-    for outcome, function in zip(outcomes, functions.values(), strict=True):
-        outcome.notes += _notes(function, functions[comparison.control.name])
+    with _apart_from_the_caller(), isolated():
+        if verify:
+            comparison, of_buffers = comparisons_of(functions, inputs, precision, yardsticks)
+            with running(comparison):
+                _check_yardsticks(comparison, Oracles(comparison.family))
+        else:
+            comparison, of_buffers = _unverified_comparison(functions, inputs, precision), None
+        group = [replace(comparison, versus=versus)]
+        if versus is not None and versus not in functions:
+            group.append(_comparison_for(versus, functions, sizes, comparison.case))
+        results = benchmark_together(group, Sampling(warmup, nloops, budget), inference, verify)
+        _check_buffers(of_buffers, results[0][1])
+    for outcome, function in zip(results[0][1], functions.values(), strict=True):
+        outcome.notes += _notes(function, functions[comparison.control.name] if verify else function)
         if precision not in (None, comparison.case.precision):
             outcome.notes.append(f"declared precision {precision}")
-    return result_frame([(comparison, outcomes)], inference)
+    frame = result_frame(results, inference)
+    for size, count in sizes.items():
+        frame.loc[frame["name"].isin(list(functions)), size] = int(count)
+    return frame
+
+
+def _unverified_comparison(functions: Mapping[str, Function], inputs: object, precision: str | None) -> Comparison:
+    """Each function keeps its own parameters, in their own dtype."""
+
+    def creator(alone: Comparison, **keywords: Any) -> ModelDef:
+        return alone.control.creator(**keywords | {"dtype": alone.case.dtype})
+
+    singles = [comparisons_of({name: function}, inputs, precision, ())[0] for name, function in functions.items()]
+    return replace(singles[0], runners=[replace(one.control, creator=partial(creator, one)) for one in singles])
+
+
+def _comparison_for(versus: str, functions: Mapping[str, Function], sizes: Mapping[str, int], case: Case) -> Comparison:
+    """For a runner of the commands. No size that would change its time is guessed."""
+    if versus not in nn_runners:
+        raise ValueError(f"versus: {unknown_name('runner', str(versus), [*functions, *nn_runners])}{called_from()}")
+    if missing := [size for size in nn_runners[versus].family.sizes if size not in (*sizes, "numLayers")]:
+        raise ValueError(f"versus={versus!r} needs sizes for {', '.join(missing)}{called_from()}")
+    counts: dict[str, Any] = {size: int(count) for size, count in sizes.items()}
+    (comparison,) = select([], [], [versus], [], replace(case, **counts), versus)
+    return comparison
 
 
 def _notes(function: Function, reference: Function) -> list[str]:

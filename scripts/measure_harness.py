@@ -153,7 +153,7 @@ def main() -> int:
                 print(f"| {check} | {clock} | {result} | {'yes' if has_passed else 'no'} |", flush=True)
                 has_failed |= not has_passed
             gpu.look()
-    if disturbance := gpu.note():
+    for disturbance in gpu.disturbances().values():
         print(f"\nNote: {disturbance}.")
     return int(has_failed)
 

@@ -41,7 +41,7 @@ def run_bench(parser: Parser, flags: argparse.Namespace, arguments: Sequence[str
         with parser.usage_errors():
             device, tf32, cluster = _hardware(flags)
             selection, left_out = _selection(parser, flags)
-            plan = plan_of(flags, selection, device, tf32, read_cases(flags.cases) if flags.cases else ())
+            plan = plan_of(flags, selection, device, tf32, read_cases(flags.cases, selection) if flags.cases else ())
             _check(flags, plan)
             command = shlex.join(["python", "-m", "fastrnn.bench", *arguments])
             settings = Settings(
@@ -109,12 +109,12 @@ def _selection(parser: Parser, flags: argparse.Namespace) -> tuple[Selection, li
     named = [name for group in groups for name in names[group]]
     implied = [name for group in groups if not names[group] for name in defaults[group]]
     unused = [f"--{name} is not used, as --group lacks {name}" for name in names if names[name] and name not in groups]
-    return selection_of(flags, named, implied), unused
+    return selection_of(flags, named, implied)._replace(versus=flags.versus), unused
 
 
 def _check(flags: argparse.Namespace, plan: Plan) -> None:
     """Raises ValueError if the flags do not suit these cases."""
-    if len(plan.tasks) > len(plan.comparisons) and (flags.print_json or flags.sep is not None):
+    if len(plan.tasks) > len({task.families for task in plan.tasks}) and (flags.print_json or flags.sep is not None):
         flag = "--print-json" if flags.print_json else "--sep"
         raise ValueError(f"{flag} has no place for the sizes, so it takes one case; for a sweep use --csv or --save")
     if needs_workers(flags) and (names := plan.script_runners):

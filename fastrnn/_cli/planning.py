@@ -56,6 +56,9 @@ def plan_of(
     for name in [*given, *(option.partition("=")[0] for option in flags.option)]:
         if name in in_every_row:
             notices.append(f"every row of the cases file sets {name}, so its value on the command line is not used")
+    first = next(iter(plan.comparisons.values()))
+    if selection.versus == first.control.spec not in (None, *selection.controls, *selection.names):
+        notices.append(f"{first.versus} is not in --rnns, so it is its own reference")
     plan.notices[:0] = notices
     return plan
 

@@ -39,3 +39,8 @@ class Caveat(enum.StrEnum):
     TOO_FAST = enum.auto()
     WRONG_CONTROL = enum.auto()  # or whichever runner the speedup is over
     OTHER_ROUNDS = enum.auto()
+    UNTIMED_WORK = enum.auto()
+    UNEQUAL_BACKWARD = enum.auto()
+    SAME_VALUES = enum.auto()
+    THROTTLED = enum.auto()
+    SHARED_GPU = enum.auto()

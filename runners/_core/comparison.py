@@ -1,6 +1,6 @@
 """The runners that are verified and timed together."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -10,6 +10,7 @@ from ...factory._family import Family
 from .contexts import on_device, tf32_switches
 from .errors import UserError, defined_at, describe
 from .runner import Instance, RNNRunner
+from .switches import isolated
 
 
 @dataclass(frozen=True)
@@ -18,20 +19,30 @@ class Comparison:
 
     runners: list[RNNRunner]
     case: Case
+    versus: str | None = None  # the runner, of any family, that shares its rounds and that speedups are over
 
     @property
     def control(self) -> RNNRunner:
         return self.runners[0]
 
     @property
+    def baseline(self) -> str:
+        return self.versus or self.control.name
+
+    @property
     def family(self) -> Family:
         return self.control.family
+
+
+def timed_together(comparisons: Sequence[Comparison]) -> list[list[Comparison]]:
+    """Each family has rounds of its own, unless all are measured against one runner."""
+    return [list(comparisons)] if any(each.versus for each in comparisons) else [[each] for each in comparisons]
 
 
 @contextmanager
 def running(comparison: Comparison) -> Iterator[None]:
     """One device and one precision for all its runners."""
-    with on_device(comparison.case), tf32_switches(comparison.case.tf32):
+    with isolated(), on_device(comparison.case), tf32_switches(comparison.case.tf32):
         yield
 
 

@@ -12,6 +12,9 @@ from ...ops._runtime.private import set_script_switch
 
 DummyContext = nullcontext
 
+_BACKENDS: Any = torch.backends
+_PRECISIONS = _BACKENDS.cuda.matmul, _BACKENDS.mkldnn.matmul, _BACKENDS.cudnn.rnn, _BACKENDS.cudnn.conv
+
 
 class DisableCuDNN(AbstractContextManager[None]):
     def __enter__(self) -> None:
@@ -25,24 +28,25 @@ class DisableCuDNN(AbstractContextManager[None]):
 @contextmanager
 def tf32_switches(enabled: bool) -> Iterator[None]:
     """Sets cuBLAS and cuDNN alike. PyTorch's defaults differ, which would favour cuDNN."""
-    backends: Any = torch.backends
-    switches = backends.cuda.matmul, backends.mkldnn.matmul, backends.cudnn.rnn, backends.cudnn.conv
-
-    def apply(values: Sequence[str]) -> None:
-        # PyTorch raises on reading its older switches if they disagree with fp32_precision, so set both kinds.
-        cublas, onednn, rnn, _ = values
-        torch.set_float32_matmul_precision("medium" if onednn == "bf16" else "high" if cublas == "tf32" else "highest")
-        backends.cudnn.allow_tf32 = rnn == "tf32"
-        for switch, value in zip(switches, values, strict=True):
-            switch.fp32_precision = value
-
-    before = [switch.fp32_precision for switch in switches]
-    on_gpu = "tf32" if enabled else "ieee"
-    apply([on_gpu, "ieee", on_gpu, on_gpu])
+    before, on_gpu = tf32_state(), "tf32" if enabled else "ieee"
+    set_tf32_state([on_gpu, "ieee", on_gpu, on_gpu])
     try:
         yield
     finally:
-        apply(before)
+        set_tf32_state(before)
+
+
+def tf32_state() -> list[str]:
+    return [switch.fp32_precision for switch in _PRECISIONS]
+
+
+def set_tf32_state(values: Sequence[str]) -> None:
+    # PyTorch raises on reading its older switches if they disagree with fp32_precision, so set both kinds.
+    cublas, onednn, rnn, _ = values
+    torch.set_float32_matmul_precision("medium" if onednn == "bf16" else "high" if cublas == "tf32" else "highest")
+    _BACKENDS.cudnn.allow_tf32 = rnn == "tf32"
+    for switch, value in zip(_PRECISIONS, values, strict=True):
+        switch.fp32_precision = value
 
 
 @contextmanager

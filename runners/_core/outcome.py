@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..._unsupported import Unsupported
+from .columns import Caveat
 from .errors import describe, is_out_of_memory
 from .runner import RNNRunner
 
@@ -67,6 +68,8 @@ class Outcome:
     least_ms: dict[str, float] = field(default_factory=dict)  # the roofline, by phase
     samples: dict[str, Samples] = field(default_factory=dict)  # by clock
     clock_notes: dict[str, str] = field(default_factory=dict)
+    caveats: list[Caveat] = field(default_factory=list)
+    clock_caveats: dict[str, list[Caveat]] = field(default_factory=dict)
     graph: str = ""
     traceback: str = ""
 
@@ -94,6 +97,10 @@ class Outcome:
             if check.verdict == "skipped":
                 skipped.setdefault(check.note, []).append(check.regime)
         self.notes += [f"not tried in regime {', '.join(regimes)}: {reason}" for reason, regimes in skipped.items()]
+
+    def flag(self, caveat: Caveat, note: str) -> None:
+        self.caveats.append(caveat)
+        self.notes += [] if note in self.notes else [note]
 
     def record_failure(self, error: Exception) -> None:
         self.samples.clear()

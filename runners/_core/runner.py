@@ -19,6 +19,7 @@ from ...factory._family import Family, Layout, Reference
 from . import backends
 from .contexts import DummyContext, tf32_switches
 from .errors import UserError, defined_at
+from .switches import Switches, isolated
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class RNNRunner:
     source: Path | None = None
     # What --rnns takes for it, where that is not its name.
     spec: str | None = None
+    # The global switches that its file sets as it is imported.
+    switches: Switches = field(default_factory=dict, compare=False)
 
     def __post_init__(self) -> None:
         if self.precision not in (None, *DTYPES):
@@ -69,8 +72,10 @@ class Instance:
     def __init__(self, runner: RNNRunner, case: Case, **overrides: Any) -> None:
         self.runner, self.case, self.overrides = runner, case, overrides
         case.reseed()  # A creator that does not seed still draws what the others do.
+        self._switches, self.changed_switches = runner.switches, dict(runner.switches)
         with self.context():
             self.bundle = _well_formed(_create(runner, case.keywords() | overrides), runner.creator)
+        self._switches = dict(self.changed_switches)  # Its calls may rely on what its creator has set.
         self.tensors = list({id(x): x for x in tensors_in([self.bundle.inputs, list(self.bundle.params)])}.values())
         self.leaves = [x.requires_grad_() for x in self.tensors if is_floating(x)]
         if case.dtype.itemsize == 2 and self.leaves and all(x.dtype == torch.float32 for x in self.leaves):
@@ -78,10 +83,12 @@ class Instance:
 
     @contextmanager
     def context(self) -> Iterator[None]:
-        """Goes around every call."""
+        """Goes around every call, and puts back the global switches that the runner changes."""
         without_tf32 = self.case.tf32 and not self.runner.uses_tf32
-        with tf32_switches(False) if without_tf32 else DummyContext(), self.runner.context():
+        precision = tf32_switches(False) if without_tf32 else DummyContext()
+        with precision, isolated(self._switches) as changed, self.runner.context():
             yield
+        self.changed_switches |= changed
 
     @property
     def has_backward(self) -> bool:

@@ -10,6 +10,7 @@ from .._core import columns
 from .._core.columns import Caveat
 from .._core.comparison import Comparison
 from .._core.outcome import Outcome
+from .._select.options import option_texts
 from .._timing.clocks import clocks, phases
 from .._timing.roofline import beats_roofline
 from .._timing.statistics import estimate, speedup
@@ -22,13 +23,14 @@ _TIMES = [*columns.TIME, *columns.SPREAD]
 
 
 def result_frame(results: Results, inference: bool) -> pd.DataFrame:
-    """One row for each case, runner, phase and clock."""
+    """One row for each runner, phase and clock of one case. In a CSV, the runner that speedups are over leads."""
+    pairs = [(comparison, outcome) for comparison, outcomes in results for outcome in outcomes]
+    by_name = {outcome.runner.name: outcome for _, outcome in pairs}
     rows = [
         case_cells(comparison, outcome)
-        | _timing_cells(outcome, outcomes[0], phase, clock)
+        | _timing_cells(outcome, by_name[comparison.baseline], phase, clock, comparison.versus)
         | environment(comparison.case.device)
-        for comparison, outcomes in results
-        for outcome in outcomes
+        for comparison, outcome in sorted(pairs, key=lambda pair: pair[1].runner.name != pair[0].versus)
         for phase in phases(inference)
         for clock in clocks(comparison.case.device)
     ]
@@ -39,9 +41,6 @@ def result_frame(results: Results, inference: bool) -> pd.DataFrame:
 
 def case_cells(comparison: Comparison, outcome: Outcome) -> dict[str, Any]:
     case = comparison.case
-    options = (
-        f"{key}={str(value).lower() if isinstance(value, bool) else value}" for key, value in case.options.items()
-    )
     return {
         "name": outcome.runner.name,
         "family": comparison.family.name,
@@ -50,15 +49,15 @@ def case_cells(comparison: Comparison, outcome: Outcome) -> dict[str, Any]:
         "device": str(case.device),
         "dtype": case.precision,
         **{size: getattr(case, size) for size in comparison.family.sizes},
-        "options": " ".join(options),
+        "options": " ".join(option_texts(case.options)),
         "seed": case.seed,
     }
 
 
-def _timing_cells(outcome: Outcome, control: Outcome, phase: str, clock: str) -> dict[str, Any]:
+def _timing_cells(outcome: Outcome, control: Outcome, phase: str, clock: str, versus: str | None) -> dict[str, Any]:
     cells: dict[str, Any] = {"phase": phase, "clock": clock, "status": outcome.status, "max_error": outcome.max_error}
     notes = [*outcome.notes, *filter(None, [outcome.clock_notes.get(clock)])]
-    caveats: list[Caveat] = []
+    caveats = [*dict.fromkeys(outcome.caveats), *outcome.clock_caveats.get(clock, [])]
     ours, theirs = (side.samples.get(clock, {}).get(phase) for side in (outcome, control))
     if ours:
         spread = statistics.stdev(ours) if len(ours) > 1 else None
@@ -77,4 +76,7 @@ def _timing_cells(outcome: Outcome, control: Outcome, phase: str, clock: str) ->
             if control.status == "wrong":
                 notes.append(f"the control, {control.runner.name}, is wrong")
                 caveats.append(Caveat.WRONG_CONTROL)
-    return cells | {"note": "; ".join(notes), "caveats": " ".join(caveats), "versus": ""}
+        elif versus and not theirs:
+            notes.append(f"the control, {versus}, has no time here")
+            caveats.append(Caveat.WRONG_CONTROL)
+    return cells | {"note": "; ".join(notes), "caveats": " ".join(caveats), "versus": versus or ""}

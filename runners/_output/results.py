@@ -31,10 +31,8 @@ def result_table(frame: pd.DataFrame) -> str:
         lines.append([*line, wall["backend"], wall["status"]])
     alignment = ["left", *["right"] * (len(headers) - 1), "left", "left"]
     table = tabulate(lines, [*headers, "backend", "status"], disable_numparse=True, colalign=alignment)
-    controls = ", ".join(frame["control"].unique())
-    legend = f"Medians. Speedup is over the family's control ({controls})" + (
-        ", forward plus backward." if parts else "."
-    )
+    over = _versus(frame) or f"the family's control ({', '.join(frame['control'].unique())})"
+    legend = f"Medians. Speedup is over {over}" + (", forward plus backward." if parts else ".")
     return "\n".join([_heading(frame, swept), "", table, "", legend, *notes(frame)])
 
 
@@ -73,11 +71,22 @@ def _swept(frame: pd.DataFrame) -> list[str]:
     return columns + (["options"] if (frame.groupby("family")["options"].nunique(dropna=False) > 1).any() else [])
 
 
+def _versus(frame: pd.DataFrame) -> str:
+    return _text(frame["versus"].iloc[0]) if "versus" in frame else ""
+
+
 def _by_runner_and_case(frame: pd.DataFrame, swept: list[str]) -> dict[tuple[str, ...], list[dict[Any, Any]]]:
-    """With each family's cases together."""
+    """With each family's cases together. With --versus each case is together, and all its lines show what is swept."""
     groups: dict[tuple[str, ...], list[dict[Any, Any]]] = {}
-    for _, of_family in frame.groupby("family", sort=False):
-        for row in of_family.to_dict("records"):
+    together = frame["family"]
+    if _versus(frame):
+        start = ["name", "phase", "clock"]
+        together = (frame[start] == frame[start].iloc[0]).all(axis=1).cumsum()
+        cases = frame.groupby(together)
+        options = cases["options"].transform(lambda texts: " ".join(dict.fromkeys(" ".join(map(_text, texts)).split())))
+        frame = frame.assign(**cases[list(SIZES)].transform("first"), options=options)
+    for _, rows in frame.groupby(together, sort=False):
+        for row in rows.to_dict("records"):
             groups.setdefault(tuple(_text(row[column]) for column in ("name", *swept)), []).append(row)
     return groups
 
@@ -112,6 +121,6 @@ def _speedup(row: dict[Any, Any]) -> str:
     is_small = pd.notna(row["speedup"]) and 0 < row["speedup"] < 0.1
     form = f".{1 - math.floor(math.log10(row['speedup']))}f" if is_small else ".2f"
     ratio = _number(row["speedup"], form)
-    if pd.isna(row["speedup_low"]) or row["name"] == row["control"]:
+    if pd.isna(row["speedup_low"]) or row["name"] == (_text(row.get("versus")) or row["control"]):
         return ratio
     return f"{ratio} [{row['speedup_low']:{form}}, {row['speedup_high']:{form}}]"

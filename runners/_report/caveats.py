@@ -13,7 +13,8 @@ from .._data.results import Row
 FELL_BACK, _CONTROL = "fell_back", Caveat.WRONG_CONTROL
 # On a CPU, PyTorch is the path that our operations are meant to take.
 _OFF_THE_KERNELS = re.compile(r"(?:^|\+ )pytorch\b(?! \(cpu\))|triton interpreter")
-_UNCERTAIN = {"inconclusive", "unverified"}  # A control with only these still gives a fair ratio.
+# A control with only these still gives a fair ratio, or shares them with every runner of its rounds.
+_UNCERTAIN = {"inconclusive", "unverified", Caveat.THROTTLED, Caveat.SHARED_GPU}
 
 
 class Wording(NamedTuple):
@@ -30,6 +31,11 @@ _WORDING: dict[str, Wording] = {
     "unverified": Wording("u", "unverified", "not verified"),
     FELL_BACK: Wording("f", "fell back", "fell back from the kernels that its name stands for"),
     Caveat.TOO_FAST: Wording("r", "too fast", "beats the roofline", voids_time=True),
+    Caveat.UNTIMED_WORK: Wording("o", "untimed work", "does work outside the timed region", voids_time=True),
+    Caveat.UNEQUAL_BACKWARD: Wording("b", "unequal backward", "its backward starts from other outputs"),
+    Caveat.SAME_VALUES: Wording("v", "same values", "timed on the same values in every round"),
+    Caveat.THROTTLED: Wording("t", "throttled", "the GPU was throttled"),
+    Caveat.SHARED_GPU: Wording("s", "shared GPU", "another process was on the GPU"),
     Caveat.WRONG_CONTROL: Wording("c", "doubtful control", "the runner that the speedup is over is itself in doubt"),
 }
 _WITHOUT_TIME = {

@@ -15,6 +15,11 @@ from types import ModuleType
 from ..._values import nearest_hint
 from .._core.errors import describe
 from .._core.runner import RNNRunner
+from .._core.switches import Switches, isolated, set_switches
+from .registry import nn_runners
+
+REGISTERED_BY_FILES: set[str] = set()  # which a worker gets by loading the same files
+_SET_AT_IMPORT: dict[ModuleType, Switches] = {}
 
 
 def load_runner(spec: str) -> RNNRunner:
@@ -23,7 +28,13 @@ def load_runner(spec: str) -> RNNRunner:
     label, place = _split_label(place)
     if not place or not attribute:
         raise ValueError(f"cannot load {spec!r}: expected FILE.py:CREATOR or MODULE:CREATOR")
-    module = _from_file(place) if place.endswith(".py") or "/" in place else _from_package(place)
+    registered = dict(nn_runners)
+    with isolated() as changed:
+        module = _from_file(place) if place.endswith(".py") or "/" in place else _from_package(place)
+    REGISTERED_BY_FILES.update(name for name, runner in nn_runners.items() if runner is not registered.get(name))
+    # The thread count is the whole run's, and has a column. The other switches hold for this file's runners alone.
+    set_switches({"threads": changed.pop("threads")} if "threads" in changed else {})
+    switches = _SET_AT_IMPORT.setdefault(module, changed)
     source = Path(file) if (file := getattr(module, "__file__", None)) else None
     if not hasattr(module, attribute):
         offered = [name for name, value in vars(module).items() if _is_offered(value, module)]
@@ -32,7 +43,7 @@ def load_runner(spec: str) -> RNNRunner:
     if not isinstance(found, RNNRunner) and not callable(found):
         raise ValueError(f"{attribute} in {place} is a {type(found).__name__}, not a creator function")
     runner = found if isinstance(found, RNNRunner) else RNNRunner(attribute, found)
-    return replace(runner, name=label or runner.name, source=source, spec=spec)
+    return replace(runner, name=label or runner.name, source=source, spec=spec, switches=switches)
 
 
 def _split_label(place: str) -> tuple[str, str]:

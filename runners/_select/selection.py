@@ -2,7 +2,7 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ..._values import unknown_name
@@ -13,17 +13,26 @@ from .._core.backends import RNN_LIBRARIES
 from .._core.comparison import Comparison
 from .._core.runner import RNNRunner
 from .loading import load_runner
+from .options import option_texts, options_by_family, takes
 from .own_family import BY_PATH, family_of
 from .registry import BUILT_IN, get_nn_runners, nn_runners
 
 
 def select(
-    names: Sequence[str], implied: Sequence[str], controls: Sequence[str], options: Sequence[str], case: Case
+    names: Sequence[str],
+    implied: Sequence[str],
+    controls: Sequence[str],
+    options: Sequence[str],
+    case: Case,
+    versus: str | None = None,
 ) -> list[Comparison]:
     """Sizes that a family cannot take are an error if the user named one of its runners, not if it is only implied."""
     if "all" in names:
         names, implied = [name for name in names if name != "all"], [*nn_runners, *implied]
     known = resolve([*implied, *names], controls)
+    if versus is not None:
+        known[versus] = _versus_runner(versus, known)
+        names = [*names, versus]
     chosen_controls: dict[Family, RNNRunner] = {}
     for runner in map(known.__getitem__, controls):
         if chosen_controls.setdefault(runner.family, runner) is not runner:
@@ -35,14 +44,17 @@ def select(
         members = by_family.setdefault(runner.family, [chosen_controls.get(runner.family) or default_control(runner)])
         if all((runner.name, runner.creator) != (member.name, member.creator) for member in members):
             members.append(runner)
-    for name, count in Counter(runner.name for members in by_family.values() for runner in members).items():
-        if count > 1:
-            raise ValueError(f"two runners are named {name!r}; give one a label, as in LABEL=FILE.py:CREATOR")
+    runner_names = [runner.name for members in by_family.values() for runner in members]
+    for kind, given in ("runners", runner_names), ("families", [family.name for family in by_family]):
+        if repeated := [name for name, count in Counter(given).items() if count > 1]:
+            raise ValueError(f"two {kind} are named {repeated[0]!r}; give one a label, as in LABEL=FILE.py:CREATOR")
 
-    settings = _split_options(options, list(by_family))
+    families = sorted(
+        by_family.values(), key=lambda runners: not versus or runners[0].family is not known[versus].family
+    )
     comparisons = [
-        Comparison(runners, replace(case, options=_parse_options(family, settings)))
-        for family, runners in by_family.items()
+        Comparison(runners, replace(case, options=values), versus and known[versus].name)
+        for runners, values in zip(families, options_by_family(options, families), strict=True)
     ]
     named = {known[name].family for name in [*names, *controls]}
     for comparison in comparisons:
@@ -51,52 +63,21 @@ def select(
     return comparisons
 
 
-def unreached(comparisons: list[Comparison]) -> list[str]:
-    """A notice for each option that some selected families lack, lest their rows be read as having it."""
-    notices = []
-    for key in dict.fromkeys(key for comparison in comparisons for key in comparison.case.options):
-        if without := [comparison.family.name for comparison in comparisons if key not in comparison.case.options]:
-            notices.append(f"option {key} does not apply to {_listed(without)}")
-    return notices
-
-
-def _listed(families: list[str]) -> str:
-    *others, last = families
-    return f"the {', '.join(others)} and {last} families" if others else f"the {last} family"
-
-
-def _split_options(options: Sequence[str], families: list[Family]) -> dict[str, str]:
-    owners: dict[str, list[str]] = {}
-    for family in dict.fromkeys([*(runner.family for runner in nn_runners.values()), *families]):
-        for key in family.options:
-            owners.setdefault(key, []).append(family.name)
-    settings: dict[str, str] = {}
-    for option in options:
-        key, equals, text = option.partition("=")
-        if not equals:
-            raise ValueError(f"--option {option!r} is not of the form KEY=VALUE")
-        if key not in owners:
-            raise ValueError(unknown_name("option", key, owners))
-        if not any(key in family.options for family in families):
-            whose = "its" if len(owners[key]) == 1 else "their"
-            raise ValueError(f"option {key} belongs to {_listed(owners[key])}, and none of {whose} runners is selected")
-        if settings.setdefault(key, text) != text:
-            raise ValueError(f"option {key} is given twice, as {settings[key]!r} and {text!r}")
-    return settings
-
-
-def _parse_options(family: Family, settings: dict[str, str]) -> dict[str, object]:
-    values = {}
-    for key in sorted(settings.keys() & family.options.keys()):
-        try:
-            values[key] = family.options[key].parse(settings[key])
-        except ValueError as error:
-            raise ValueError(f"option {key} is {settings[key]!r}; {error}") from error
-    return values
+def _versus_runner(name: str, selected: Mapping[str, RNNRunner]) -> RNNRunner:
+    """A selected runner, by its label or its creator, or else one more. A further creator is its own reference."""
+    labelled = {runner.name: runner for runner in selected.values()}
+    if runner := selected.get(name) or labelled.get(name):
+        return runner
+    if ":" not in name and name not in nn_runners and not name.endswith(".py"):
+        raise ValueError(f"--versus: {unknown_name('runner', name, [*labelled, *nn_runners])}")
+    runner = resolve([], [name])[name]
+    return next(
+        (one for one in selected.values() if runner.spec and one.spec and one.creator is runner.creator), runner
+    )
 
 
 def resolve(names: Sequence[str], controls: Sequence[str]) -> dict[str, RNNRunner]:
-    """Each name's runner. A user's creator joins the first control's family; as a control, it gets its own."""
+    """Each name's runner. A user's creator joins its control's family; as a control, it gets its own."""
     # Loading comes first, since a file may register runners.
     specs = [name for name in dict.fromkeys([*controls, *names]) if ":" in name and name not in nn_runners]
     loaded = {spec: load_runner(spec) for spec in specs}
@@ -107,14 +88,33 @@ def resolve(names: Sequence[str], controls: Sequence[str]) -> dict[str, RNNRunne
         if name.endswith(".py") and name not in nn_runners:
             raise ValueError(f"{name} names no creator; write {name}:CREATOR")
     runners = {name: get_nn_runners(name)[0] for name in [*controls, *names] if name not in loaded}
+    paired = _pairs(loaded, names, controls)
     for spec, runner in loaded.items():
         if runner.family is not lstm.FAMILY:
             runners[spec] = runner
         elif spec in controls:
             runners[spec] = with_own_family(runner)
         else:
-            runners[spec] = in_family_of(runners[controls[0]] if controls else nn_runners["cudnn"], runner)
+            control = runners[paired.get(spec, controls[0])] if controls else nn_runners["cudnn"]
+            runners[spec] = in_family_of(control, runner)
     return runners
+
+
+def _pairs(loaded: Mapping[str, RNNRunner], names: Sequence[str], controls: Sequence[str]) -> dict[str, str]:
+    """The control of each of the user's runners, where several controls are the user's."""
+    own_controls, own = ([spec for spec in specs if spec in loaded] for specs in (controls, dict.fromkeys(names)))
+    if len(set(own_controls)) < 2:
+        return {}
+    unplaced = [spec for spec in own if spec not in controls and loaded[spec].family is lstm.FAMILY]
+    for runners in unplaced, own:
+        if len(runners) == len(own_controls):
+            return dict(zip(runners, own_controls, strict=True))
+    if own and not unplaced:  # Each is a control itself, or declares its family.
+        return {}
+    raise ValueError(
+        f"--control names {len(own_controls)} creators of yours and --rnns {len(unplaced)}; "
+        "give one control for all, or one for each runner, in the same order"
+    )
 
 
 def with_own_family(control: RNNRunner) -> RNNRunner:
@@ -157,7 +157,8 @@ def repeat_command(comparison: Comparison, runner: RNNRunner, regime: str, flags
     words = ["--rnns", runner.spec or runner.name, "--control", control.spec or control.name, "--regime", regime]
     words += ["--device", str(case.device), "--dtype", case.precision, "--seed", str(case.seed)]
     words += [word for size in comparison.family.sizes for word in (f"--{size}", str(getattr(case, size)))]
-    words += [word for key, value in case.options.items() for word in ("--option", f"{key}={value}")]
+    options = {key: value for key, value in case.options.items() if takes(runner, key) or takes(control, key)}
+    words += [word for option in option_texts(options) for word in ("--option", option)]
     # argparse would take a name that starts with a hyphen for a flag.
     for place in 3, 1:
         if words[place].startswith("-"):

@@ -10,8 +10,9 @@ from typing import Any
 from ..._values import parse_count, unknown_name
 from ...factory._case import DTYPES, SIZES
 from .._data.spreadsheet import Sheet, read_sheet
-from .._select.registry import nn_runners
-from .task import CaseSpec
+from .._select.options import option_names
+from .._select.selection import resolve
+from .task import CaseSpec, Selection
 
 MOST_CASES = 100_000
 _OPTION_LISTS = ("option", "options")  # the flag's name, and the result column's
@@ -42,9 +43,10 @@ def _alternatives(option: str) -> list[str]:
     return [f"{key}{equals}{text.strip()}" for text in dict.fromkeys(texts.split(","))]
 
 
-def read_cases(path: Path) -> list[CaseSpec]:
+def read_cases(path: Path, selection: Selection) -> list[CaseSpec]:
     """A CSV file with one case a row, and columns named like the flags. Raises ValueError with the line."""
-    keys = dict.fromkeys(key for runner in nn_runners.values() for key in runner.family.options)
+    own = [name for name in (*selection.names, *selection.controls, selection.versus or "") if ":" in name]
+    keys = option_names([runner for name in own for runner in resolve([name], []).values()])
     known = [*SIZES, "dtype", "seed", *_OPTION_LISTS, *keys]
     sheet = read_sheet(path, known)
     if strange := [column for column in sheet.columns if column not in known]:

@@ -3,7 +3,7 @@
 import math
 import time
 import traceback
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -17,7 +17,7 @@ from .._core.errors import gist
 from .._core.outcome import Outcome
 from .._data.frames import CASE_TYPES, result_frame
 from .._data.saved import Record
-from .._timing.benchmark import Watch, benchmark_comparison
+from .._timing.benchmark import Watch, benchmark_together
 from .._timing.rounds import Sampling
 from .supervisor import Heartbeat
 from .task import Failure, Log, Settings, Task
@@ -26,31 +26,30 @@ from .task import Failure, Log, Settings, Task
 _SHARED_TIMEOUTS, _LEAST_SHARED_SECONDS = 10, 60
 
 
-def measure(comparison: Comparison, task: Task, settings: Settings, progress: Log, watch: Watch) -> Record:
+def measure(group: Sequence[Comparison], task: Task, settings: Settings, progress: Log, watch: Watch) -> Record:
     outcomes = {
-        runner.name: Outcome(runner, runner is comparison.control, end.status, [end.note], traceback=end.traceback)
-        for runner in comparison.runners
+        runner.name: Outcome(runner, runner is each.control, end.status, [end.note], traceback=end.traceback)
+        for each in group
+        for runner in each.runners
         if (end := task.failed.get(runner.name))
     }
-    if others := [runner for runner in comparison.runners if runner.name not in task.failed]:
-        if comparison.control.name in task.failed:  # It keeps its place, or the next runner would become the control.
-            others.insert(0, replace(comparison.control, creator=_decline, context=DummyContext))
-        sampling, remaining = Sampling(**settings.sampling), replace(comparison, runners=others)
+    if len(outcomes) < len(task.runners):
+        remaining, sampling = [_without(each, task.failed) for each in group], Sampling(**settings.sampling)
         verified = settings.verified and not task.unverified
         with ScriptSettings(**settings.script).applied():
-            measured = benchmark_comparison(remaining, sampling, settings.inference, verified, progress, watch)
-        for outcome in measured if task.unverified else ():
-            outcome.notes.append(f"not verified: {task.unverified}")
-        outcomes = {outcome.runner.name: outcome for outcome in measured} | outcomes
+            measured = benchmark_together(remaining, sampling, settings.inference, verified, progress, watch)
+        for outcome in (outcome for _, of_family in measured for outcome in of_family):
+            outcome.notes += [f"not verified: {task.unverified}"] if task.unverified else []
+            outcomes.setdefault(outcome.runner.name, outcome)
     watch(None)
 
-    ordered = [outcomes[runner.name] for runner in comparison.runners]
-    rows = result_frame([(comparison, ordered)], settings.inference).to_dict("records")
+    results = [(each, [outcomes[runner.name] for runner in each.runners]) for each in group]
+    rows = result_frame(results, settings.inference).to_dict("records")
     return {
         "case": task.label,
         "rows": [{column: _or_null(cell) for column, cell in row.items()} for row in rows],
-        "samples": {outcome.runner.name: outcome.samples for outcome in ordered},
-        "tracebacks": [outcome.traceback for outcome in ordered if outcome.traceback],
+        "samples": {name: outcomes[name].samples for name in task.runners},
+        "tracebacks": [outcomes[name].traceback for name in task.runners if outcomes[name].traceback],
         **({"unverified": task.unverified} if task.unverified else {}),
     }
 
@@ -61,6 +60,13 @@ def frame_of(records: Iterable[Record]) -> pd.DataFrame:
     frame = pd.DataFrame([row for record in records for row in record["rows"]], dtype=object)
     whole = [name for name in frame if name in CASE_TYPES or pd.api.types.infer_dtype(frame[name]) == "integer"]
     return frame.astype(dict.fromkeys(whole, "Int64")).infer_objects()
+
+
+def _without(comparison: Comparison, failed: Container[str]) -> Comparison:
+    """A failed control keeps its place, or the next runner would become the control."""
+    control, *others = comparison.runners
+    control = replace(control, creator=_decline, context=DummyContext) if control.name in failed else control
+    return replace(comparison, runners=[control, *(runner for runner in others if runner.name not in failed)])
 
 
 def _decline(**keywords: Any) -> NoReturn:
@@ -82,7 +88,9 @@ class Watchdog:
         self._runners, self._heartbeat, self._device = task.runners, heartbeat, torch.device(settings.device)
         self._timeout = settings.timeout or math.inf
         # Sampling fills the budget however fast a runner is, so that comes on top.
-        allowance = self._timeout + (0 if settings.sampling["nloops"] else settings.sampling["budget"])
+        allowance = self._timeout + (
+            0 if settings.sampling["nloops"] else settings.sampling["budget"] * len(task.families)
+        )
         self._left = dict.fromkeys(task.runners, allowance)
         self._current: str | None = None
         self._failure: Failure | None = None

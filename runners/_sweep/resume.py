@@ -17,12 +17,12 @@ from .task import Log, Settings
 Conditions = dict[str, Any]
 
 
-def conditions(comparison: Comparison, settings: Settings, device: torch.device) -> Conditions:
+def conditions(group: Sequence[Comparison], settings: Settings, device: torch.device) -> Conditions:
     """All that a result depends on, apart from its case."""
-    selection = settings.selection
-    files = {runner.name: runner.source for runner in comparison.runners if runner.source}
+    runners = [runner for each in group for runner in each.runners]
+    files = {runner.name: runner.source for runner in runners if runner.source}
     # One label may stand for another function of the same file.
-    creators = sorted(name for name in {*selection.names, *selection.controls} if ":" in name) if files else []
+    creators = sorted(runner.spec for runner in runners if runner.spec)
     if settings.cluster is None:
         machine = {name: environment(device)[name] for name in ("hardware", "driver", "cudnn")}
     else:  # A job's hardware is not known until it runs.
@@ -32,8 +32,11 @@ def conditions(comparison: Comparison, settings: Settings, device: torch.device)
         **machine,
         "threads": settings.threads,
         **software(),
-        "control": comparison.control.name,
-        "runners": sorted(runner.name for runner in comparison.runners),
+        "control": " ".join(each.control.name for each in group),
+        "versus": group[0].versus,
+        # With several families, the controls and runners alone do not tell which is judged against which.
+        "families": {runner.name: runner.family.name for runner in runners} if len(group) > 1 else None,
+        "runners": sorted(runner.name for runner in runners),
         "creators": creators,
         "files": {name: _digest(path) for name, path in files.items()},
         **settings.sampling,

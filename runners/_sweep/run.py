@@ -54,8 +54,9 @@ class Run:
             if identity(record) not in known:
                 file.append(record)
         devices = [torch.device("cuda", gpu) for gpu in self._gpus] or [torch.device(settings.device)]
-        wanted = {name: [conditions(each, settings, on) for on in devices] for name, each in plan.comparisons.items()}
-        accepted = {task.label: wanted[task.family] for task in plan.tasks}
+        groups = {task.families: plan.group_of(task) for task in plan.tasks}
+        wanted = {names: [conditions(group, settings, device) for device in devices] for names, group in groups.items()}
+        accepted = {task.label: wanted[task.families] for task in plan.tasks}
         self._done = reusable(file.records, accepted, settings.timeout, self._notice)
         if self._done:
             self._notice(f"resuming: {file.path} has {len(self._done)} of the {len(plan.tasks)} cases")
@@ -76,7 +77,7 @@ class Run:
                 for task in plan.tasks:
                     watchdog = Watchdog(task, settings)
                     watch = (lambda name: None) if plan.script_runners else watchdog.watch
-                    self._done[task.label] = measure(plan.comparisons[task.family], task, settings, progress, watch)
+                    self._done[task.label] = measure(plan.group_of(task), task, settings, progress, watch)
         except (Aborted, Exception):
             if plan.script_runners or not (failure := watchdog.failure()):
                 raise

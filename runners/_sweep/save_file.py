@@ -80,15 +80,14 @@ class SaveFile:
             except OSError as error:
                 self._notice(f"cannot lock {self.path} ({error.strerror}), so let no other run save to it meanwhile")
         assert self._file
+        before = self.path.stat()
         records, length = read_intact(self.path)
-        self._file.seek(max(length - 1, 0))
-        last, rest = self._file.read(1) if length else b"\n", self._file.readall()
-        if rest and not _is_cut_short(rest):
-            raise ValueError("its last line is damaged; mend or delete it")
-        if rest:
+        if _fingerprint(self.path.stat()) != _fingerprint(before):  # Someone is writing, so no line is surely torn.
+            return self._open()
+        if length < before.st_size:
             self._notice(f"the last line of {self.path} was cut short, and is removed")
             self._file.truncate(length)
-        self._write(b"" if last == b"\n" else b"\n")
+        self._write(b"\n" if length and os.pread(self._file.fileno(), 1, length - 1) != b"\n" else b"")
         return records
 
     def _is_open(self) -> bool:
@@ -118,16 +117,3 @@ def identity(record: Record) -> str:
 
 def _fingerprint(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
-
-
-def _is_cut_short(line: bytes) -> bool:
-    """Whether it is sound JSON as far as it goes. A whole line with a slip in it is still somebody's result."""
-    text = line.rstrip(b"\0").decode(errors="replace")
-    # Each ending completes a token, wherever the cut fell: in a string, an escape, a number or a literal.
-    for ending in "", '"', 'n"', '0000"', "0", "rue", "ue", "e", "alse", "lse", "se", "ull", "ll", "l":
-        try:
-            json.loads(text + ending)
-        except json.JSONDecodeError as error:
-            if error.pos == len(text + ending):
-                return True
-    return False

@@ -145,7 +145,7 @@ class JobArray:
         import submitit
 
         # Dealt in turn, family by family, so that each job gets cheap and costly ones.
-        count, ordered = min(self._cluster.jobs, len(tasks)), sorted(tasks, key=lambda task: task.family)
+        count, ordered = min(self._cluster.jobs, len(tasks)), sorted(tasks, key=lambda task: task.families)
         shares = [ordered[job::count] for job in range(count)]
         folders = [self.folder / f"{self._name}-{job}" for job in range(count)]
         try:

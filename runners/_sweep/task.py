@@ -30,10 +30,10 @@ class Failure(NamedTuple):
 
 @dataclass(frozen=True)
 class Task:
-    """One family's case: what is measured in one process, and saved on one line."""
+    """What is timed in the same rounds, and saved on one line."""
 
     label: str  # tells it from every other case, also in a saved file
-    family: str
+    families: tuple[str, ...]  # several only with --versus
     runners: tuple[str, ...]
     spec: CaseSpec
     # What earlier attempts at it have shown.
@@ -48,6 +48,7 @@ class Selection(NamedTuple):
     names: tuple[str, ...]
     implied: tuple[str, ...]
     controls: tuple[str, ...]
+    versus: str | None = None
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import torch
 
 from ...ops._runtime.private import import_compiler
 from ...ops._runtime.tf32 import has_tf32, why_no_tf32
-from .._core.comparison import Comparison
+from .._core.comparison import Comparison, timed_together
 from .._data.environment import environment, short_hash, software
 from .._data.saved import Record
 from .._select.registry import BUILT_IN
@@ -44,16 +44,17 @@ class Worker:
     def __init__(self, settings: Settings, heartbeat: Heartbeat, progress: Log) -> None:
         self._settings, self._heartbeat, self._progress = settings, heartbeat, progress
         self._device, self._imports = torch.device(settings.device), UserImports()
-        # By options and family. Conditions are taken as a user's file is loaded, since it may be edited mid-sweep.
-        self._loaded: dict[tuple[tuple[str, ...], str], tuple[Comparison, Conditions]] = {}
+        # By options and families. Conditions are taken as a user's file is loaded, since it may be edited mid-sweep.
+        self._loaded: dict[tuple[tuple[str, ...], ...], tuple[list[Comparison], Conditions]] = {}
 
     def answer(self, task: Task) -> Record | Failure:
         watchdog = Watchdog(task, self._settings, self._heartbeat)
         try:
-            comparison, met = self._load(task)
+            group, met = self._load(task)
             watchdog.watch(None)
-            record = measure(resized(comparison, task.spec), task, self._settings, self._progress, watchdog.watch)
-            record |= self._circumstances(task, comparison, met)
+            group = [resized(comparison, task.spec) for comparison in group]
+            record = measure(group, task, self._settings, self._progress, watchdog.watch)
+            record |= self._circumstances(task, group, met)
             # The next case starts with all the memory that a fresh process would have.
             gc.collect()
             torch.cuda.empty_cache()
@@ -62,17 +63,17 @@ class Worker:
         except BaseException as error:
             return watchdog.blame(error)
 
-    def _load(self, task: Task) -> tuple[Comparison, Conditions]:
+    def _load(self, task: Task) -> tuple[list[Comparison], Conditions]:
         if not self._loaded:
             self._start_up()
         if task.spec.values["dtype"] == "tf32" and not has_tf32(self._device):
             raise ValueError(f"--dtype tf32 {why_no_tf32()}; use --dtype fp32")
-        if (task.spec.options, task.family) not in self._loaded:
-            for comparison in comparisons_at(task.spec, self._settings.selection, self._device):
-                met = conditions(comparison, self._settings, self._device)
-                self._loaded[task.spec.options, comparison.family.name] = comparison, met
+        if (task.spec.options, task.families) not in self._loaded:
+            for group in timed_together(comparisons_at(task.spec, self._settings.selection, self._device)):
+                met = conditions(group, self._settings, self._device)
+                self._loaded[task.spec.options, tuple(each.family.name for each in group)] = group, met
             self._imports.digests()
-        return self._loaded[task.spec.options, task.family]
+        return self._loaded[task.spec.options, task.families]
 
     def _start_up(self) -> None:
         if self._settings.threads and self._settings.threads != torch.get_num_threads():
@@ -87,9 +88,9 @@ class Worker:
                 import_compiler()  # for torch.compile, and the oracle of a user's reference
         gc.freeze()  # Collections then skip the libraries' objects, and take milliseconds.
 
-    def _circumstances(self, task: Task, comparison: Comparison, met: Conditions) -> Record:
+    def _circumstances(self, task: Task, group: list[Comparison], met: Conditions) -> Record:
         settings, device = self._settings, self._device
-        is_built_in = all(runner is BUILT_IN.get(runner.name) for runner in comparison.runners)
+        is_built_in = all(runner is BUILT_IN.get(runner.name) for each in group for runner in each.runners)
         imports = {} if is_built_in else self._imports.digests()
         digests = " ".join(sorted(set(map(str, [*met["files"].values(), *imports.values()]))))
         # Reports part two runs of a case by the first entry that differs, so the incidental ones come last.

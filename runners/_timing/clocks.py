@@ -48,8 +48,8 @@ def run_step(
     instance.clear_gradients()
 
 
-def wall_clock(instance: Instance, inference: bool) -> Sampler:
-    """A synchronised eager call, which is what a training loop feels."""
+def wall_clock(instance: Instance, inference: bool, after: Callable[[str, Any], None] | None = None) -> Sampler:
+    """A synchronised eager call, which is what a training loop feels. `after` is given each phase and its result."""
 
     def sample() -> dict[str, float]:
         times = []
@@ -60,6 +60,8 @@ def wall_clock(instance: Instance, inference: bool) -> Sampler:
             result = part()
             instance.synchronize()
             times.append(1e3 * (time.perf_counter() - start))
+            if after:
+                after(phases(inference)[len(times) - 1], result)
             return result
 
         run_step(instance, inference, timed)

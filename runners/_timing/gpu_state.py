@@ -12,6 +12,8 @@ from typing import Any
 import pynvml
 import torch
 
+from .._core.columns import Caveat
+
 _PAUSE_SECONDS = 0.1  # between looks, each of which is several calls into the driver
 # NVML's clock event reasons, less those that mean an idle card or a clock that its owner chose.
 _THROTTLES = {0x04: "power cap", 0x08: "hardware slowdown", 0x20: "heat", 0x40: "heat", 0x80: "power brake"}
@@ -53,12 +55,13 @@ class GpuWatch:
         self._shared = self._shared or bool(_ask(_is_shared, self._card, self._began_us))
         self._next_look = time.perf_counter() + _PAUSE_SECONDS
 
-    def note(self) -> str:
+    def disturbances(self) -> dict[Caveat, str]:
         """Takes a last look, and says what was seen in any."""
         self._next_look = 0.0
         self.look()
-        notes = [f"the GPU was throttled ({', '.join(sorted(self._throttles))})"] if self._throttles else []
-        return "; ".join(notes + ["another process was on the GPU"] * self._shared)
+        throttled = {Caveat.THROTTLED: f"the GPU was throttled ({', '.join(sorted(self._throttles))})"}
+        shared = {Caveat.SHARED_GPU: "another process was on the GPU"}
+        return (throttled if self._throttles else {}) | (shared if self._shared else {})
 
 
 _start_nvml = functools.cache(lambda: pynvml.nvmlInit())

@@ -29,7 +29,7 @@ def run_rounds(
     nloops: int | None,
     seconds: float,
     on_failure: Callable[[str, Exception], None],
-    after_round: Callable[[], None] = lambda: None,
+    before_round: Callable[[], None] = lambda: None,
 ) -> dict[str, Samples]:
     """Takes `nloops` rounds, or else stops on interval width or `seconds`, never on significance.
 
@@ -46,6 +46,7 @@ def run_rounds(
             if _are_precise(samples, control):
                 break
             next_look += next_look // 2
+        before_round()
         for name in order.sample(list(samples), len(samples)):
             try:
                 times = samplers[name]()
@@ -56,7 +57,6 @@ def run_rounds(
             for phase, milliseconds in times.items():
                 samples[name].setdefault(phase, []).append(max(milliseconds, _TICK_MS))
         rounds += 1
-        after_round()
     return samples
 
 

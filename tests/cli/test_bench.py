@@ -15,7 +15,7 @@ from .conftest import BRIEFLY
 COLUMNS = (
     "name family control backend device dtype seqLength numLayers inputSize hiddenSize miniBatch numHeads options seed "
     "phase clock status median_ms low_ms high_ms mean_ms std_ms samples speedup speedup_low speedup_high tokens_per_s "
-    "peak_mib first_call_ms roofline max_error note caveats"
+    "peak_mib first_call_ms roofline max_error note caveats versus"
 )
 
 

@@ -7,7 +7,7 @@ import torch
 from fastrnn.factory._case import Case
 from fastrnn.runners._data.frames import result_frame
 from fastrnn.runners._select.selection import select
-from fastrnn.runners._timing.benchmark import benchmark_comparison
+from fastrnn.runners._timing.benchmark import benchmark_together
 from fastrnn.runners._timing.rounds import Sampling
 
 SHAPES = [(1, 2048, 8192), (1, 2048, 16384), (1, 16384, 8192), (1, 16384, 16384)]
@@ -18,9 +18,7 @@ def check_and_time(shape, device):
     B, T, H = shape
     case = Case.of(miniBatch=B, seqLength=T, hiddenSize=H, device=device, dtype=torch.bfloat16, seed=17)
     (comparison,) = select(["polynorm"], [], [], ["eps=1e-5"], case)
-    outcomes = benchmark_comparison(
-        comparison, Sampling(nloops=20), inference=False, verified=True, progress=lambda _: None
-    )
+    ((_, outcomes),) = benchmark_together([comparison], Sampling(nloops=20), inference=False, verified=True)
     assert [outcome.status for outcome in outcomes] == ["ok", "ok"], [outcome.notes for outcome in outcomes]
     frame = result_frame([(comparison, outcomes)], inference=False).set_index(["clock", "phase"]).sort_index()
     ours, eager = (frame[frame["name"] == name] for name in ("polynorm", "polynorm_torch"))

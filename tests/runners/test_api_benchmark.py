@@ -1,5 +1,6 @@
 """`fastrnn.benchmark`."""
 
+import pandas as pd
 import pytest
 import torch
 
@@ -30,7 +31,54 @@ def test_benchmark_inference_runs_without_autograd():
     assert (set(frame["phase"]), set(frame["status"])) == ({"inference"}, {"ok"}), frame["note"].tolist()
 
 
-@pytest.mark.parametrize("change", [{"nloops": 0}, {"warmup": -1}, {"budget": 0}, {"functions": [cumsum]}])
+def test_speedups_over_any_of_the_functions():
+    frame = fastrnn.benchmark({"loop": running_sum, "mine": cumsum}, torch.randn(5, 2), nloops=2, versus="mine")
+    assert (set(frame["control"]), set(frame["versus"]), set(frame["status"])) == ({"loop"}, {"mine"}, {"ok"})
+    assert list(frame["speedup"] == 1) == list(frame["name"] == "mine")
+
+
+def test_unlike_functions_are_timed_unverified_and_frames_join_by_their_sizes():
+    functions = {"lstm": torch.nn.LSTM(2, 3), "gru": torch.nn.GRU(2, 4), "sum": cumsum}
+    frames = [
+        fastrnn.benchmark(functions, torch.randn(T, 1, 2), nloops=2, verify=False, sizes={"seqLength": T})
+        for T in (3, 4)
+    ]
+    frame = pd.concat(frames).query("phase == 'train'")
+    assert (list(frame["seqLength"]), frame["hiddenSize"].isna().all()) == ([3, 3, 3, 4, 4, 4], True)
+    assert set(zip(frame["status"], frame["control"], frame["versus"], frame["note"], strict=True)) == {
+        ("unverified", "lstm", "", "")
+    }
+    assert frame["speedup"].notna().all()
+
+
+def test_versus_a_runner_of_the_commands():
+    sizes, x = {"seqLength": 5, "miniBatch": 2, "inputSize": 3, "hiddenSize": 4}, torch.randn(5, 2, 3)
+    frame = fastrnn.benchmark({"mine": cumsum}, x, inference=True, nloops=2, versus="cudnn", sizes=sizes)
+    assert list(zip(frame["name"], frame["status"], frame["hiddenSize"], strict=True)) == [
+        ("cudnn", "ok", 4),
+        ("mine", "ok", 4),
+    ]
+    with pytest.raises(ValueError, match="needs sizes for inputSize, hiddenSize, miniBatch"):
+        fastrnn.benchmark({"mine": cumsum}, x, versus="cudnn", sizes={"seqLength": 5})
+
+
+@pytest.mark.parametrize(("change", "nearest"), [({"versus": "mein"}, "mine"), ({"sizes": {"seqlen": 2}}, "seqLength")])
+def test_a_misspelt_name_gets_the_nearest(change, nearest):
+    with pytest.raises(ValueError, match=f"the nearest is '{nearest}'"):
+        fastrnn.benchmark({"mine": cumsum}, torch.ones(2), **change)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"nloops": 0},
+        {"sizes": {"seqLength": 0}},
+        {"sizes": [2]},
+        {"warmup": -1},
+        {"budget": 0},
+        {"functions": [cumsum]},
+    ],
+)
 def test_benchmark_refuses_bad_arguments(change):
     with pytest.raises((TypeError, ValueError), match="expected"):
         fastrnn.benchmark(**{"functions": {"a": cumsum}, "inputs": torch.ones(2)} | change)

@@ -4,6 +4,7 @@ Much of this runs at every call of an operation, so an entry is an alias where i
 """
 
 import importlib
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -161,4 +162,18 @@ _SCRIPT_SWITCHES = {
         name: (f"_jit_get_te_cuda_pointwise_{name}", f"_jit_set_te_cuda_pointwise_{name}")
         for name in ("loop_levels", "block_count", "block_size")
     },
+}
+
+
+def _compiler_stance() -> str:
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return str(frames._stance.stance) if frames else "default"
+
+
+# Global switches that have no public getter: how to read each, and how to set it.
+PRIVATE_SWITCHES: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
+    "compiler stance": (_compiler_stance, torch.compiler.set_stance),
+    "nnpack": (_C._get_nnpack_enabled, _C._set_nnpack_enabled),
+    "TorchScript optimization": (_C._get_graph_executor_optimize, _C._set_graph_executor_optimize),
+    **{name: (getattr(_C, get), getattr(_C, put)) for name, (get, put) in _SCRIPT_SWITCHES.items() if get},
 }

@@ -61,7 +61,7 @@ def test_a_cases_file_is_filled_in_and_crossed_by_the_flags(run, measured, tmp_p
 )
 def test_a_file_from_a_spreadsheet_reads_like_the_clean_one(tmp_path, text):
     (tmp_path / "cases.csv").write_bytes(text.encode())
-    assert [(row.values, row.options) for row in read_cases(tmp_path / "cases.csv")] == [
+    assert [(row.values, row.options) for row in read_cases(tmp_path / "cases.csv", Selection((), (), ()))] == [
         ({"hiddenSize": 1024, "dtype": "bf16"}, ("gateScale=0.5", "valueSize=16")),
         ({"hiddenSize": 8, "dtype": "fp32"}, ("gateScale=1/16",)),
     ]
@@ -106,5 +106,7 @@ def test_each_family_gets_each_of_its_cases_once(sizes):
     specs = cross({**sizes, "dtype": ["fp32"], "seed": [0]}, [], [CaseSpec({})])
     tasks = make_plan(specs, selection, torch.device("cpu")).tasks
     for family in (nn_runners[name].family for name in selection.implied):
-        cases = [tuple(task.spec.values[size] for size in family.sizes) for task in tasks if task.family == family.name]
+        cases = [
+            tuple(task.spec.values[size] for size in family.sizes) for task in tasks if task.families == (family.name,)
+        ]
         assert sorted(cases) == sorted(set(itertools.product(*(sizes[size] for size in family.sizes))))

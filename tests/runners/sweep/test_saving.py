@@ -138,7 +138,7 @@ def test_an_edit_to_a_file_that_the_creator_imports(run, measured, tmp_path, mon
     def in_a_new_worker(self, task):
         record = in_this_process(self, task)
         sys.modules.pop("my_kernel", None)
-        if task.family == "lstm" and len(measured) == 1:
+        if task.families == ("lstm",) and len(measured) == 1:
             kernel.write_text(kernel.read_text() + "# edited\n")
         return record
 
@@ -207,7 +207,7 @@ def test_a_file_cut_anywhere_keeps_its_whole_records(tmp_path, cut):
         (b"notes without a line end", "line 1: not the JSON that --save writes"),
         (b"name,family\ncudnn,lstm\n", "line 1: not the JSON"),
         (encode(record(0)) + b'\n{"version": 1, "ro\n' + encode(record(1)), "line 3: not the JSON"),
-        (encode(record(0)).replace(b"[", b"[[oops").rstrip(), ""),
+        (encode(record(0)).replace(b"[", b"[[oops").rstrip(), "line 1: not the JSON"),
         (b"\xff\xfe\xfd\n", "line 1: not the JSON"),
         (b'{"loss": 0.3}', "line 1: not a result that --save wrote"),
         (b'{"version": 2}\n', "line 1: format version 2 is newer"),
@@ -240,7 +240,7 @@ EDITS = {
     "last line end deleted": rewrite(bytes.rstrip),
     "CRLF": rewrite(lambda text: text.replace(b"\n", b"\r\n")),
     "CR": rewrite(lambda text: text.replace(b"\n", b"\r")),
-    "marked": rewrite(lambda text: b"\xef\xbb\xbf" + text),
+    "marked": rewrite(lambda text: text.decode("utf-8-sig").encode("utf-8-sig")),
     "a word changed": rewrite(lambda text: text.replace(b"name", b"nick")),
 }
 

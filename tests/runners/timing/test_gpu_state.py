@@ -17,6 +17,10 @@ A, B, C = range(2**30, 2**30 + 3)  # ids that no process here has
 SHARED = "another process was on the GPU"
 
 
+def note_of(device):
+    return "; ".join(GpuWatch(device).disturbances().values())
+
+
 @pytest.fixture
 def card(monkeypatch):
     """A card at full speed with this process alone on it, behind the real bindings' names."""
@@ -64,7 +68,7 @@ def card(monkeypatch):
 )
 def test_throttling(card, reasons, mhz, cause):
     card.reasons, card.mhz = sum(getattr(pynvml, f"nvmlClocksEventReason{reason}") for reason in reasons), mhz
-    assert GpuWatch(CUDA).note() == (f"the GPU was throttled ({cause})" if cause else "")
+    assert note_of(CUDA) == (f"the GPU was throttled ({cause})" if cause else "")
 
 
 @pytest.mark.parametrize(
@@ -86,13 +90,13 @@ def test_throttling(card, reasons, mhz, cause):
 def test_other_processes(card, monkeypatch, pids, parents_libraries, busy, shared):
     card.pids, card.busy = pids, busy
     monkeypatch.setattr(gpu_state, "_about", lambda pid, topic: parents_libraries if topic == "maps" else "")
-    assert GpuWatch(CUDA).note() == (SHARED if shared else "")
+    assert note_of(CUDA) == (SHARED if shared else "")
 
 
 def test_a_grandparent_may_hold_a_context(card, monkeypatch):
     card.pids, statuses = [SELF, A], {PARENT: f"Pid:\t{PARENT}\nPPid:\t{A}\n", A: "PPid:\t0\n"}
     monkeypatch.setattr(gpu_state, "_about", lambda pid, topic: statuses[pid])
-    assert GpuWatch(CUDA).note() == ""
+    assert note_of(CUDA) == ""
 
 
 @pytest.mark.parametrize(
@@ -111,14 +115,14 @@ def test_what_nvml_refuses_is_left_unsaid(card, monkeypatch, refused, note):
 
     card.reasons, card.mhz, card.pids = pynvml.nvmlClocksEventReasonSwPowerCap, 1400, [SELF, A]
     monkeypatch.setattr(pynvml, refused, refuse)
-    assert GpuWatch(CUDA).note() == note
+    assert note_of(CUDA) == note
 
 
 def test_nothing_is_said_of_a_cpu_or_of_a_partitions_neighbours(card):
     card.pids = [SELF, A]
-    assert GpuWatch(torch.device("cpu")).note() == ""
+    assert note_of(torch.device("cpu")) == ""
     card.name = "NVIDIA H100 MIG 1g.10gb"
-    assert GpuWatch(CUDA).note() == ""
+    assert note_of(CUDA) == ""
 
 
 def test_the_details_that_are_saved(card, monkeypatch):
@@ -148,6 +152,7 @@ def test_a_disturbance_in_one_round_reaches_every_row(card, monkeypatch):
     monkeypatch.setattr(gpu_state, "_PAUSE_SECONDS", 0)
     rows = timed([hooked("a", hook), hooked("b", lambda part, x: None)])
     assert set(rows["note"]) == {f"the GPU was throttled (heat); {SHARED}"}
+    assert set(rows["caveats"]) == {"throttled shared_gpu"}
     assert rows["speedup"].notna().all()
 
 

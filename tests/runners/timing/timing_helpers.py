@@ -9,7 +9,7 @@ from fastrnn.factory._case import Case
 from fastrnn.runners import DummyContext, RNNRunner, nn_runners
 from fastrnn.runners._core.comparison import Comparison
 from fastrnn.runners._data.frames import result_frame
-from fastrnn.runners._timing.benchmark import benchmark_comparison
+from fastrnn.runners._timing.benchmark import benchmark_together
 from fastrnn.runners._timing.rounds import Sampling
 
 NO_WORK = replace(nn_runners["relshift"].family, work=None)
@@ -40,9 +40,7 @@ def hooked(name, hook, context=DummyContext, family=NO_WORK):
 
 
 def outcomes_of(comparison, nloops=6, warmup=1, inference=False):
-    return benchmark_comparison(
-        comparison, Sampling(warmup, nloops), inference, verified=False, progress=lambda text: None
-    )
+    return benchmark_together([comparison], Sampling(warmup, nloops), inference, verified=False)[0][1]
 
 
 def timed(runners, case=None, nloops=6, warmup=1, inference=False):
