@@ -43,6 +43,11 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
 
 
+def at_least_fp32(dtype: torch.dtype) -> torch.dtype:
+    """For the references' states and sums. They borrow nothing from the operations that they judge."""
+    return torch.promote_types(dtype, torch.float32)
+
+
 def widened(x: Tensor) -> Tensor:
     return x.to(wide_dtype(x.dtype))
 

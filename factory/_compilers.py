@@ -39,13 +39,13 @@ def with_graph_for(forward: Function) -> Function:
 def compiled(function: Function, device: torch.device) -> Function:
     if device.type == "cpu" and not any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++", "cl"))):
         raise Unsupported("torch.compile needs a C++ compiler on CPU")
+    if not torch.compile(_copy(_is_compiling), backend="eager")():
+        raise Unsupported("torch.compile is switched off, so this would run eagerly")
+    return torch.compile(_copy(lambda *inputs: function(*inputs)), fullgraph=True, dynamic=False)
 
-    def guarded(*inputs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            raise Unsupported("torch.compile is switched off, so this would run eagerly")
-        return function(*inputs)
 
-    return torch.compile(_copy(guarded), fullgraph=True, dynamic=False)
+def _is_compiling() -> bool:
+    return torch.zeros(()).numel() == 1 and torch.compiler.is_compiling()  # The compiler skips code with no tensor.
 
 
 def _copy(function: Function) -> Function:

@@ -29,6 +29,8 @@ class Regime:
     # For a random function: from its outputs to what it drew, as further tensors for the reference.
     # It raises ValueError if that is implausible.
     reveal: Callable[[Tensors], Tensors] | None = None
+    # Its values come from the inputs' domains, which are inferred where the runner declares none.
+    inferred: bool = False
 
     def case(self, small: Case) -> Case:
         sizes: dict[str, Any] = dict(self.sizes)
@@ -47,6 +49,14 @@ TINY = 2.0**-10
 long_memory = partial(Regime, "long_memory")
 saturated = partial(Regime, "saturated", gradient_scale=2.0**20)
 tiny = partial(Regime, "tiny", gradient_scale=2.0**-30)
+DOMAIN_REGIMES = long_memory(inferred=True), saturated(inferred=True)
+DOMAINS = {
+    "gate": "in 0..1",
+    "log_gate": "at most 0",
+    "unit": "made of rows of norm 1",
+    "positive": "above 0",
+    "real": "any number",
+}
 
 
 def scaled(factor: float, *prefixes: str) -> Callable[[Tensors, Case], Tensors]:
@@ -64,11 +74,25 @@ def few_tokens_and_weights(case: Case) -> Case:
 
 
 def shrunk(tensors: Tensors, by: float, seed: int) -> Tensors:
-    """Each floating value loses a random share of up to `by`, which keeps signs, zeros and gates in their ranges."""
+    """Each floating value loses a random share of up to `by`, which keeps signs, zeros, gates and unit rows as such."""
     results: Tensors = {}
     for name, x in tensors.items():
         if is_floating(x):
             generator = torch.Generator(x.device).manual_seed(seed + len(results))
             share = torch.rand(x.shape, generator=generator, device=x.device, dtype=torch.float32)
-            results[name] = (x * share.mul_(-by).add_(1)).to(x.dtype)
+            moved = x * share.mul_(-by).add_(1)
+            results[name] = (moved / moved.norm(dim=-1, keepdim=True) if has_unit_rows(x) else moved).to(x.dtype)
     return results
+
+
+def other_values(x: Tensor) -> Tensor:
+    """In the same domain."""
+    x = x.detach()
+    return x if not is_floating(x) else x.roll(1, -1) if has_unit_rows(x) else x / 2
+
+
+def has_unit_rows(x: Tensor) -> bool:
+    if x.ndim == 0 or x.numel() == 0 or x.shape[-1] == 1:
+        return False
+    norms = torch.linalg.vector_norm(x.detach(), dim=-1, dtype=torch.promote_types(x.dtype, torch.float32))
+    return bool(((norms - 1).abs() <= max(2 * torch.finfo(x.dtype).eps, 1e-4)).all())

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ..ops._runtime.checks import state_dtype
+from ._bundle import at_least_fp32
 from ._case import Case
 from ._family import Reference, Tensors
 
@@ -62,7 +62,7 @@ def rnn_reference(tensors: Tensors, case: Case, cell: Cell, form: Form = "plain"
     gradients in one long sum over all tokens, as cuDNN and oneDNN do. "narrow" does that with rounded states.
     """
     x, lengths = tensors["x"], tensors.get("lengths")
-    wide = x.dtype if form in ("stepwise", "narrow") else state_dtype(x.dtype)
+    wide = x.dtype if form in ("stepwise", "narrow") else at_least_fp32(x.dtype)
     initial = {name: tensors[f"{name}0"].to(wide) for name in ("h", "c") if f"{name}0" in tensors}
     parameters = [tensor.to(wide) for name, tensor in tensors.items() if name not in _DATA]
     count = len(parameters) // (case.numLayers * case.directions)
@@ -153,6 +153,6 @@ class _GradientsAtTheEnd(torch.autograd.Function):
 
 def _sum_in_order(by_token: Tensor) -> Tensor:
     """On CPU, index_add_ adds rows one after another; sum() would use a more accurate tree."""
-    rows = by_token.flatten(0, 1).to("cpu", state_dtype(by_token.dtype))
+    rows = by_token.flatten(0, 1).to("cpu", at_least_fp32(by_token.dtype))
     total = torch.zeros_like(rows[:1]).index_add_(0, rows.new_zeros(len(rows), dtype=torch.int64), rows)
     return total[0].to(by_token)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..ops._runtime.checks import state_dtype
+from ._bundle import at_least_fp32
 from ._steps import stepwise_scan
 
 _CHUNK = 64
@@ -16,7 +16,7 @@ def truncated_to_tf32(x: Tensor) -> Tensor:
 
 def through_chunk_sums(log_gates: Tensor, axis: int) -> Tensor:
     """The gates that a chunked kernel in effect uses: differences of their running sum within each chunk."""
-    sums = (chunk.cumsum(axis) for chunk in log_gates.to(state_dtype(log_gates.dtype)).split(_CHUNK, axis))
+    sums = (chunk.cumsum(axis) for chunk in log_gates.to(at_least_fp32(log_gates.dtype)).split(_CHUNK, axis))
     return torch.cat([x.diff(dim=axis, prepend=torch.zeros_like(x.narrow(axis, 0, 1))) for x in sums], axis)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops._runtime.checks import state_dtype
+from ._bundle import at_least_fp32
 
 
 def stepwise_scan(a: Tensor, x: Tensor, initial_state: Tensor | None = None, reverse: bool = False) -> Tensor:
@@ -16,7 +16,7 @@ def stepwise_scan(a: Tensor, x: Tensor, initial_state: Tensor | None = None, rev
     if reverse:
         return stepwise_scan(a.flip(0), x.flip(0), initial_state).flip(0)
     dtype = torch.promote_types(a.dtype, x.dtype)
-    a, x = a.to(state_dtype(dtype)), x.to(state_dtype(dtype))
+    a, x = a.to(at_least_fp32(dtype)), x.to(at_least_fp32(dtype))
     return _Steps.apply(a, x, torch.zeros_like(x[0]) if initial_state is None else initial_state).to(dtype)
 
 

@@ -13,8 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from .._values import parse_count, parse_positive
 from ..ops import gla
 from ..ops._gla.reference import gla_reference
-from ..ops._runtime.checks import state_dtype
-from ._bundle import ModelDef, simple_backward, simple_backward_setup
+from ._bundle import ModelDef, at_least_fp32, simple_backward, simple_backward_setup
 from ._case import Case
 from ._compilers import Function
 from ._family import Family, Option, Tensors, Work
@@ -86,7 +85,7 @@ def _reference(tensors: Tensors, case: Case) -> Tensors:
 def _span(q: Tensor, k: Tensor, v: Tensor, gk: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
     """o and the last state, for tokens with time first."""
     dtype, scale = q.dtype, q.shape[-1] ** -0.5
-    q, k, v, gk = (x.to(state_dtype(dtype)) for x in (q, k, v, gk))
+    q, k, v, gk = (x.to(at_least_fp32(dtype)) for x in (q, k, v, gk))
     S = stepwise_scan(gk.exp()[..., None], k[..., None] * v[..., None, :], state)
     return ((q[..., None] * S).sum(-2) * scale).to(dtype), S[-1].clone()
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from .._values import parse_bool
 from ..nn import Hgru1d
 from ..ops import linear_scan
-from ..ops._hgru.reference import Scan
-from ._bundle import ModelDef, simple_backward, simple_backward_setup
+from ._bundle import ModelDef, at_least_fp32, simple_backward, simple_backward_setup
 from ._case import Case, draw_norm
 from ._compilers import Function, compiled, scripted, with_graph_for
 from ._family import Family, Option, Tensors, Work
@@ -90,14 +90,24 @@ def _draw_named(case: Case) -> Tensors:
     return {"x": x, **dict(layer.named_parameters())}
 
 
-def _reference(tensors: Tensors, case: Case, scan: Scan = stepwise_scan) -> Tensors:
-    # Its parameters are all replaced, so a narrow layer will do. One on the meta device would import torch._dynamo.
-    with torch.random.fork_rng([]), torch.device("cpu"):
-        layer: Any = Hgru1d(1, causal=FAMILY.option(case, "causal"))
-        layer.norm = torch.nn.LayerNorm(2 * case.hiddenSize)
-    layer.forward = partial(layer._around, scan)
-    parameters = {name: tensor for name, tensor in tensors.items() if name != "x"}
-    return {"y": torch.func.functional_call(layer, parameters, tensors["x"], strict=True)}
+def _reference(tensors: Tensors, case: Case, scan: Callable[..., Tensor] = stepwise_scan) -> Tensors:
+    """From the paper's equations, with none of the layer's code. The recurrence and the norm have at least 32 bits."""
+    x, wide = tensors["x"], at_least_fp32(tensors["x"].dtype)
+
+    def project(name: str, x: Tensor) -> Tensor:
+        return F.linear(x, tensors[f"{name}.weight"], tensors[f"{name}.bias"])
+
+    u, z = F.silu(project("input_proj", x)).to(wide), project("lambda_proj", x).to(wide)
+    theta = tensors["theta"].to(wide)
+    decay = z.sigmoid() * torch.complex(theta.cos(), theta.sin())
+    admitted = (-z).sigmoid() * torch.complex(u[..., 0::2], u[..., 1::2])
+    h = scan(decay, admitted)
+    if not FAMILY.option(case, "causal"):
+        h = h + scan(decay, admitted, reverse=True)
+    features = torch.cat([h.real, h.imag], -1).to(x.dtype).to(wide)
+    weight, bias = (tensors[f"norm.{name}"].to(wide) for name in ("weight", "bias"))
+    normed = F.layer_norm(features, weight.shape, weight, bias)
+    return {"y": project("out_proj", normed.to(x.dtype) * F.silu(project("gate", x)))}
 
 
 def _work(case: Case) -> Work:

@@ -11,8 +11,7 @@ from .._unsupported import Unsupported
 from .._values import parse_positive
 from ..nn import PolyNorm
 from ..ops._poly_norm.reference import poly_norm_reference
-from ..ops._runtime.checks import state_dtype
-from ._bundle import ModelDef, simple_backward, simple_backward_setup
+from ._bundle import ModelDef, at_least_fp32, simple_backward, simple_backward_setup
 from ._case import Case
 from ._compilers import Function, compiled
 from ._family import Family, Layout, Option, Tensors, elementwise_work
@@ -74,11 +73,21 @@ def _reference(tensors: Tensors, case: Case, row_blocks: int = 8, column_blocks:
     """
     x = tensors["x"]
     widths = [block.shape[-1] for block in x.chunk(column_blocks, -1)]
-    wide = (tensors[name].to(state_dtype(x.dtype))[:, None] for name in ("weight", "bias"))
+    wide = (tensors[name].to(at_least_fp32(x.dtype))[:, None] for name in ("weight", "bias"))
     weight, bias = (torch.cat([parameter.expand(-1, width) for width in widths], 1) for parameter in wide)
-    block = partial(poly_norm_reference, eps=FAMILY.option(case, "eps"))
+    block = partial(_rows, eps=FAMILY.option(case, "eps"))
     outputs = [checkpoint(block, rows, weight, bias, use_reentrant=False) for rows in x.flatten(0, 1).chunk(row_blocks)]
     return {"y": torch.cat(outputs).view(x.shape)}
+
+
+def _rows(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """From the equation, with no code of the runners'. `weight` and `bias` have a column for each feature."""
+    wide = x.to(weight.dtype)
+    powers = wide * wide * wide, wide * wide, wide
+    terms = (
+        w * (x_p / (x_p.square().mean(-1, keepdim=True) + eps).sqrt()) for w, x_p in zip(weight, powers, strict=True)
+    )
+    return sum(terms, bias).to(x.dtype)
 
 
 SCALAR_BIAS = Layout(tensors=lambda tensors, case: [*tensors[:2], tensors[2][None]])

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = ["assertEqual", "main", "test_rnns", "test_vl_py"]
 __getattr__, __dir__ = lazy_names(globals(), {".runners._compat": ["assertEqual", "test_rnns", "test_vl_py"]})
 
+_SANITIZERS = "memcheck", "racecheck", "initcheck", "synccheck"
 _SWITCHES = ("fuser", "executor", *POINTWISE_FLAGS)
 
 
@@ -28,6 +29,7 @@ def _parser() -> Parser:
     parser.flag("--check-grad", parse_bool, default=True, metavar="true|false", help="default: true")
     parser.several("--regime", "default: all")
     parser.flag("--strict", action="store_true", help="exits 1 on an inconclusive verdict too")
+    parser.choice("--sanitize", _SANITIZERS, nargs="*", help="runs compute-sanitizer too (default: the first two)")
     parser.flag(
         "--plot", _parse_plot, metavar="FILE", help=f"draws error against time step ({', '.join(PLOT_FORMATS)})"
     )
@@ -42,29 +44,39 @@ def main(argv: Sequence[str] | None = None) -> int:
     from .runners._core.columns import FAILURES
     from .runners._core.outcome import Outcome
     from .runners._output.error_plot import error_plot
-    from .runners._output.verdicts import check_frame, check_table
+    from .runners._output.verdicts import check_frame, check_table, summary, verdict_text
     from .runners._select.selection import repeat_command
+    from .runners._verify import sanitizer
     from .runners._verify.trials import Scope, check_regime_names
     from .runners._verify.verdict import verify_all
 
     comparisons = single_case(parser, flags)
     with parser.usage_errors():
         check_regime_names(flags.regime, [comparison.family for comparison in comparisons])
+        program = None if flags.sanitize is None else sanitizer.find()
     scope = Scope(flags.check_grad and not flags.inference, flags.inference, tuple(flags.regime), bool(flags.plot))
 
     results = []
     with script_settings(flags).applied():
+        if sanitizer.exercised(comparisons, scope):
+            return 0
         for comparison in comparisons:
             pending = verify_all(comparison, scope, graphs=flags.verbose)
             outcomes: list[Outcome] = []
             for runner in comparison.runners:
                 print(f"testing {runner.name}...", flush=True)
                 outcomes.append(outcome := next(pending))
+                if program:
+                    arguments = sys.argv[1:] if argv is None else argv
+                    sanitizer.check(program, flags.sanitize or _SANITIZERS[:2], arguments, outcome)
                 repeat = partial(repeat_command, comparison, runner, flags=[*scope.flags, *_switches(flags)])
-                print(outcome.graph + check_table(outcome, repeat), end="\n\n", flush=True)
                 if flags.verbose:
+                    print(outcome.graph + check_table(outcome, repeat), end="\n\n", flush=True)
                     sys.stderr.write(outcome.traceback)
+                else:
+                    print(verdict_text(outcome, repeat), flush=True)
             results.append((comparison, outcomes))
+    print(summary(outcome for _, outcomes in results for outcome in outcomes), flush=True)
 
     if flags.csv:
         parser.save(check_frame(results), flags.csv)
@@ -86,7 +98,8 @@ def _parse_plot(text: str) -> Path:
 
 def _switches(flags: argparse.Namespace) -> list[str]:
     values = {name: getattr(flags, name.replace("-", "_")) for name in _SWITCHES}
-    return [f"--{name}={value}" for name, value in values.items() if value not in (None, "default")]
+    sanitize = [] if flags.sanitize is None else ["--sanitize", *flags.sanitize]
+    return [f"--{name}={value}" for name, value in values.items() if value not in (None, "default")] + sanitize
 
 
 if __name__ == "__main__":

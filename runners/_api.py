@@ -60,15 +60,18 @@ def verify(
     yardsticks: Iterable[Function] = (),
     time_axis: int | None = None,
     regime: str | None = None,
+    domains: Mapping[Any, str | None] | None = None,
 ) -> Verdict:
     """Judges the candidate's outputs and gradients against the reference's in float64.
 
     `precision` declares "tf32", "fp16" or "bf16" arithmetic inside; `yardsticks` are further honest forms of the
     candidate's algorithm. With `time_axis`, a failure names its first wrong step. `regime` runs just that one.
+    `domains` maps an input's position or name to "gate", "log_gate", "unit", "positive" or "real", or to None to leave
+    its range alone. Those of other inputs are inferred, unless it is empty.
     """
     with _apart_from_the_caller():
         functions = {"reference": reference, "candidate": candidate}
-        comparison, of_buffers = comparisons_of(functions, inputs, precision, yardsticks, time_axis)
+        comparison, of_buffers = comparisons_of(functions, inputs, precision, yardsticks, time_axis, domains)
         scope = Scope(regimes=(regime,) if regime else ())
         check_regime_names(scope.regimes, [comparison.family])
         oracles, outcome = Oracles(comparison.family), Outcome(comparison.runners[1])
@@ -98,11 +101,19 @@ def assert_matches(
     yardsticks: Iterable[Function] = (),
     time_axis: int | None = None,
     regime: str | None = None,
+    domains: Mapping[Any, str | None] | None = None,
 ) -> None:
     """As `verify`. Any verdict but pass raises AssertionError with the table."""
     __tracebackhide__ = True
     verdict = verify(
-        candidate, reference, inputs, precision=precision, yardsticks=yardsticks, time_axis=time_axis, regime=regime
+        candidate,
+        reference,
+        inputs,
+        precision=precision,
+        yardsticks=yardsticks,
+        time_axis=time_axis,
+        regime=regime,
+        domains=domains,
     )
     if not verdict.passed:
         raise AssertionError(f"\n{verdict.report}")

@@ -12,14 +12,14 @@ from ..factory._bundle import Creator
 from ..factory._case import Case
 from ._core.comparison import Comparison, build, running
 from ._core.contexts import on_device
-from ._core.outcome import Outcome, Samples
+from ._core.outcome import GRADIENT, Outcome, Samples
 from ._core.runner import Instance, RNNRunner
 from ._data.frames import Results
 from ._output.verdicts import check_table
 from ._select.registry import nn_runners
 from ._select.selection import in_family_of, with_own_family
 from ._timing.clocks import wall_clock
-from ._verify.oracle import GRADIENT, Oracles
+from ._verify.oracle import Oracles
 from ._verify.trials import Scope
 from ._verify.verdict import verify_runner
 

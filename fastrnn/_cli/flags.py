@@ -44,7 +44,9 @@ class Parser(PlainParser):
         if command != "test":
             whole_number("--warmup", default=WARM_CALL)
         self.flag("--csv", type=Path, metavar="FILE", help="writes every row to FILE")
-        self.flag("--verbose", action="store_true", help="shows tracebacks, and in test the TorchScript graph")
+        self.flag(
+            "--verbose", action="store_true", help="shows tracebacks; in test, every tensor and the script's graph"
+        )
         self.choice("--fuser", ["te", "old", "none", "default"], default="default", help="TorchScript's")
         self.choice("--executor", ["profiling", "simple", "legacy", "default"], default="default", help="TorchScript's")
         for name in POINTWISE_FLAGS:

@@ -10,6 +10,7 @@ from .columns import Caveat
 from .errors import describe, is_out_of_memory
 from .runner import RNNRunner
 
+GRADIENT = "grad "  # starts the name of one
 Samples = dict[str, list[float]]  # by phase
 
 
@@ -40,6 +41,8 @@ class Check:
     limits: Norms | None = None  # what is allowed, in the tensor's own units
     place: Place | None = None
     by_step: tuple[float, ...] = ()  # the largest error at each time step, over the largest allowed
+    decides: bool = False  # an inconclusive one that counts in any regime
+    minor: bool = False  # a skipped one that the verdict tells of, and the results' note does not
 
     @property
     def excess(self) -> float:
@@ -75,7 +78,14 @@ class Outcome:
 
     @property
     def first_failure(self) -> Check | None:
-        return next((check for check in self.checks if check.verdict == "fail"), None)
+        """The most telling one of the first regime that failed: a broken rule, an output, or the worst gradient."""
+        failed = [check for check in self.checks if check.verdict == "fail"]
+        return min((check for check in failed if check.regime == failed[0].regime), key=_how_remote, default=None)
+
+    @property
+    def untried(self) -> list[str]:
+        """What `notes` leaves out."""
+        return _not_tried([check for check in self.checks if check.minor])
 
     def record_checks(self, checks: list[Check]) -> None:
         """Adds to those that it has. Any regime can fail a runner, but only the first one that ran can pass it."""
@@ -84,19 +94,17 @@ class Outcome:
         deciding = [check for check in ran if check.regime == ran[0].regime]
         failed = [check for check in ran if check.verdict == "fail"]
         doubtful = [check for check in deciding if check.verdict == "inconclusive"]
+        doubtful += [check for check in ran if check.decides and check.regime != ran[0].regime]
         self.status = "wrong" if failed else "inconclusive" if doubtful else "ok" if ran else "skipped"
         errors = [check.error for check in deciding if check.error is not None]
         self.max_error = max(errors) if errors and len(errors) == len(deciding) else None
 
         if named := [check for check in failed or doubtful if check in checks]:
-            first, *others = named
+            first, others = self.first_failure if self.first_failure in named else named[0], len(named) - 1
+            assert first is not None
             where = "" if first.regime == "default" else f", in regime {first.regime}"
-            self.notes.append(f"{first.tensor} {first.note}{where}" + (f" (and {len(others)} more)" if others else ""))
-        skipped: dict[str, list[str]] = {}
-        for check in checks:
-            if check.verdict == "skipped":
-                skipped.setdefault(check.note, []).append(check.regime)
-        self.notes += [f"not tried in regime {', '.join(regimes)}: {reason}" for reason, regimes in skipped.items()]
+            self.notes.insert(0, f"{first.tensor} {first.note}{where}" + (f" (and {others} more)" if others else ""))
+        self.notes += _not_tried([check for check in checks if not check.minor])
 
     def flag(self, caveat: Caveat, note: str) -> None:
         self.caveats.append(caveat)
@@ -114,3 +122,16 @@ class Outcome:
         # Nothing that happens later excuses a wrong result.
         self.status = "wrong" if self.status == "wrong" else status
         self.notes.append(note)
+
+
+def _how_remote(failure: Check) -> tuple[bool, bool, float]:
+    is_gradient = failure.tensor.startswith(GRADIENT)
+    return is_gradient, failure.error is not None, -failure.excess if is_gradient else 0
+
+
+def _not_tried(checks: list[Check]) -> list[str]:
+    by_reason: dict[str, list[str]] = {}
+    for check in checks:
+        if check.verdict == "skipped":
+            by_reason.setdefault(check.note, []).append(check.regime)
+    return [f"not tried in regime {', '.join(regimes)}: {reason}" for reason, regimes in by_reason.items()]

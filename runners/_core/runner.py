@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
@@ -12,13 +12,17 @@ import torch
 from torch import Tensor
 
 from ..._unsupported import Unsupported
+from ..._values import unknown_name
 from ...factory import lstm
 from ...factory._bundle import Creator, ModelDef, is_floating, tensors_in
 from ...factory._case import DTYPES, Case
 from ...factory._family import Family, Layout, Reference
+from ...factory._regimes import DOMAINS
 from . import backends
+from .contents import module_of
 from .contexts import DummyContext, tf32_switches
 from .errors import UserError, defined_at
+from .gradients import Backward
 from .switches import Switches, isolated
 
 
@@ -43,6 +47,8 @@ class RNNRunner:
     precision: str | None = None
     # Whether its tf32 products may truncate their operands, as Triton's do.
     truncates: bool = False
+    # By an input's position or name, the values that it may take. None infers them, and {} does not.
+    domains: Mapping[Any, str | None] | None = field(default=None, hash=False)
     # Why it cannot be verified, if so.
     unverifiable: str | None = None
     # The user's file that it was loaded from.
@@ -55,6 +61,13 @@ class RNNRunner:
     def __post_init__(self) -> None:
         if self.precision not in (None, *DTYPES):
             raise ValueError(f"precision is {self.precision!r}; expected one of {', '.join(DTYPES)}")
+        if not isinstance(self.domains, Mapping | None):
+            raise TypeError(f"domains is a {type(self.domains).__name__}; expected a dict such as {{0: 'gate'}}")
+        for key, domain in (self.domains or {}).items():
+            if not isinstance(key, int | str):
+                raise TypeError(f"domains has the key {key!r}; expected an input's position or name")
+            if domain not in (None, *DOMAINS):
+                raise ValueError(f"domains: {unknown_name('domain', str(domain), DOMAINS)} (of {', '.join(DOMAINS)})")
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.name, self.creator, self.context))
@@ -78,6 +91,9 @@ class Instance:
         self._switches = dict(self.changed_switches)  # Its calls may rely on what its creator has set.
         self.tensors = list({id(x): x for x in tensors_in([self.bundle.inputs, list(self.bundle.params)])}.values())
         self.leaves = [x.requires_grad_() for x in self.tensors if is_floating(x)]
+        self.differentiate = Backward(self.leaves)
+        if not case.training and (module := module_of(self.bundle.forward)) is not None:
+            module.eval()
         if case.dtype.itemsize == 2 and self.leaves and all(x.dtype == torch.float32 for x in self.leaves):
             raise Unsupported("its creator ignores dtype, so it runs only in fp32")
 

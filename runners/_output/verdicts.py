@@ -1,15 +1,15 @@
 """Verdicts as a frame, and as text for a terminal."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import pandas as pd
 from tabulate import tabulate
 
 from .._core.columns import RUNNER_AND_CASE
-from .._core.outcome import Check, Outcome, Place
+from .._core.outcome import GRADIENT, Check, Outcome, Place
 from .._data.frames import CASE_TYPES, Results, case_cells
-from .._verify.oracle import GRADIENT
 
 _CHECK_COLUMNS = [
     *RUNNER_AND_CASE,
@@ -18,8 +18,8 @@ _CHECK_COLUMNS = [
 VERDICTS = {"ok": "pass", "wrong": "fail", "inconclusive": "inconclusive"}
 _ROUNDING_SIZED = 0.02  # a few roundings to bf16
 _ROUNDING_HINT = (
-    "an error this small may be rounding: if the code computes in fewer digits than its tensors have, declare "
-    "precision=; if it sums in another order, pass an honest form of that algorithm in yardsticks="
+    "the error is small: if the code computes in fewer digits than its tensors have, declare precision=; if it "
+    "approximates on purpose, pass an honest form of that algorithm in yardsticks="
 )
 
 
@@ -37,10 +37,20 @@ def check_frame(results: Results) -> pd.DataFrame:
 
 
 def check_table(outcome: Outcome, repeat: Callable[[str], str] | None = None) -> str:
-    """Each tensor's error, the verdict, and what is known of a failure. `repeat` says how to run one regime again."""
-    lines = _table(outcome) if outcome.checks else []
-    reasons = f": {'; '.join(outcome.notes)}" if outcome.notes else ""
-    lines.append(f"{outcome.runner.name}: {VERDICTS.get(outcome.status, outcome.status)}{reasons}")
+    """Each tensor's error, and then the verdict."""
+    return "\n".join([*(_table(outcome) if outcome.checks else []), verdict_text(outcome, repeat)])
+
+
+def summary(outcomes: Iterable[Outcome]) -> str:
+    counts = Counter(VERDICTS.get(outcome.status, outcome.status) for outcome in outcomes)
+    return ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+
+
+def verdict_text(outcome: Outcome, repeat: Callable[[str], str] | None = None) -> str:
+    """One line, and more for a failure. `repeat` says how to run one regime again."""
+    remarks = outcome.notes + outcome.untried * (outcome.status != "wrong")
+    reasons = f": {'; '.join(remarks)}" if remarks else ""
+    lines = [f"{outcome.runner.name}: {VERDICTS.get(outcome.status, outcome.status)}{reasons}"]
     if failure := outcome.first_failure:
         details = _describe_place(failure.place, failure.tensor.startswith(GRADIENT)) if failure.place else []
         failures = [check for check in outcome.checks if check.verdict == "fail"]

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ...factory._bundle import Creator, is_floating
 from ...factory._case import DTYPES, ROUNDOFF, SIZES, Case
+from ...factory._regimes import DOMAIN_REGIMES
 from ...ops._runtime.tf32 import tf32_is_overridden
 from .._core.comparison import Comparison
 from .._core.contents import buffers_of, held_tensors, module_of, named_outputs, parameters_of, state_of
@@ -27,6 +28,7 @@ def comparisons_of(
     precision: str | None,
     yardsticks: Iterable[Function],
     time_axis: int | None = None,
+    domains: Mapping[Any, str | None] | None = None,
 ) -> tuple[Comparison, Comparison | None]:
     """The first function is the reference. Raises ValueError or TypeError for what cannot be compared.
 
@@ -64,12 +66,14 @@ def comparisons_of(
             name="custom",
             reference=reference_of(creator_for(reference)),  # This one may close over tensors that learn.
             sizes=(),
-            regimes=(),  # Only the caller knows which values and sizes make sense.
+            regimes=DOMAIN_REGIMES,  # Only the caller knows which sizes make sense.
             small=lambda case: case,
             time_axes={} if time_axis is None else partial(_time_axes, creator_for(reference), time_axis),
             yardsticks=tuple(reference_of(creator_for(function)) for function in named_yardsticks.values()),
         )
-        declare = partial(RNNRunner, family=family, layout=BY_PATH, precision=precision, truncates=True)
+        declare = partial(
+            RNNRunner, family=family, layout=BY_PATH, precision=precision, truncates=True, domains=domains
+        )
         return Comparison([declare(name, creator_for(function), reset) for name, function in functions.items()], case)
 
     shared = [name for name in reset.start if all(name in state_of(function) for function in everything.values())]

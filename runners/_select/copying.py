@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ...factory._bundle import Creator, ModelDef, is_floating, tensors_in, widened
 from ...factory._family import Tensors
 from .._core.contents import buffers_of, held_tensors, module_of, parameters_of, state_of
+from .._core.gradients import Backward
 
 Function = Callable[..., Any]
 
@@ -70,9 +71,7 @@ def creator_of(
         if returns:
             return ModelDef(arguments, params, returning_buffers(forward, module, returns), None, None)
         leaves = [x for x in tensors_in([arguments, params]) if is_floating(x)]
-        # Naming the leaves keeps gradients out of whatever else a function closes over.
-        backward = partial(torch.autograd.backward, inputs=leaves)
-        return ModelDef(arguments, params, forward, _backward_setup, backward if leaves else None)
+        return ModelDef(arguments, params, forward, _backward_setup, Backward(leaves) if leaves else None)
 
     return creator
 

@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from ...factory._bundle import Creator, ModelDef, is_floating, tensors_in
 from ...factory._case import SIZES, Case
 from ...factory._family import Family, Layout, Reference, Tensors
-from ...factory._regimes import SIZE_REGIMES, TINY, saturated, tiny
+from ...factory._regimes import DOMAIN_REGIMES, SIZE_REGIMES, tiny
 from ...ops._runtime.private import disable_dispatch_modes
 from .._core.contents import buffers_of, held_tensors, module_of, named_outputs, parameters_of
 from .._core.contexts import default_dtype
 from .._core.errors import Unverifiable, UserError, defined_at
+from .._core.gradients import outside_leaf
 from .._core.runner import Instance, RNNRunner
 
 # Matches the entries of a dict by key, and reaches into objects.
@@ -35,11 +36,7 @@ def family_of(creator: Creator, name: str) -> Family:
         draw=lambda case: _named(_instance(creator, case).bundle),
         reference=_reference(creator, lists_all=True),
         sizes=tuple(size for size in SIZES if takes_any or size in parameters),
-        regimes=(
-            saturated(partial(_scale_inputs, creator, 64)),
-            tiny(partial(_scale_inputs, creator, TINY)),
-            *SIZE_REGIMES,
-        ),
+        regimes=(*DOMAIN_REGIMES, tiny(inferred=True), *SIZE_REGIMES),
         time_axes=partial(_time_axes, creator),
     )
 
@@ -55,7 +52,7 @@ def _reference(creator: Creator, lists_all: bool) -> Reference:
             instance = _instance(creator, case)
         outputs: Tensors = {}
         results = _InBundle.apply(instance, outputs, *tensors.values())
-        if lists_all and (unlisted := _unlisted_leaf(outputs, instance)) is not None:
+        if lists_all and (unlisted := outside_leaf(outputs.values(), instance.leaves)) is not None:
             raise UserError(
                 f"the creator{defined_at(creator)} leaves a tensor of shape {list(unlisted.shape)} out of params, so "
                 "its gradient would be timed but not checked; list it, or detach it"
@@ -63,19 +60,6 @@ def _reference(creator: Creator, lists_all: bool) -> Reference:
         return dict(zip(outputs, results, strict=True))
 
     return reference
-
-
-def _unlisted_leaf(outputs: Tensors, instance: Instance) -> Tensor | None:
-    listed = set(map(id, instance.leaves))
-    waiting = [y.grad_fn for y in outputs.values() if y.grad_fn]
-    seen = set(waiting)
-    while waiting:
-        node: Any = waiting.pop()
-        if isinstance(leaf := getattr(node, "variable", None), Tensor) and id(leaf) not in listed:
-            return leaf
-        waiting += (following := {other for other, _ in node.next_functions if other is not None} - seen)
-        seen |= following
-    return None
 
 
 class _InBundle(torch.autograd.Function):
@@ -110,7 +94,7 @@ class _InBundle(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         outputs, given = zip(*((y, g) for y, g in zip(ctx.outputs, grads, strict=True) if g is not None), strict=True)
-        found = iter(torch.autograd.grad(outputs, ctx.instance.leaves, given, allow_unused=True))
+        found = iter(ctx.instance.differentiate.gradients(outputs, given))
         return None, None, *(next(found) if is_floating(x) else None for x in ctx.instance.tensors)
 
 
@@ -159,14 +143,6 @@ def _named_inputs(forward: Any, inputs: Sequence[Any]) -> Tensors:
     return {
         path: x for name, value in zip(names, inputs, strict=False) for path, x in held_tensors(value, name).items()
     }
-
-
-def _scale_inputs(creator: Creator, factor: float, tensors: Tensors, case: Case) -> Tensors:
-    """Only inputs that have both signs: others may be gates, which must stay in their range."""
-    bundle = _instance(creator, case).bundle
-    data = {id(x) for x in tensors_in(bundle.inputs)} - {id(x) for x in tensors_in(list(bundle.params))}
-    names = [name for name, x in _named(bundle).items() if id(x) in data and x.is_floating_point()]
-    return {name: tensors[name] * factor for name in names if (tensors[name] < 0).any() and (tensors[name] > 0).any()}
 
 
 def _time_axes(creator: Creator, case: Case) -> dict[str, int]:

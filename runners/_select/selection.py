@@ -136,6 +136,7 @@ def in_family_of(control: RNNRunner, runner: RNNRunner) -> RNNRunner:
         else None,
         uses_tf32=runner.uses_tf32 and (not relatives or any(other.uses_tf32 for other in relatives)),
         truncates=True,
+        domains=control.domains if runner.domains is None else runner.domains,
         unverifiable=runner.unverifiable or (BUILT_IN[family.control].unverifiable if relatives else None),
     )
 

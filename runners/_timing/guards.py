@@ -38,9 +38,7 @@ def replays_all_work(instance: Instance, replay: Replay, oracle: Oracle, scope: 
             if not is_pair(replay.arguments):
                 return True
             outputs = tensors_in(instance.backward_arguments(out)[0])
-            gradients = torch.autograd.grad(
-                outputs, instance.leaves, tensors_in(replay.arguments[1]), allow_unused=True
-            )
+            gradients = instance.differentiate.gradients(outputs, tensors_in(replay.arguments[1]))
         return agree(replay.gradients, gradients, allowed) or agree(
             replay.gradients, gradients, allowed, Judge(instance, oracle, True).cancelling()
         )

@@ -1,5 +1,6 @@
 """Runs a reference in other arithmetic than it was written for. Dispatch modes also reach backward and TorchScript."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...factory._bundle import wide_dtype, widened
+from ...factory._case import ROUNDOFF
 from ...factory._rounding import truncated_to_tf32
 from ...ops._runtime.private import TorchDispatchMode, mutates, tree_map_only
 from .._core.contexts import DisableCuDNN, default_dtype
@@ -15,6 +17,12 @@ from .._core.contexts import DisableCuDNN, default_dtype
 _aten = torch.ops.aten
 # With the place of the first of the two factors.
 _PRODUCTS = {_aten.mm: 0, _aten.bmm: 0, _aten.addmm: 1, _aten.baddbmm: 1, _aten.addbmm: 1}
+_SUMS = {_aten.sum, _aten.mean, _aten.dot, _aten.mv}
+_WITH_SUMS = {
+    *(_aten.cumsum, _aten.logcumsumexp, _aten.logsumexp, _aten.prod, _aten.var, _aten.linalg_vector_norm),
+    *(_aten.native_layer_norm_backward, _aten.native_batch_norm_backward, _aten.convolution_backward),
+}
+_STEP = 0.3 * ROUNDOFF["fp32"]  # what one rounding loses, as an RMS share of the value and along a growing sum
 
 
 @contextmanager
@@ -31,6 +39,12 @@ def truncating_products() -> Iterator[None]:
 
 
 @contextmanager
+def summing_in_order() -> Iterator[None]:
+    with _in_plain_operations(), torch.jit.optimized_execution(False), _SummingInOrder():
+        yield
+
+
+@contextmanager
 def _in_plain_operations() -> Iterator[None]:
     """A dispatch mode sees nothing inside compiled code, nor the products inside cuDNN's RNNs."""
     with torch.compiler.set_stance("force_eager"), DisableCuDNN():
@@ -39,12 +53,51 @@ def _in_plain_operations() -> Iterator[None]:
 
 class _Widening(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
         if func.is_view:
-            return func(*args, **kwargs)
-        args, kwargs = tree_map_only(torch.dtype, wide_dtype, (args, kwargs))
-        # What an operation writes into must stay the tensor that it is.
-        return func(*(args if mutates(func) else tree_map_only(Tensor, widened, args)), **kwargs)
+            return func(*args, **(kwargs or {}))
+        keeps_tensors = mutates(func)  # What an operation writes into must stay the tensor that it is.
+
+        def wide(x: Any) -> Any:
+            if isinstance(x, Tensor):
+                return x if keeps_tensors or x.dtype == torch.float64 else widened(x)
+            return wide_dtype(x) if isinstance(x, torch.dtype) else list(map(wide, x)) if isinstance(x, list) else x
+
+        return func(*map(wide, args), **{name: wide(x) for name, x in (kwargs or {}).items()})
+
+
+class _SummingInOrder(TorchDispatchMode):
+    """Adds what a sum loses if its n terms are added one by one in fp32, where PyTorch uses a tree or float64.
+
+    Each partial sum is rounded, so the errors make a random walk of n steps, about u·√n times the sum's size.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._generator = functools.cache(lambda device: torch.Generator(device).manual_seed(0))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, operator = kwargs or {}, func.overloadpacket
+        if operator is _aten.sigmoid and args[0].dtype == torch.float32:
+            return args[0].div(2).tanh_().add_(1).div_(2)  # As 1 - sigmoid(-x) too, it is exact only to u.
+        result = func(*args, **kwargs)
+        if mutates(func) or not (operator in _PRODUCTS or operator in _SUMS or operator in _WITH_SUMS):
+            return result
+        longest = max(x.numel() for x in args if isinstance(x, Tensor))
+
+        def rounded(y: Tensor) -> Tensor:
+            if y.dtype not in (torch.float32, torch.complex64) or not y.numel():
+                return y
+            error = y.abs() * (torch.randint(2, y.shape, generator=self._generator(y.device), device=y.device) * 2 - 1)
+            if operator in (_aten.cumsum, _aten.logcumsumexp):
+                return y + _STEP * error.nan_to_num(0, 0, 0).cumsum(args[1])
+            count = args[_PRODUCTS[operator]].shape[-1] if operator in _PRODUCTS else longest / y.numel()
+            if operator in _PRODUCTS or operator in _SUMS:  # The partial sums are large even where the total cancels.
+                squares = [x.abs().square() if isinstance(x, Tensor) else x for x in args]
+                spread = func(*squares, **kwargs).abs().div(count if operator is _aten.mean else 1).sqrt()
+                error = error + spread.copysign(error)
+            return y + (_STEP * count**0.5 * error).nan_to_num(0, 0, 0)
+
+        return tree_map_only(Tensor, rounded, result)
 
 
 class _Truncating(TorchDispatchMode):

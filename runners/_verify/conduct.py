@@ -9,15 +9,17 @@ from torch import Tensor
 
 from ...factory._bundle import is_floating, tensors_in
 from ...factory._family import Tensors
+from ...factory._regimes import other_values
 from ...ops._runtime import private
 from .._core.contents import held_tensors
 from .._core.errors import defined_at
-from .._core.outcome import Check
+from .._core.outcome import GRADIENT, Check
 from .._core.runner import Instance
 from .inputs import overwrite, restoring
 from .judge import Judge
 from .oracle import Oracle
 from .score import distance, norms
+from .trials import Trial
 
 
 def check_start(instance: Instance, drawn: Tensors) -> list[Check]:
@@ -52,7 +54,7 @@ def _check_holds(instance: Instance, expected: Tensors, complaint: str) -> list[
 def check_not_cached(instance: Instance, oracle: Oracle, before: Sequence[Tensor]) -> list[Check]:
     """Timing repeats one call, so a runner that remembered its result would look fast."""
     with restoring(instance) as originals:
-        overwrite(instance, [original / 2 for original in originals])
+        overwrite(instance, list(map(other_values, originals)))
         with instance.context():
             after = instance.runner.layout.outputs(instance.forward())
         unchanged = len(before) == len(after) and all(map(torch.equal, before, after))
@@ -119,12 +121,30 @@ def check_own_backward(judge: Judge, checks: list[Check]) -> list[Check]:
             ]
         if not any(x.any() for x in given) and any(x.numel() for x in given):
             return [Check("backward", "fail", note="starts from gradients that are all zero, which run faster")]
-        expected = torch.autograd.grad(outputs, instance.leaves, given, allow_unused=True)
+        expected = instance.differentiate.gradients(outputs, given)
     if missing := sum(ours is None and theirs is not None for ours, theirs in zip(left, expected, strict=True)):
         return [Check("backward", "fail", note=f"leaves {missing} of {len(left)} tensors without a gradient")]
     if not agree(left, expected, most_allowed(checks), judge.cancelling()):
         return [Check("backward", "fail", note="leaves other gradients than autograd finds for its output")]
     return []
+
+
+def check_expanded(judge: Judge, trial: Trial) -> list[Check]:
+    """`y.sum()` and `y.sum(0)` hand backward tensors with strides of 0, which must act as their plain copies do."""
+    constant = {
+        name: torch.full_like(x, 0.75 - place % 5) for place, (name, x) in enumerate(judge.oracle.cotangents.items())
+    }
+    plain, checks = judge.call(trial, constant).results, {}
+    for arrangement in "expanded", "expanded rows":
+        results = judge.call(replace(trial, arrangement=arrangement), constant).results
+        for name in (name for name in plain if name.startswith(GRADIENT)):
+            usual = judge.allowed(name)
+            assert usual.limits and usual.allowed is not None
+            allowed = 4 * (usual.limits.rms + usual.allowed * norms(plain[name]).rms)
+            if not (_are_equal(results[name], plain[name]) or distance(results[name], plain[name]).rms <= allowed):
+                checks[name] = Check(name, "fail", note="changes")
+            checks.setdefault(name, Check(name, "pass"))
+    return list(checks.values())
 
 
 def most_allowed(checks: list[Check]) -> float:

@@ -5,12 +5,14 @@ from dataclasses import replace
 from functools import cached_property
 
 from ...factory._case import ROUNDOFF
-from .._core.outcome import Check
+from ...factory._regimes import Tensors
+from .._core.outcome import GRADIENT, Check
 from .._core.runner import Instance
-from .inputs import assign, restoring
-from .oracle import GRADIENT, Distances, Form, Oracle, View
-from .score import by_step, locate, norms, score
-from .trials import Call, Trial, call
+from .calls import Call, call
+from .oracle import Distances, Form, Oracle, View
+from .rounding import explained
+from .score import by_step, locate, score
+from .trials import PLAIN, Trial
 
 # One run of a yardstick shows its typical error only on many elements. On a few, it may be nearly exact by luck.
 _FEW_ELEMENTS = 64
@@ -23,18 +25,19 @@ class Judge:
         """With `steps`, checks carry their error at each time step."""
         self.instance, self.oracle, self._steps = instance, oracle, steps
         runner, case = instance.runner, instance.case
-        self._view = View(runner.layout.omits, gradients)
+        self.view = View(runner.layout.omits, gradients)
         own = "tf32" if case.tf32 and runner.uses_tf32 else "fp32" if case.tf32 else case.precision
         is_lower = ROUNDOFF.get(runner.precision or "", 0) > ROUNDOFF.get(own, 0)
-        self._precision = runner.precision if is_lower else "tf32" if own == "tf32" else None
-        self._roundoff = ROUNDOFF.get(self._precision or own, 0)
-        self.truth = oracle.truth(self._view, self._precision)
+        self.precision = runner.precision if is_lower else "tf32" if own == "tf32" else None
+        self._roundoff = ROUNDOFF.get(self.precision or own, 0)
+        self.is_fp32 = self._roundoff == ROUNDOFF["fp32"]
+        self.truth = oracle.truth(self.view, self.precision)
 
     @cached_property
     def forms(self) -> list[Form]:
         references = dict.fromkeys([self.oracle.family.reference, *self.instance.yardsticks()])
-        forms = [Form(reference, self._precision) for reference in references]
-        if self._precision == "tf32" and (self.instance.runner.truncates or self.instance.runner.precision):
+        forms = [Form(reference, self.precision) for reference in references]
+        if self.precision == "tf32" and (self.instance.runner.truncates or self.instance.runner.precision):
             forms.append(forms[0]._replace(truncates=True))
         return forms
 
@@ -43,7 +46,7 @@ class Judge:
         return self.oracle.family.axes(self.instance.case)
 
     def yardsticks(self) -> list[Distances]:
-        return self.oracle.distances(self.forms, self._view)
+        return self.oracle.distances(self.forms, self.view)
 
     def cancelling(self) -> list[int]:
         """The places of the leaves whose gradients cancel to zero, where the layout leaves them in order."""
@@ -52,32 +55,30 @@ class Judge:
             return []
         return [place for place, one in enumerate(gradients) if one.cancels]
 
-    def call(self, trial: Trial) -> Call:
-        return call(self.instance, self.oracle, self.truth, trial)
+    def call(self, trial: Trial, cotangents: Tensors | None = None) -> Call:
+        return call(self.instance, self.oracle, self.truth, trial, cotangents)
 
-    def checks(self, called: Call, noise: Distances | None = None) -> list[Check]:
-        """One for each output and gradient. `noise` is one more yardstick."""
+    def checks(self, called: Call) -> list[Check]:
+        """One for each output and gradient."""
+        return explained(self, called, self.scores(called))
+
+    def scores(self, called: Call, noise: Distances | None = None) -> list[Check]:
+        """Against the yardsticks alone. `noise` is one more of them."""
         yardsticks = [*self.yardsticks(), *filter(None, [noise])]
-        checks = {name: self._check(name, called, yardsticks) for name in self.truth.exact}
-        for redraw in range(1, _REDRAWS_FOR_FEW + 1):
+        checks = {name: self._check(name, called, yardsticks) for name in self.truth.exact if name not in called.frozen}
+        for redraw in range(_REDRAWS_FOR_FEW + 1):
             failed = [check for check in checks.values() if check.verdict == "fail"]
             if not failed or not all(self._may_be_unlucky(check, redraw) for check in failed):
                 break
-            yardsticks += self.oracle.distances(self.forms, self._view, redraw)
+            forms = [*self.forms * bool(redraw), *[self.forms[0]._replace(sums_in_order=True)] * self.is_fp32]
+            yardsticks += self.oracle.distances(forms, self.view, redraw)
             checks |= {check.tensor: self._check(check.tensor, called, yardsticks) for check in failed}
         return [self._located(check, called) for check in checks.values()]
 
-    def own_noise(self, called: Call) -> Distances:
-        """Rounding errors change with any change of the values, while a fault's error hardly does."""
-        nearby = self.oracle.redrawn(1, "tf32")
-        truth = nearby.truth(self._view)
-        with restoring(self.instance):
-            assign(self.instance, nearby.tensors)
-            results = call(self.instance, nearby, truth, Trial()).results
-        return {
-            name: norms(exact.error_of(called.results[name]) - truth.exact[name].error_of(results[name]))
-            for name, exact in self.truth.exact.items()
-        }
+    def allowed(self, name: str) -> Check:
+        """What a result without any error would get."""
+        exact = self.truth.exact[name]
+        return self._check(name, Call(PLAIN, {name: exact.value.to(exact.dtype)}), self.yardsticks())
 
     def _check(self, name: str, called: Call, yardsticks: list[Distances]) -> Check:
         if name in called.faults or name not in called.results:
@@ -89,9 +90,12 @@ class Judge:
     def _may_be_unlucky(self, check: Check, redraw: int) -> bool:
         if check.error is None or not check.allowed:
             return False
-        if self.truth.exact[check.tensor].value.numel() < _FEW_ELEMENTS:
+        is_few = self.truth.exact[check.tensor].value.numel() < _FEW_ELEMENTS
+        if is_few or (redraw == 0 and self.is_fp32):
             return check.excess <= _NEAR_MISS**4
-        return redraw <= _REDRAWS_FOR_MANY and check.excess <= _NEAR_MISS
+        # Saturated gates can leave only a few elements sensitive.
+        redraws = _REDRAWS_FOR_MANY if check.excess > 2 else _REDRAWS_FOR_FEW // 2
+        return check.excess <= _NEAR_MISS and redraw <= redraws
 
     def _located(self, check: Check, called: Call) -> Check:
         if check.limits is None or not (self._steps or check.verdict == "fail"):

@@ -14,15 +14,14 @@ from ..._unsupported import Unsupported
 from ...factory._bundle import is_floating, widened
 from ...factory._case import DTYPES, ROUNDOFF, Case
 from ...factory._family import Family, Reference, Tensors
-from ...factory._regimes import Regime, shrunk
+from ...factory._regimes import Regime, other_values, shrunk
 from .._core.contexts import tf32_switches
 from .._core.errors import ReferenceFailed, Unverifiable, UserError, describe, is_out_of_memory
-from .._core.outcome import Norms
-from .arithmetic import in_float64, truncating_products
+from .._core.outcome import GRADIENT, Norms
+from .arithmetic import in_float64, summing_in_order, truncating_products
 from .score import Exact, distance, norms
 
 DEFAULT = Regime("default")
-GRADIENT = "grad "
 _RESIDUE = 1e-12  # of a sum that cancels in float64, as a share of the largest gradient
 Distances = dict[str, Norms]
 # Goes around work that is no runner's own, so that none is blamed for it.
@@ -42,13 +41,15 @@ class Form(NamedTuple):
     reference: Reference
     precision: str | None = None  # as RNNRunner's; None is the tensors' own
     truncates: bool = False
+    sums_in_order: bool = False
+    keeps_casts: bool = False  # in fp64
 
 
 @dataclass(frozen=True)
 class Truth:
     exact: dict[str, Exact]  # outputs, then gradients
     outputs: tuple[str, ...]
-    unconnected: frozenset[str]  # outputs that carry no gradient
+    unconnected: frozenset[str] = frozenset()  # outputs that carry no gradient
 
 
 class Oracle:
@@ -84,10 +85,10 @@ class Oracle:
         return oracle
 
     def depends_on_scale(self) -> bool:
-        """Whether halving every input and parameter changes the outputs."""
-        halved = {name: x / 2 if is_floating(x) else x for name, x in self.tensors.items()}
+        """Whether `other_values` of every input and parameter change the outputs."""
+        others = {name: other_values(x) for name, x in self.tensors.items()}
         with self._running_reference(), torch.no_grad():
-            before, after = (self.family.reference(tensors, self.case) for tensors in (self.tensors, halved))
+            before, after = (self.family.reference(tensors, self.case) for tensors in (self.tensors, others))
         return any(distance(after[name], y).rms > 0.1 * norms(y).rms for name, y in before.items())
 
     def disagreement(self, yardstick: Reference) -> tuple[str, float]:
@@ -134,8 +135,10 @@ class Oracle:
     def _evaluate(self, form: Form, view: View) -> tuple[Tensors, frozenset[str]]:
         tensors = {name: _in_precision(x, form.precision) for name, x in self.tensors.items()}
         leaves = {name: x.detach().requires_grad_() for name, x in tensors.items() if view.gradients and is_floating(x)}
-        watched = form.precision == "fp64" and self.family.may_cast
-        arithmetic = in_float64 if watched else truncating_products if form.truncates else nullcontext
+        arithmetic = truncating_products if form.truncates else summing_in_order if form.sums_in_order else nullcontext
+        if form.precision == "fp64" and not form.keeps_casts:
+            may_cast = self.family.may_cast or form.reference is not self.family.reference
+            arithmetic = in_float64 if may_cast else nullcontext
         is_lowered = form.precision in ("fp16", "bf16")
         hint = f"; it ran in the declared {form.precision}, so pass what it closes over as inputs" if is_lowered else ""
         with self._running_reference(hint), tf32_switches(form.precision == "tf32"):
@@ -190,7 +193,7 @@ class Oracles:
         self._known: dict[object, Oracle] = {}
 
     def get(self, case: Case, regime: Regime = DEFAULT) -> Oracle:
-        key = repr(case), regime.values, regime.gradient_scale
+        key = repr(case), regime.values, regime.gradient_scale, regime.inferred
         return self._known.setdefault(key, Oracle(self.family, case, regime, self._shared_work))
 
 

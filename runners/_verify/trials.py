@@ -1,56 +1,85 @@
-"""The trials of a runner, as a table, and the call that carries one out."""
+"""The trials of a runner, as a table. A trial is data: its values, how they lie in memory, and how it is called."""
 
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
-from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
+from typing import Any, Literal
 
 import torch
-from torch import Tensor
 
 from ..._defaults import WARM_CALL
 from ..._values import unknown_name
-from ...factory._bundle import is_floating, tensors_in
 from ...factory._case import Case
 from ...factory._family import Family
-from ...factory._regimes import Regime, Tensors, shrunk
-from ...ops._runtime import private
-from .._core.contents import misplaced
+from ...factory._regimes import Regime, shrunk
 from .._core.runner import Instance
-from .._select.own_family import BY_PATH
-from .inputs import Arrangement, among_nans
-from .oracle import DEFAULT, GRADIENT, Oracle, Truth
-from .score import malformed
+from .inputs import Arrangement, Update, inputs_of
+from .oracle import DEFAULT
+
+# Beyond so many inputs, parameters or outputs, several are frozen or used together.
+MOST_GROUPS = 4
 
 
 @dataclass(frozen=True)
 class Trial:
-    """The values and sizes of one call, and how it is made."""
-
     regime: Regime = DEFAULT
+    about: str = ""  # completes a failure's message
     _: KW_ONLY
     poisoned: bool = True  # new memory holds NaN
+    update: Update = "copy"  # how the values take the place of earlier ones
     arrangement: Arrangement = "contiguous"  # of the inputs and the incoming gradients
     moves: int | None = None  # how many of the inputs are arranged so; None is all
+    mode: Callable[[], AbstractContextManager[object]] = nullcontext
+    backward: bool = True
+    frozen: Literal["none", "each"] | tuple[int, ...] = "none"  # places among the leaves
+    outputs_apart: bool = False  # a call for each output, in which the others go unused; their gradients add up
+    expanded: bool = False  # incoming gradients with strides of 0, against the same values in a plain tensor
     second_forward: bool = False  # on other values, before backward; its own backward comes after
     second_backward: bool = False  # the one whose gradients count
     in_fp32: bool = False  # for a 16-bit case
+    # False runs code uncompiled where it would be compiled again, which takes long and uses up the compiler's limit.
+    compiles: bool = True
     optional: bool = False  # What it asks for is a courtesy, so any error counts as a refusal.
+    minor: bool = False  # Refusing it is so usual that only the verdict says so, and not the results' note.
+
+    @property
+    def needs_gradients(self) -> bool:
+        return self.frozen == "each" or self.outputs_apart or self.expanded or self.second_backward
 
 
 # The gradients change too, or a linear function could remember its backward's result.
 FRESH = Regime("fresh", lambda tensors, case: shrunk(tensors, 1 / 4, case.seed or 0), gradient_scale=-1)
+_EVAL = replace(FRESH, name="eval", options={"training": False})
 PLAIN = Trial(poisoned=False)
+
+
+def _usage(name: str, about: str, values: Regime = DEFAULT, **how: Any) -> Trial:
+    return Trial(replace(values, name=name), about, compiles=False, **how)
+
+
+_forward_only = partial(_usage, values=FRESH, backward=False)
 
 # At the requested size. TorchScript rewrites its graphs over the first calls, so every one of them is judged.
 WARM_UP = (PLAIN, Trial(), *[PLAIN] * (WARM_CALL - 2))
 # From the family's small case, after the family's own regimes.
 TRIALS = (
-    Trial(FRESH),
-    Trial(Regime("second_forward"), second_forward=True),
-    Trial(Regime("second_backward"), second_backward=True, optional=True),
-    Trial(Regime("strided"), arrangement="strided", optional=True),
-    Trial(Regime("transposed"), arrangement="transposed", optional=True),
+    Trial(FRESH, "after its values change in place", update="step"),
+    Trial(Regime("second_forward"), "when another forward comes before backward", second_forward=True),
+    Trial(Regime("second_backward"), "when backward runs twice", second_backward=True, optional=True),
+    Trial(Regime("strided"), "on tensors with gaps", arrangement="strided", optional=True),
+    Trial(Regime("transposed"), "on transposed tensors", arrangement="transposed", optional=True),
+    _usage("offset", "on views that start inside their storage", arrangement="offset", optional=True),
+    _usage("padded", "on rows with padding between them", arrangement="padded", optional=True),
+    _usage("expanded", "when the incoming gradient is expanded, as from y.sum()", expanded=True, optional=True),
+    _usage("unused", "when the loss leaves an output unused", outputs_apart=True),
+    _usage("frozen", "with {frozen} frozen", frozen="each"),
+    _usage("loaded", "after its weights are loaded", FRESH, update="load"),
+    _forward_only("no_grad", "without gradients, after its values change", mode=torch.no_grad, update="step"),
+    _forward_only("eval", "in eval mode, after loading", values=_EVAL, mode=torch.no_grad, update="load"),
+    _usage("eval", "in eval mode", _EVAL, optional=True, minor=True),  # cuDNN has no backward there.
+    # Last on the bundle that they share, since what it caches in this mode is of no use in another.
+    _forward_only("inference_mode", "in inference mode", mode=torch.inference_mode, update="load", optional=True),
     Trial(Regime("fp32"), in_fp32=True, optional=True),
 )
 
@@ -76,15 +105,9 @@ class Scope:
         return not (
             (self.regimes and trial.regime.name not in self.regimes)
             or (trial.in_fp32 and case.dtype.itemsize != 2)
-            or (trial.second_backward and not self.gradients)
+            or (trial.needs_gradients and not self.gradients)
             or (trial.regime.reveal and self.inference)
         )
-
-
-@dataclass(frozen=True)
-class Call:
-    results: Tensors  # outputs and gradients, under the family's names
-    faults: dict[str, str] = field(default_factory=dict)  # what is wrong with those that cannot be scored
 
 
 def trials_of(family: Family) -> list[Trial]:
@@ -98,67 +121,13 @@ def check_regime_names(names: Iterable[str], families: Iterable[Family]) -> None
             raise ValueError(f"{unknown_name('regime', name, known)} (of {', '.join(known)})")
 
 
-def call(instance: Instance, oracle: Oracle, truth: Truth, trial: Trial) -> Call:
-    """Forward, and backward if `truth` has gradients."""
-    with instance.context(), private.filling_new_memory() if trial.poisoned else nullcontext():
-        out = instance.forward()
-        returned = instance.runner.layout.outputs(out)
-        if len(returned) != len(truth.outputs):
-            expected = ", ".join(truth.outputs)
-            complaint = f"is missing or out of place: forward returned {len(returned)} tensors for {expected}"
-            return Call({}, dict.fromkeys(truth.outputs, complaint))
-        if instance.runner.layout is BY_PATH and (complaints := misplaced(out, truth.outputs)):
-            return Call({}, complaints)
-        later_backward = _second_forward(instance) if trial.second_forward else None
-        outputs = dict(zip(truth.outputs, returned, strict=True))
-        results = {name: y.detach() for name, y in outputs.items()}
-        if len(truth.exact) == len(outputs) or any(malformed(y, truth.exact[name]) for name, y in outputs.items()):
-            return Call(results)
-        # Where the reference detaches an output and the runner does not, the gradients then show it.
-        attached = {name: y for name, y in outputs.items() if y.requires_grad}
-        detached = (name for name in outputs if name not in attached and name not in truth.unconnected)
-        faults = dict.fromkeys(detached, "is detached: no gradient flows through it")
-        if not attached:
-            return Call(results, faults)
-        for _ in range(1 + trial.second_backward):
-            cotangents = [among_nans(oracle.cotangents[name], trial.arrangement) for name in attached]
-            retain = trial.second_backward
-            grads = torch.autograd.grad([*attached.values()], instance.leaves, cotangents, retain, allow_unused=True)
-        if later_backward:
-            later_backward()
-    for name, cotangent in zip(attached, cotangents, strict=True):
-        if not torch.equal(cotangent, oracle.cotangents[name]):
-            faults[name] = "has its incoming gradient overwritten by backward"
-    gradients, missing = _by_name(instance, oracle, grads)
-    # No gradient is as good as a zero one, such as the first gate's in a scan of one step.
-    needed = (name for name in missing if truth.exact[name].value.any())
-    return Call(results | gradients, faults | dict.fromkeys(needed, "is missing"))
-
-
-def _by_name(instance: Instance, oracle: Oracle, grads: tuple[Any, ...]) -> tuple[Tensors, set[str]]:
-    found = {id(leaf): grad for leaf, grad in zip(instance.leaves, grads, strict=True)}
-
-    def arranged(pieces: list[Tensor]) -> Tensors:
-        named = zip(oracle.tensors, instance.runner.layout.tensors(pieces, instance.case), strict=True)
-        return {GRADIENT + name: tensor for name, tensor in named if is_floating(tensor)}
-
-    gradients = arranged(
-        [torch.zeros_like(x) if (grad := found.get(id(x))) is None else grad.to_dense() for x in instance.tensors]
-    )
-    if all(grad is not None for grad in grads):
-        return gradients, set()
-    absent = arranged([torch.full_like(x, found.get(id(x)) is None) for x in instance.tensors])
-    return gradients, {name for name, marks in absent.items() if marks.any()}
-
-
-def _second_forward(instance: Instance) -> Callable[[], object]:
-    """Returns its backward, which overwrites any gradients that are handed out in a shared workspace."""
-    inputs = private.tree_map_only(Tensor, _halved, instance.bundle.inputs)
-    outputs = [y for y in instance.runner.layout.outputs(instance.bundle.forward(*inputs)) if y.requires_grad]
-    leaves = [x for x in [*tensors_in(inputs), *instance.leaves] if x.requires_grad]
-    cotangents = [y.new_ones(y.shape) for y in outputs]
-    return lambda: outputs and torch.autograd.grad(outputs, leaves, cotangents, allow_unused=True)
-
-
-def _halved(x: Tensor) -> Tensor:
-    return (x.detach() / 2).requires_grad_(x.requires_grad) if is_floating(x) else x
+def with_each_frozen(trial: Trial, instance: Instance) -> list[Trial]:
+    """Each input and each parameter, all the inputs, all the parameters, and everything."""
+    is_input = {id(x) for x in inputs_of(instance)}
+    inputs = tuple(place for place, x in enumerate(instance.leaves) if id(x) in is_input)
+    parameters = tuple(place for place, x in enumerate(instance.leaves) if id(x) not in is_input)
+    groups = [kind[start::MOST_GROUPS] for kind in (inputs, parameters) for start in range(MOST_GROUPS)]
+    return [
+        replace(trial, frozen=group, backward=len(group) < len(instance.leaves))
+        for group in dict.fromkeys(filter(None, [*groups, inputs, parameters, inputs + parameters]))
+    ]

@@ -9,19 +9,31 @@ import torch
 
 from ..._defaults import WARM_CALL
 from ..._unsupported import Unsupported
+from ...factory._bundle import is_floating
 from ...factory._case import Case
 from ...factory._regimes import ODD, RAGGED, Tensors
 from .._core.comparison import Comparison, build, running
+from .._core.contents import module_of
 from .._core.contexts import tf32_switches
 from .._core.errors import Unverifiable, describe, gist, is_from_triton, is_out_of_memory
-from .._core.outcome import Check, Outcome
+from .._core.outcome import GRADIENT, Check, Outcome
 from .._core.runner import Instance, RNNRunner
-from .conduct import check_not_cached, check_own_backward, check_randomness, check_start, check_unchanged
-from .inputs import assign, move_inputs
+from .calls import Call, call
+from .conduct import (
+    check_expanded,
+    check_not_cached,
+    check_own_backward,
+    check_randomness,
+    check_start,
+    check_unchanged,
+)
+from .domains import DomainError, in_domains, with_domain_trials
+from .inputs import arranged, assign
 from .judge import Judge
-from .oracle import GRADIENT, Oracles
+from .oracle import Oracles, Truth
+from .rounding import explained, noise_of
 from .score import distance, has_failure, malformed, norms
-from .trials import PLAIN, WARM_UP, Call, Scope, Trial, trials_of
+from .trials import PLAIN, WARM_UP, Scope, Trial, trials_of, with_each_frozen
 
 # How code says on purpose that it cannot take some input. Any other error is a fault.
 _REFUSALS = (Unsupported, NotImplementedError, ValueError, AssertionError)
@@ -84,18 +96,17 @@ class _Verification:
     def in_trials(self) -> Iterator[Check]:
         """On bundles of their own, so that the one that gets timed stays as it is."""
         took_odd_sizes = False
-        for trial in trials_of(self._oracles.family):
+        for trial in with_domain_trials(trials_of(self._oracles.family), self._runner):
             if not self._scope.covers(trial, self._small) or (trial.regime is RAGGED and took_odd_sizes):
                 continue
-            checks = self._attempt(trial)
+            variants = self._each_frozen(trial) if trial.frozen == "each" else [trial]
+            checks = [check for variant in variants for check in self._attempt(variant)]
             took_odd_sizes |= trial.regime.name == ODD.name and checks[0].verdict != "skipped"
-            if any(check.verdict in ("fail", "skipped") for check in checks):
-                self._warm = None  # It may be spoilt.
-            yield from (replace(check, regime=trial.regime.name) for check in checks)
+            yield from (replace(check, regime=trial.regime.name) for check in _worst_of_each(checks))
 
     def _warm_up(self, judge: Judge) -> list[Check]:
         """Each tensor keeps its worst verdict."""
-        instance, by_call = judge.instance, []
+        instance, by_call, failing = judge.instance, [], []
         for number, trial in enumerate(WARM_UP):
             instance.synchronize()
             start = time.perf_counter()
@@ -110,51 +121,112 @@ class _Verification:
             self.results = called.results
             if mutated := check_unchanged(instance, judge.oracle.tensors):
                 return mutated
-            by_call.append(judge.checks(called))
+            by_call.append(judge.scores(called))
+            if has_failure(by_call[-1]):
+                failing.append((by_call[-1], called))
+        if failing:
+            # Only now, since it makes further calls.
+            scores, called = max(failing, key=lambda one: max(check.severity for check in one[0]))
+            if not has_failure(checks := explained(judge, called, scores)):
+                return checks
         return list(map(_worst, zip(*by_call, strict=True)))
 
     def _attempt(self, trial: Trial) -> list[Check]:
         """A trial that the runner refuses is skipped."""
+        untried: list[Check] = []
         try:
+            if trial.regime.inferred:
+                trial, untried = in_domains(trial, self._requested, self._oracles.get(self._requested.case))
+                if trial.regime.values is None:
+                    return untried
             with tf32_switches(trial.in_fp32 or self._small.tf32):
-                return self._run(trial)
+                checks = self._run(trial)
+        except DomainError:
+            raise
         except Exception as error:
             self._requested.synchronize()  # Raises if the runner broke CUDA.
+            self._warm = None  # It may be spoilt.
             if trial.arrangement != "contiguous" and trial.moves is None:
                 return self._attempt(replace(trial, moves=1))  # cuDNN takes a strided input, but no such states.
             reason = gist(error) if isinstance(error, Unsupported) else describe(error, self._runner.source)
             is_refusal = isinstance(error, _REFUSALS) or is_from_triton(error)
             if trial.optional or is_refusal or is_out_of_memory(error):
-                return [Check("", "skipped", note=reason)]
-            return [Check("the call", "fail", note=f"raises {reason}")]
+                return [Check("", "skipped", note=reason, minor=trial.minor)]
+            checks = [Check("the call", "fail", note=f"raises {reason}")]
+        if has_failure(checks):
+            self._warm = None
+            about = trial.about and ", " + trial.about.format(frozen=self._frozen_names(trial))
+            checks = [replace(one, note=one.note + about) if one.verdict == "fail" else one for one in checks]
+        return checks + untried
 
     def _run(self, trial: Trial) -> list[Check]:
         case = trial.regime.case(self._small)
         # A kernel for 16 bits may use tf32 products and approximate activations on fp32 too.
         case = replace(case, dtype=torch.float32, tf32=True) if trial.in_fp32 else case
         oracle = self._oracles.get(case, trial.regime)
-        is_shared = case == self._small and trial.arrangement == "contiguous" and not trial.regime.reveal
-        instance = self._warmed_up() if is_shared else self._build(case, trial)
-        assign(instance, oracle.tensors)
-        judge = Judge(instance, oracle, self._scope.gradients, self._scope.steps)
-        called = judge.call(trial)
-        if mutated := check_unchanged(instance, oracle.tensors):
-            return mutated
-        if trial.regime.reveal:
-            return self._judge_random(judge, called, trial.regime.reveal)
-        checks = judge.checks(called)
-        if trial.in_fp32:
-            return _judge_in_fp32(judge, called, checks)
+        if self._is_pointless(trial, case):
+            return []
+        needs_own = case != self._small or trial.regime.reveal or (trial.compiles and trial.arrangement != "contiguous")
+        instance = self._build(case, trial) if needs_own else self._warmed_up()
+        judge = Judge(instance, oracle, self._scope.gradients and trial.backward, self._scope.steps)
+        if trial.outputs_apart and len(judge.truth.outputs) - len(judge.truth.unconnected) < 2:
+            return []
+        # Another layout may be the only one that the runner takes.
+        is_movable = trial.arrangement != "contiguous" or all(x.is_contiguous() for x in instance.leaves)
+        with arranged(instance, trial.arrangement, trial.moves if is_movable else 0):
+            self._give_values(judge, trial)
+            if trial.expanded:
+                return check_expanded(judge, trial)
+            called = judge.call(trial)
+            if mutated := check_unchanged(instance, oracle.tensors):
+                return mutated
+            if trial.regime.reveal:
+                return self._judge_random(judge, called, trial.regime.reveal)
+            checks = _judge_in_fp32(judge, called) if trial.in_fp32 else judge.checks(called)
         if has_failure(checks) and any(one.max == math.inf for one in judge.yardsticks()[0].values()):
             raise Unsupported("the reference itself overflows there")
         return checks
+
+    def _is_pointless(self, trial: Trial, case: Case) -> bool:
+        """A function loads nothing and has no eval mode, though a creator may make another one for inference."""
+        if module_of(self._requested.bundle.forward) is not None:
+            return False
+        if trial.backward:
+            return trial.update == "load" or not case.training
+        return not case.training and not self._oracles.family.sizes
+
+    def _give_values(self, judge: Judge, trial: Trial) -> None:
+        """Where the way that they arrive is on trial, a forward on other values first fills any cache."""
+        instance, update = judge.instance, trial.update
+        if update == "load" or not trial.backward:
+            seeded = self._oracles.get(instance.case)
+            assign(instance, seeded.tensors, "load")
+            outputs_only = Truth({name: judge.truth.exact[name] for name in judge.truth.outputs}, judge.truth.outputs)
+            call(instance, seeded, outputs_only, trial)
+        if update == "step" and self._scope.inference:
+            update = "load"  # No optimiser steps there.
+        elif update == "step" and not trial.backward:
+            Judge(instance, self._oracles.get(instance.case), self._scope.gradients).call(PLAIN)
+        assign(instance, judge.oracle.tensors, update)
+
+    def _each_frozen(self, trial: Trial) -> list[Trial]:
+        try:
+            return with_each_frozen(trial, self._warmed_up())
+        except Exception:  # Any one of them will meet the same error, and report it.
+            return [replace(trial, frozen=(0,))]
+
+    def _frozen_names(self, trial: Trial) -> str:
+        names = [name for name, x in self._oracles.get(self._small).tensors.items() if is_floating(x)]
+        if isinstance(trial.frozen, str) or len(names) != len(self._requested.leaves):
+            return "some tensors"
+        return ", ".join(names[place] for place in trial.frozen) if trial.backward else "everything"
 
     def _warmed_up(self) -> Instance:
         """On the seeded values, so that one regime alone repeats what it finds among the others."""
         if self._warm is None:
             judge = Judge(self._build(self._small, PLAIN), self._oracles.get(self._small), self._scope.gradients)
             for _ in range(WARM_CALL - 1):
-                judge.call(Trial())
+                judge.call(PLAIN)
             self._warm = judge.instance
         return self._warm
 
@@ -163,9 +235,6 @@ class _Verification:
         instance = build(self._runner, Comparison([self._runner], case), **overrides)
         if differing := check_start(instance, self._oracles.get(case).tensors):
             raise Unsupported(f"its creator does not follow the sizes: {differing[0].tensor} {differing[0].note}")
-        # Another layout may be the only one that the runner takes.
-        if trial.arrangement != "contiguous" or all(x.is_contiguous() for x in instance.leaves):
-            move_inputs(instance, trial.arrangement, trial.moves)
         return instance
 
     def _judge_random(self, judge: Judge, called: Call, reveal: Callable[[Tensors], Tensors]) -> list[Check]:
@@ -181,13 +250,19 @@ class _Verification:
         return checks + check_randomness(judge.instance)
 
 
-def _judge_in_fp32(judge: Judge, called: Call, checks: list[Check]) -> list[Check]:
+def _judge_in_fp32(judge: Judge, called: Call) -> list[Check]:
     """This looks for faults that 16 bits would hide, and a kernel may round to 16 bits whatever it is given."""
     if any(x.dtype != judge.truth.exact[name].dtype for name, x in called.results.items()):
         raise Unsupported("it does not return fp32")
+    checks = judge.scores(called)
     if has_failure(checks) and all(check.error is not None for check in checks):
-        checks = judge.checks(called, judge.own_noise(called))
+        checks = judge.scores(called, noise_of(judge, called, precision="tf32"))
     return checks if has_failure(checks) else checks + check_own_backward(judge, checks)
+
+
+def _worst_of_each(checks: list[Check]) -> list[Check]:
+    worst = {check.tensor: check for check in sorted(checks, key=lambda check: check.severity)}
+    return [worst[tensor] for tensor in dict.fromkeys(check.tensor for check in checks)]
 
 
 def _worst(by_call: tuple[Check, ...]) -> Check:

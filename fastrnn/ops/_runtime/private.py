@@ -3,6 +3,8 @@
 Much of this runs at every call of an operation, so an entry is an alias where it can be.
 """
 
+import ctypes
+import functools
 import importlib
 import sys
 import warnings
@@ -104,16 +106,12 @@ def is_intercepted(module: nn.Module) -> bool:
     )
 
 
-class EagerDispatchMode(TorchDispatchMode):
-    """For watching code that is not compiled. Keeping the compiler out would import it, which takes seconds."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
-
 def import_compiler() -> None:
     importlib.import_module("torch._dynamo")
+
+
+def compiler_is_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
 
 
 def mutates(operator: Any) -> bool:
@@ -126,19 +124,23 @@ def end_allocating_to(pool: Any) -> None:
 
 
 @contextmanager
-def filling_new_memory() -> Iterator[None]:
-    """With NaN, as PyTorch does in its deterministic mode. The public switch would import Inductor."""
-    mode, warn_only = _C._get_deterministic_algorithms(), _C._get_deterministic_algorithms_warn_only()
-    fills = _C._get_deterministic_fill_uninitialized_memory()
-    _C._set_deterministic_algorithms(True, warn_only=True)
-    _C._set_deterministic_fill_uninitialized_memory(True)
+def filling_new_cpu_memory() -> Iterator[None]:
+    """With bits that are NaN in fp32, through the allocator's own flag."""
+    flag = _junk_flag()
+    before, flag.value = flag.value, True
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="(?is).*deterministic")
-            yield
+        yield
     finally:
-        _C._set_deterministic_algorithms(mode, warn_only=warn_only)
-        _C._set_deterministic_fill_uninitialized_memory(fills)
+        flag.value = before
+
+
+@functools.cache
+def _junk_flag() -> ctypes.c_bool:
+    try:
+        return ctypes.c_bool.in_dll(ctypes.CDLL(EXTENSION_PATH), "FLAGS_caffe2_cpu_allocator_do_junk_fill")
+    except ValueError:
+        warnings.warn("this build of PyTorch cannot fill new CPU memory, so unwritten results may pass", stacklevel=1)
+        return ctypes.c_bool()
 
 
 def set_script_switch(name: str, value: object) -> object:

@@ -45,14 +45,13 @@ def test_importing_loads_no_compiler_and_starts_no_gpu():
 
 def test_import_compiler():
     private.import_compiler()
-    assert "torch._dynamo" in sys.modules
+    assert "torch._dynamo" in sys.modules and private.compiler_is_loaded()
 
 
-@pytest.mark.parametrize("base", [private.TorchDispatchMode, private.EagerDispatchMode])
-def test_dispatch_modes(base):
+def test_dispatch_modes():
     seen = []
 
-    class Watching(base):
+    class Watching(private.TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
             seen.append(private.mutates(operator))
             return operator(*args, **(kwargs or {}))
@@ -65,7 +64,6 @@ def test_dispatch_modes(base):
             x.sin()
             assert private.count_dispatch_modes() == 0
     assert seen == [False, True]
-    assert hasattr(Watching.__torch_dispatch__, "__wrapped__") == (base is private.TorchDispatchMode)
 
 
 class Calling(nn.Module):
@@ -151,10 +149,10 @@ def test_fp32_precision(monkeypatch, value):
     assert private.fp32_precision("cuda", "rnn") == value
 
 
-def test_filling_new_memory():
-    with private.filling_new_memory():
+def test_filling_new_cpu_memory():
+    with private.filling_new_cpu_memory():
         assert torch.empty(100).isnan().all()
-    assert not torch.are_deterministic_algorithms_enabled()
+        assert not torch.are_deterministic_algorithms_enabled()
 
 
 @pytest.mark.parametrize("name", private._SCRIPT_SWITCHES)

@@ -1,0 +1,101 @@
+"""Tells rounding from a fault, for an error that no yardstick explains. Rounding is inconclusive, and never wrong.
+
+Moving the inputs by a few roundings draws every rounding error anew, and hardly changes a fault's error.
+"""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from ..._unsupported import Unsupported
+from .._core.errors import UserError
+from .._core.outcome import Check, Norms
+from .._select.own_family import reference_of
+from .calls import Call, call
+from .inputs import assign, restoring
+from .oracle import Distances, Form
+from .score import distance, norms
+
+if TYPE_CHECKING:
+    from .judge import Judge
+
+_NEAR = 4  # times the allowed error
+_BELOW_16_BITS = 1e-4  # A hidden cast to tf32 or fp16 is rounding too, and loses more than this.
+_NUDGES = 4
+_UNEXPLAINED = (
+    "which may be rounding: if the code computes in fewer digits than its tensors have, declare precision=; "
+    "if it sums in another order, pass an honest form of that algorithm in yardsticks="
+)
+
+
+def explained(judge: "Judge", called: Call, checks: list[Check]) -> list[Check]:
+    """The checks, with their failures made inconclusive if all of them may be rounding."""
+    failed = [check for check in checks if check.verdict == "fail"]
+    if not failed or not all(check.error is not None and check.allowed for check in failed):
+        return checks
+    # We chose an inferred regime's values, and the code need not be accurate on them, only the same function.
+    is_inferred = judge.oracle.regime.inferred
+    if not _may_be_rounding(judge, called, failed, is_inferred):
+        return checks
+    doubt: dict[str, Any] = {"verdict": "inconclusive", "decides": not is_inferred}
+    return [replace(one, note=f"{one.note}, {_UNEXPLAINED}", **doubt) if one in failed else one for one in checks]
+
+
+def noise_of(judge: "Judge", called: Call, number: int = 1, precision: str | None = None) -> Distances:
+    """How far each error moves with the inputs. One that just goes away was no noise, as when a cache is refreshed."""
+    nearby = judge.oracle.redrawn(number, precision or judge.precision)
+    truth = nearby.truth(judge.view, judge.precision)
+    with restoring(judge.instance):
+        assign(judge.instance, nearby.tensors)
+        results = call(judge.instance, nearby, truth, called.trial).results
+    noise = {}
+    for name in results.keys() & called.results.keys():
+        before, after = (
+            judge.truth.exact[name].error_of(called.results[name]),
+            truth.exact[name].error_of(results[name]),
+        )
+        noise[name] = Norms(*map(min, norms(before - after), norms(4 * after)))
+    return noise
+
+
+def _may_be_rounding(judge: "Judge", called: Call, failed: list[Check], is_inferred: bool) -> bool:
+    if judge.is_fp32 and not (failed := [check for check in failed if check.excess > _NEAR]):
+        return True
+    far = [check for check in failed if check.excess > _NEAR]
+    if far and not _repeats(judge, called, far):
+        return False
+    if is_inferred:
+        return _is_exact_in_float64(judge, failed, undoing_casts=True) or _is_noise(judge, called, failed)
+    large = [check for check in far if (check.error or 0) > _BELOW_16_BITS]
+    return _is_noise(judge, called, failed) and (not large or _is_exact_in_float64(judge, large, undoing_casts=False))
+
+
+def _repeats(judge: "Judge", called: Call, failed: list[Check]) -> bool:
+    """A race, or memory that nothing wrote, also gives errors that move."""
+    again = judge.call(called.trial).results
+    return all(
+        check.tensor in again and distance(again[check.tensor], called.results[check.tensor]).rms <= check.limits.rms
+        for check in failed
+        if check.limits
+    )
+
+
+def _is_noise(judge: "Judge", called: Call, failed: list[Check]) -> bool:
+    errors = {
+        check.tensor: norms(judge.truth.exact[check.tensor].error_of(called.results[check.tensor])) for check in failed
+    }
+    for number in range(1, _NUDGES + 1):
+        noise = noise_of(judge, called, number)
+        errors = {name: error for name, error in errors.items() if noise.get(name, Norms(0, 0)).rms < error.rms / 2}
+        if not errors:
+            return True
+    return False
+
+
+def _is_exact_in_float64(judge: "Judge", failed: list[Check], undoing_casts: bool) -> bool:
+    """Plain PyTorch code can show so that it is the reference's function. A kernel cannot, and raises."""
+    form = Form(reference_of(judge.instance.runner.creator), "fp64", keeps_casts=not undoing_casts)
+    try:
+        (errors,) = judge.oracle.distances([form], judge.view)
+    except (UserError, Unsupported):
+        return False
+    return all(errors[check.tensor].rms <= check.limits.rms / 100 for check in failed if check.limits)
