@@ -67,7 +67,9 @@ class Case:
 
     def reseed(self) -> None:
         if self.seed is not None:
-            torch.manual_seed(self.seed)
+            # Seeding devices that have not started takes milliseconds.
+            is_cpu_alone = self.device.type == "cpu" and not torch.cuda.is_initialized()
+            (torch.default_generator if is_cpu_alone else torch).manual_seed(self.seed)
 
     def randn(self, *shape: int) -> Tensor:
         """Drawn in fp32, so that every dtype sees the same values, rounded."""

@@ -3,10 +3,13 @@
 Its backward is written out, since autograd through 65,536 steps would take most of a verification's time.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from ._bundle import at_least_fp32
 
@@ -37,3 +40,8 @@ class _Steps(torch.autograd.Function):
             carried = a_t * dx_t.add_(carried)
         before = torch.cat([initial[None], h[:-1]])
         return before.conj_physical_().mul_(dx).sum_to_size(a.shape), dx, carried
+
+
+def checkpointed(function: Callable[..., Any], elements: int) -> Callable[..., Any]:
+    """Where a reference's tensors have many `elements`. The first checkpoint takes a second to load."""
+    return partial(checkpoint, function, use_reentrant=False) if elements > 2**24 else function

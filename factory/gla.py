@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
 from .._values import parse_count, parse_positive
 from ..ops import gla
@@ -20,7 +19,7 @@ from ._family import Family, Option, Tensors, Work
 from ._peers import gpu_kernels
 from ._regimes import ODD, RAGGED, SHORT, TINY, few_tokens, long_memory, saturated, scaled, tiny
 from ._rounding import through_chunk_sums, truncated_to_tf32
-from ._steps import stepwise_scan
+from ._steps import checkpointed, stepwise_scan
 
 
 def gla_naive_creator(**keywords: Any) -> ModelDef:
@@ -75,9 +74,9 @@ def _draw(case: Case) -> Tensors:
 
 def _reference(tensors: Tensors, case: Case) -> Tensors:
     """Checkpointed every sqrt(T) steps: plain autograd would keep a [K, V] state for every token."""
-    outputs, state = [], None
+    outputs, state, step = [], None, checkpointed(_span, tensors["k"].numel() * tensors["v"].shape[-1])
     for span in zip(*(x.transpose(0, 1).split(math.isqrt(case.seqLength)) for x in tensors.values()), strict=True):
-        o, state = checkpoint(_span, *span, state, use_reentrant=False)
+        o, state = step(*span, state)
         outputs.append(o)
     return {"o": torch.cat(outputs).transpose(0, 1)}
 

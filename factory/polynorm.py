@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from .._unsupported import Unsupported
 from .._values import parse_positive
@@ -17,6 +16,7 @@ from ._compilers import Function, compiled
 from ._family import Family, Layout, Option, Tensors, elementwise_work
 from ._peers import gpu_kernels
 from ._regimes import SIZE_REGIMES, TINY, few_tokens, saturated, scaled, tiny
+from ._steps import checkpointed
 
 _LIGER_WIDEST = 65536
 
@@ -75,8 +75,8 @@ def _reference(tensors: Tensors, case: Case, row_blocks: int = 8, column_blocks:
     widths = [block.shape[-1] for block in x.chunk(column_blocks, -1)]
     wide = (tensors[name].to(at_least_fp32(x.dtype))[:, None] for name in ("weight", "bias"))
     weight, bias = (torch.cat([parameter.expand(-1, width) for width in widths], 1) for parameter in wide)
-    block = partial(_rows, eps=FAMILY.option(case, "eps"))
-    outputs = [checkpoint(block, rows, weight, bias, use_reentrant=False) for rows in x.flatten(0, 1).chunk(row_blocks)]
+    block = checkpointed(partial(_rows, eps=FAMILY.option(case, "eps")), 10 * x.numel())
+    outputs = [block(rows, weight, bias) for rows in x.flatten(0, 1).chunk(row_blocks)]
     return {"y": torch.cat(outputs).view(x.shape)}
 
 
@@ -85,7 +85,7 @@ def _rows(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     wide = x.to(weight.dtype)
     powers = wide * wide * wide, wide * wide, wide
     terms = (
-        w * (x_p / (x_p.square().mean(-1, keepdim=True) + eps).sqrt()) for w, x_p in zip(weight, powers, strict=True)
+        w * (x_p * ((x_p * x_p).mean(-1, keepdim=True) + eps) ** -0.5) for w, x_p in zip(weight, powers, strict=True)
     )
     return sum(terms, bias).to(x.dtype)
 

@@ -33,3 +33,7 @@ def _compiled(target: Any, build: Callable[[], Any]) -> Any:
     if scripted is target:
         raise Unsupported("TorchScript is switched off (PYTORCH_JIT=0)")
     return scripted
+
+
+def has_run_torchscript() -> bool:
+    return hasattr(torch.jit, "script") and torch.jit.last_executed_optimized_graph() is not None

@@ -43,11 +43,15 @@ def is_from_triton(error: BaseException) -> bool:
     return any(kind.__name__ == "TritonError" for kind in type(error).__mro__)
 
 
+def is_from_torchscript(error: BaseException) -> bool:
+    return "TorchScript interpreter" in str(error)
+
+
 def gist(error: BaseException) -> str:
     if is_from_triton(error) and error.__cause__:
         return gist(error.__cause__)
     lines = str(error).strip().splitlines() or [""]
-    line = lines[-1] if "TorchScript interpreter" in lines[0] or is_from_triton(error) else lines[0]
+    line = lines[-1] if is_from_torchscript(error) or is_from_triton(error) else lines[0]
     return line.partition(". ")[0] if len(line) > _LONG_LINE else line
 
 

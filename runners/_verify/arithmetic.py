@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -26,9 +26,13 @@ _STEP = 0.3 * ROUNDOFF["fp32"]  # what one rounding loses, as an RMS share of th
 
 
 @contextmanager
-def in_float64() -> Iterator[None]:
-    """Undoes a reference's own casts, which would leave the oracle no more exact than the code that it judges."""
-    with default_dtype(torch.float64), _in_plain_operations(), torch.jit.optimized_execution(False), _Widening():
+def in_float64(casts: list[object] | None) -> Iterator[None]:
+    """Undoes a reference's own casts, which would leave the oracle no more exact than the code that it judges.
+
+    `casts` collects what was undone. None is for a reference known to have none, since watching takes long.
+    """
+    watching = nullcontext() if casts is None else _Widening(casts)
+    with default_dtype(torch.float64), _in_plain_operations(), torch.jit.optimized_execution(False), watching:
         yield
 
 
@@ -52,15 +56,23 @@ def _in_plain_operations() -> Iterator[None]:
 
 
 class _Widening(TorchDispatchMode):
+    def __init__(self, casts: list[object]) -> None:
+        super().__init__()
+        self._casts = casts
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.is_view:
             return func(*args, **(kwargs or {}))
         keeps_tensors = mutates(func)  # What an operation writes into must stay the tensor that it is.
 
         def wide(x: Any) -> Any:
-            if isinstance(x, Tensor):
-                return x if keeps_tensors or x.dtype == torch.float64 else widened(x)
-            return wide_dtype(x) if isinstance(x, torch.dtype) else list(map(wide, x)) if isinstance(x, list) else x
+            if isinstance(x, list):
+                return list(map(wide, x))
+            dtype = x.dtype if isinstance(x, Tensor) else x
+            if not isinstance(dtype, torch.dtype) or dtype == wide_dtype(dtype):
+                return x
+            self._casts[:] = [func]
+            return wide_dtype(dtype) if x is dtype else x if keeps_tensors else widened(x)
 
         return func(*map(wide, args), **{name: wide(x) for name, x in (kwargs or {}).items()})
 

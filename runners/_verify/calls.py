@@ -25,7 +25,7 @@ class Call:
     trial: Trial
     results: Tensors
     faults: dict[str, str] = field(default_factory=dict)  # what is wrong with those that cannot be scored
-    frozen: tuple[str, ...] = ()  # the gradients that were not asked for
+    unasked: tuple[str, ...] = ()  # gradients
 
 
 def call(instance: Instance, oracle: Oracle, truth: Truth, trial: Trial, cotangents: Tensors | None = None) -> Call:
@@ -58,6 +58,8 @@ def _call(instance: Instance, oracle: Oracle, truth: Truth, trial: Trial, cotang
         later_backward = _second_forward(instance) if trial.second_forward else None
         outputs = dict(zip(truth.outputs, returned, strict=True))
         results = {name: y.detach() for name, y in outputs.items()}
+        if not trial.backward:
+            return Call(trial, results, unasked=tuple(truth.exact.keys() - outputs.keys()))
         if len(truth.exact) == len(outputs) or any(malformed(y, truth.exact[name]) for name, y in outputs.items()):
             return Call(trial, results)
         # Where the reference detaches an output and the runner does not, the gradients then show it.

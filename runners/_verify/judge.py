@@ -65,7 +65,9 @@ class Judge:
     def scores(self, called: Call, noise: Distances | None = None) -> list[Check]:
         """Against the yardsticks alone. `noise` is one more of them."""
         yardsticks = [*self.yardsticks(), *filter(None, [noise])]
-        checks = {name: self._check(name, called, yardsticks) for name in self.truth.exact if name not in called.frozen}
+        checks = {
+            name: self._check(name, called, yardsticks) for name in self.truth.exact if name not in called.unasked
+        }
         for redraw in range(_REDRAWS_FOR_FEW + 1):
             failed = [check for check in checks.values() if check.verdict == "fail"]
             if not failed or not all(self._may_be_unlucky(check, redraw) for check in failed):

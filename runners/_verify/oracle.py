@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from .score import Exact, distance, norms
 
 DEFAULT = Regime("default")
 _RESIDUE = 1e-12  # of a sum that cancels in float64, as a share of the largest gradient
+_WITHOUT_CASTS: WeakKeyDictionary[Family, set[object]] = WeakKeyDictionary()  # references, with their options
 Distances = dict[str, Norms]
 # Goes around work that is no runner's own, so that none is blamed for it.
 SharedWork = Callable[[], AbstractContextManager[object]]
@@ -84,6 +86,19 @@ class Oracle:
         oracle._redrawn = lambda tensors: tensors | shrunk(tensors, by, 1000 * number)
         return oracle
 
+    @cached_property
+    def ignores_modes(self) -> bool:
+        """Whether the reference gives the same outputs in eval mode without gradients as it does in training."""
+        serving = replace(self.case, options={**self.case.options, "training": False})
+        leaves = {name: x.detach().requires_grad_(is_floating(x)) for name, x in self.tensors.items()}
+        with suppress(UserError, Unsupported), self._running_reference():
+            with torch.no_grad():
+                served = self.family.reference(self.tensors, serving)
+            with torch.enable_grad():
+                trained = {name: y.detach() for name, y in self.family.reference(leaves, self.case).items()}
+            return all(distance(served[name], y).rms <= 2**-21 * norms(y).rms for name, y in trained.items())
+        return False
+
     def depends_on_scale(self) -> bool:
         """Whether `other_values` of every input and parameter change the outputs."""
         others = {name: other_values(x) for name, x in self.tensors.items()}
@@ -135,10 +150,14 @@ class Oracle:
     def _evaluate(self, form: Form, view: View) -> tuple[Tensors, frozenset[str]]:
         tensors = {name: _in_precision(x, form.precision) for name, x in self.tensors.items()}
         leaves = {name: x.detach().requires_grad_() for name, x in tensors.items() if view.gradients and is_floating(x)}
+        arithmetic: Callable[[], AbstractContextManager[None]]
         arithmetic = truncating_products if form.truncates else summing_in_order if form.sums_in_order else nullcontext
-        if form.precision == "fp64" and not form.keeps_casts:
-            may_cast = self.family.may_cast or form.reference is not self.family.reference
-            arithmetic = in_float64 if may_cast else nullcontext
+        casts: list[object] = []
+        known = _WITHOUT_CASTS.setdefault(self.family, set())
+        key = form.reference, repr(self.case.options)
+        may_cast = self.family.may_cast or form.reference is not self.family.reference
+        if is_watched := form.precision == "fp64" and may_cast and not form.keeps_casts:
+            arithmetic = partial(in_float64, None if key in known else casts)
         is_lowered = form.precision in ("fp16", "bf16")
         hint = f"; it ran in the declared {form.precision}, so pass what it closes over as inputs" if is_lowered else ""
         with self._running_reference(hint), tf32_switches(form.precision == "tf32"):
@@ -158,6 +177,8 @@ class Oracle:
                     grads = torch.autograd.grad([*attached.values()], [*leaves.values()], cotangents, allow_unused=True)
                 for (name, x), grad in zip(leaves.items(), grads, strict=True):
                     results[GRADIENT + name] = torch.zeros_like(x) if grad is None else grad.to_dense()
+        if is_watched and view.gradients and not casts:
+            known.add(key)
         return results, frozenset(unconnected)
 
     def _draw_cotangents(self, outputs: Tensors) -> Tensors:

@@ -69,8 +69,9 @@ def norms(x: Tensor) -> Norms:
     """Infinite if anything in x is not finite."""
     if x.numel() == 0:
         return Norms(0, 0)
-    size = (widened(x) if is_floating(x) else x.double()).abs()
-    length, largest = torch.stack([size.norm(), size.max()]).tolist()
+    x = (widened(x).abs() if x.is_complex() else x.double()).flatten()
+    length, least, most = torch.stack([x.norm(), *x.aminmax()]).tolist()
+    largest = max(most, -least)
     return Norms(length / math.sqrt(x.numel()), largest) if largest < math.inf else Norms(math.inf, math.inf)
 
 

@@ -17,7 +17,7 @@ from .._core.runner import Instance
 from .inputs import Arrangement, Update, inputs_of
 from .oracle import DEFAULT
 
-# Beyond so many inputs, parameters or outputs, several are frozen or used together.
+# Beyond so many inputs or outputs, several are frozen or used together.
 MOST_GROUPS = 4
 
 
@@ -122,11 +122,11 @@ def check_regime_names(names: Iterable[str], families: Iterable[Family]) -> None
 
 
 def with_each_frozen(trial: Trial, instance: Instance) -> list[Trial]:
-    """Each input and each parameter, all the inputs, all the parameters, and everything."""
+    """Each input, every other parameter, all the inputs, all the parameters, and everything."""
     is_input = {id(x) for x in inputs_of(instance)}
     inputs = tuple(place for place, x in enumerate(instance.leaves) if id(x) in is_input)
     parameters = tuple(place for place, x in enumerate(instance.leaves) if id(x) not in is_input)
-    groups = [kind[start::MOST_GROUPS] for kind in (inputs, parameters) for start in range(MOST_GROUPS)]
+    groups = [*(inputs[start::MOST_GROUPS] for start in range(MOST_GROUPS)), parameters[0::2], parameters[1::2]]
     return [
         replace(trial, frozen=group, backward=len(group) < len(instance.leaves))
         for group in dict.fromkeys(filter(None, [*groups, inputs, parameters, inputs + parameters]))

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from ..._defaults import WARM_CALL
+from ..._torchscript import has_run_torchscript
 from ..._unsupported import Unsupported
 from ...factory._bundle import is_floating
 from ...factory._case import Case
@@ -15,10 +16,10 @@ from ...factory._regimes import ODD, RAGGED, Tensors
 from .._core.comparison import Comparison, build, running
 from .._core.contents import module_of
 from .._core.contexts import tf32_switches
-from .._core.errors import Unverifiable, describe, gist, is_from_triton, is_out_of_memory
+from .._core.errors import Unverifiable, describe, gist, is_from_torchscript, is_from_triton, is_out_of_memory
 from .._core.outcome import GRADIENT, Check, Outcome
 from .._core.runner import Instance, RNNRunner
-from .calls import Call, call
+from .calls import Call
 from .conduct import (
     check_expanded,
     check_not_cached,
@@ -30,7 +31,7 @@ from .conduct import (
 from .domains import DomainError, in_domains, with_domain_trials
 from .inputs import arranged, assign
 from .judge import Judge
-from .oracle import Oracles, Truth
+from .oracle import Oracles
 from .rounding import explained, noise_of
 from .score import distance, has_failure, malformed, norms
 from .trials import PLAIN, WARM_UP, Scope, Trial, trials_of, with_each_frozen
@@ -74,7 +75,7 @@ class _Verification:
     def __init__(self, requested: Instance, oracles: Oracles, scope: Scope) -> None:
         self._requested, self._oracles, self._scope = requested, oracles, scope
         self._runner, self._small = requested.runner, oracles.family.small(requested.case)
-        self._warm: Instance | None = None
+        self._bundles: dict[tuple[str, bool], Instance] = {}  # by case, and whether compilers may work on it
         self.results: Tensors = {}
         self.first_call_ms: float | None = None
 
@@ -145,16 +146,18 @@ class _Verification:
             raise
         except Exception as error:
             self._requested.synchronize()  # Raises if the runner broke CUDA.
-            self._warm = None  # It may be spoilt.
+            self._bundles.clear()  # They may be spoilt.
             if trial.arrangement != "contiguous" and trial.moves is None:
                 return self._attempt(replace(trial, moves=1))  # cuDNN takes a strided input, but no such states.
             reason = gist(error) if isinstance(error, Unsupported) else describe(error, self._runner.source)
             is_refusal = isinstance(error, _REFUSALS) or is_from_triton(error)
-            if trial.optional or is_refusal or is_out_of_memory(error):
-                return [Check("", "skipped", note=reason, minor=trial.minor)]
+            # Once TorchScript has optimised a function, it raises in inference mode and on some unused outputs.
+            is_torchscript = not trial.compiles and is_from_torchscript(error)
+            if trial.optional or is_refusal or is_torchscript or is_out_of_memory(error):
+                return [Check("", "skipped", note=reason, minor=trial.minor or is_torchscript)]
             checks = [Check("the call", "fail", note=f"raises {reason}")]
         if has_failure(checks):
-            self._warm = None
+            self._bundles.clear()
             about = trial.about and ", " + trial.about.format(frozen=self._frozen_names(trial))
             checks = [replace(one, note=one.note + about) if one.verdict == "fail" else one for one in checks]
         return checks + untried
@@ -163,12 +166,13 @@ class _Verification:
         case = trial.regime.case(self._small)
         # A kernel for 16 bits may use tf32 products and approximate activations on fp32 too.
         case = replace(case, dtype=torch.float32, tf32=True) if trial.in_fp32 else case
-        oracle = self._oracles.get(case, trial.regime)
         if self._is_pointless(trial, case):
             return []
-        needs_own = case != self._small or trial.regime.reveal or (trial.compiles and trial.arrangement != "contiguous")
-        instance = self._build(case, trial) if needs_own else self._warmed_up()
-        judge = Judge(instance, oracle, self._scope.gradients and trial.backward, self._scope.steps)
+        # Most references give the same in every mode, and then one oracle serves all of those trials.
+        is_shared = not (trial.backward and case.training) and self._oracles.get(self._small).ignores_modes
+        oracle = self._oracles.get(self._small if is_shared else case, trial.regime)
+        instance = self._bundle(case, trial)
+        judge = Judge(instance, oracle, self._scope.gradients and (trial.backward or is_shared), self._scope.steps)
         if trial.outputs_apart and len(judge.truth.outputs) - len(judge.truth.unconnected) < 2:
             return []
         # Another layout may be the only one that the runner takes.
@@ -198,20 +202,18 @@ class _Verification:
     def _give_values(self, judge: Judge, trial: Trial) -> None:
         """Where the way that they arrive is on trial, a forward on other values first fills any cache."""
         instance, update = judge.instance, trial.update
-        if update == "load" or not trial.backward:
-            seeded = self._oracles.get(instance.case)
-            assign(instance, seeded.tensors, "load")
-            outputs_only = Truth({name: judge.truth.exact[name] for name in judge.truth.outputs}, judge.truth.outputs)
-            call(instance, seeded, outputs_only, trial)
+        if update == "load" or (update == "step" and not trial.backward):
+            assign(instance, self._oracles.get(self._small).tensors, "load")
+            judge.call(replace(trial, backward=False))
         if update == "step" and self._scope.inference:
             update = "load"  # No optimiser steps there.
         elif update == "step" and not trial.backward:
-            Judge(instance, self._oracles.get(instance.case), self._scope.gradients).call(PLAIN)
+            Judge(instance, self._oracles.get(self._small), self._scope.gradients).call(replace(PLAIN, compiles=False))
         assign(instance, judge.oracle.tensors, update)
 
     def _each_frozen(self, trial: Trial) -> list[Trial]:
         try:
-            return with_each_frozen(trial, self._warmed_up())
+            return with_each_frozen(trial, self._bundle(self._small, trial))
         except Exception:  # Any one of them will meet the same error, and report it.
             return [replace(trial, frozen=(0,))]
 
@@ -221,14 +223,16 @@ class _Verification:
             return "some tensors"
         return ", ".join(names[place] for place in trial.frozen) if trial.backward else "everything"
 
-    def _warmed_up(self) -> Instance:
-        """On the seeded values, so that one regime alone repeats what it finds among the others."""
-        if self._warm is None:
-            judge = Judge(self._build(self._small, PLAIN), self._oracles.get(self._small), self._scope.gradients)
-            for _ in range(WARM_CALL - 1):
-                judge.call(PLAIN)
-            self._warm = judge.instance
-        return self._warm
+    def _bundle(self, case: Case, trial: Trial) -> Instance:
+        """The small case's is warmed up on the seeded values, so that one regime alone repeats what it finds."""
+        if trial.compiles and (case != self._small or trial.regime.reveal or trial.arrangement != "contiguous"):
+            return self._build(case, trial)
+        if (key := (repr(case), trial.compiles)) not in self._bundles:
+            instance = self._build(case, trial)
+            for _ in range(0 if not trial.compiles else WARM_CALL - 1 if has_run_torchscript() else 1):
+                Judge(instance, self._oracles.get(case), self._scope.gradients).call(PLAIN)
+            self._bundles[key] = instance
+        return self._bundles[key]
 
     def _build(self, case: Case, trial: Trial) -> Instance:
         overrides = {} if trial.regime.reveal else self._requested.overrides
