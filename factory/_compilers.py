@@ -7,7 +7,9 @@ So every creator compiles a copy of its own.
 import functools
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from types import FunctionType
 from typing import Any
 
@@ -15,8 +17,10 @@ import torch
 
 from .._torchscript import script
 from .._unsupported import Unsupported
+from ..ops._runtime.private import compiler_is_loaded
 
 Function = Callable[..., Any]
+_MAY_RUN_EAGERLY = ContextVar("may run eagerly", default=False)
 
 
 def scripted(function: Function) -> Function:
@@ -39,13 +43,25 @@ def with_graph_for(forward: Function) -> Function:
 def compiled(function: Function, device: torch.device) -> Function:
     if device.type == "cpu" and not any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++", "cl"))):
         raise Unsupported("torch.compile needs a C++ compiler on CPU")
-    if not torch.compile(_copy(_is_compiling), backend="eager")():
-        raise Unsupported("torch.compile is switched off, so this would run eagerly")
-    return torch.compile(_copy(lambda *inputs: function(*inputs)), fullgraph=True, dynamic=False)
+
+    def guarded(*inputs: Any) -> Any:
+        if not torch.compiler.is_compiling() and not _MAY_RUN_EAGERLY.get():
+            raise Unsupported("torch.compile is switched off, so this would run eagerly")
+        return function(*inputs)
+
+    return torch.compile(_copy(guarded), fullgraph=True, dynamic=False)
 
 
-def _is_compiling() -> bool:
-    return torch.zeros(()).numel() == 1 and torch.compiler.is_compiling()  # The compiler skips code with no tensor.
+@contextmanager
+def without_compiling() -> Iterator[None]:
+    """What has been compiled for such a call runs compiled, and anything else eagerly."""
+    token = _MAY_RUN_EAGERLY.set(True)
+    stance = torch.compiler.set_stance("eager_on_recompile") if compiler_is_loaded() else nullcontext()
+    try:
+        with stance, torch.jit.optimized_execution(False):
+            yield
+    finally:
+        _MAY_RUN_EAGERLY.reset(token)
 
 
 def _copy(function: Function) -> Function:

@@ -78,9 +78,10 @@ class Outcome:
 
     @property
     def first_failure(self) -> Check | None:
-        """The most telling one of the first regime that failed: a broken rule, an output, or the worst gradient."""
+        """Of the first regime that failed: outputs before gradients, and a broken rule before an error's size."""
         failed = [check for check in self.checks if check.verdict == "fail"]
-        return min((check for check in failed if check.regime == failed[0].regime), key=_how_remote, default=None)
+        first = [check for check in failed if check.regime == failed[0].regime]
+        return min(first, key=lambda check: (check.tensor.startswith(GRADIENT), check.error is not None), default=None)
 
     @property
     def untried(self) -> list[str]:
@@ -122,11 +123,6 @@ class Outcome:
         # Nothing that happens later excuses a wrong result.
         self.status = "wrong" if self.status == "wrong" else status
         self.notes.append(note)
-
-
-def _how_remote(failure: Check) -> tuple[bool, bool, float]:
-    is_gradient = failure.tensor.startswith(GRADIENT)
-    return is_gradient, failure.error is not None, -failure.excess if is_gradient else 0
 
 
 def _not_tried(checks: list[Check]) -> list[str]:

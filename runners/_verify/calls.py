@@ -1,13 +1,14 @@
 """Carries out a trial: forward and backward, with the outputs and gradients under the family's names."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from ...factory._bundle import is_floating, tensors_in, widened
+from ...factory._compilers import without_compiling
 from ...factory._regimes import Tensors, other_values
 from ...ops._runtime import private
 from .._core.contents import misplaced
@@ -31,12 +32,8 @@ class Call:
 def call(instance: Instance, oracle: Oracle, truth: Truth, trial: Trial, cotangents: Tensors | None = None) -> Call:
     """Backward runs if `truth` has gradients, from the oracle's cotangents unless others are given."""
     cotangents = cotangents or oracle.cotangents
-    with ExitStack() as conditions:
-        conditions.enter_context(freezing([instance.leaves[place] for place in _frozen(trial)]))
-        if not trial.compiles:
-            conditions.enter_context(torch.jit.optimized_execution(False))
-            if private.compiler_is_loaded():
-                conditions.enter_context(torch.compiler.set_stance("eager_on_recompile"))
+    frozen = [instance.leaves[place] for place in _frozen(trial)]
+    with freezing(frozen), nullcontext() if trial.compiles else without_compiling():
         if not trial.outputs_apart:
             return _call(instance, oracle, truth, trial, cotangents)
         connected = [name for name in truth.outputs if name not in truth.unconnected]

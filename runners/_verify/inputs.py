@@ -78,7 +78,7 @@ def inputs_of(instance: Instance) -> list[Tensor]:
 @contextmanager
 def arranged(instance: Instance, arrangement: Arrangement, count: int | None) -> Iterator[None]:
     """For the first `count` inputs. Parameters stay, since cuDNN wants them in one buffer."""
-    inputs = inputs_of(instance)[:count]
+    inputs = [] if arrangement == "contiguous" else inputs_of(instance)[:count]
     places = [x.data for x in inputs]
     try:
         for x in inputs:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _NEAR = 4  # times the allowed error
 _BELOW_16_BITS = 1e-4  # A hidden cast to tf32 or fp16 is rounding too, and loses more than this.
+_GROSS = 0.1  # A stale result's error moves with the inputs too.
 _NUDGES = 4
 _UNEXPLAINED = (
     "which may be rounding: if the code computes in fewer digits than its tensors have, declare precision=; "
@@ -63,9 +64,11 @@ def _may_be_rounding(judge: "Judge", called: Call, failed: list[Check], is_infer
     far = [check for check in failed if check.excess > _NEAR]
     if far and not _repeats(judge, called, far):
         return False
-    if is_inferred:
-        return _is_exact_in_float64(judge, failed, undoing_casts=True) or _is_noise(judge, called, failed)
-    large = [check for check in far if (check.error or 0) > _BELOW_16_BITS]
+    if is_inferred and _is_exact_in_float64(judge, failed, undoing_casts=True):
+        return True
+    if any((check.error or 0) > _GROSS for check in far):
+        return False
+    large = [check for check in far if (check.error or 0) > _BELOW_16_BITS and not is_inferred]
     return _is_noise(judge, called, failed) and (not large or _is_exact_in_float64(judge, large, undoing_casts=False))
 
 

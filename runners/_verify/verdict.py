@@ -29,7 +29,7 @@ from .conduct import (
     check_unchanged,
 )
 from .domains import DomainError, in_domains, with_domain_trials
-from .inputs import arranged, assign
+from .inputs import among_nans, arranged, assign, inputs_of
 from .judge import Judge
 from .oracle import Oracles
 from .rounding import explained, noise_of
@@ -175,9 +175,7 @@ class _Verification:
         judge = Judge(instance, oracle, self._scope.gradients and (trial.backward or is_shared), self._scope.steps)
         if trial.outputs_apart and len(judge.truth.outputs) - len(judge.truth.unconnected) < 2:
             return []
-        # Another layout may be the only one that the runner takes.
-        is_movable = trial.arrangement != "contiguous" or all(x.is_contiguous() for x in instance.leaves)
-        with arranged(instance, trial.arrangement, trial.moves if is_movable else 0):
+        with arranged(instance, trial.arrangement, trial.moves):
             self._give_values(judge, trial)
             if trial.expanded:
                 return check_expanded(judge, trial)
@@ -239,6 +237,9 @@ class _Verification:
         instance = build(self._runner, Comparison([self._runner], case), **overrides)
         if differing := check_start(instance, self._oracles.get(case).tensors):
             raise Unsupported(f"its creator does not follow the sizes: {differing[0].tensor} {differing[0].note}")
+        if all(x.is_contiguous() for x in instance.leaves):  # Another layout may be the only one that it takes.
+            for x in inputs_of(instance):
+                x.data = among_nans(x, "contiguous")
         return instance
 
     def _judge_random(self, judge: Judge, called: Call, reveal: Callable[[Tensors], Tensors]) -> list[Check]:

@@ -44,7 +44,7 @@ def test_frame(run):
 
 
 def test_failures_get_rows_and_the_others_still_run(run):
-    result = run(bench, "--rnns", "returns_nan", "crashes", "crashes_while_timed", "hog", "py", "--nloops", "6")
+    result = run(bench, "--rnns", "returns_nan", "crashes", "crashes_while_timed", "hog", "py", "--nloops", "40")
     train = rows(result)
     assert result.status == 1
     assert list(train["status"]) == ["ok", "wrong", "error", "error", "oom", "ok"]

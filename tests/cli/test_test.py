@@ -187,7 +187,7 @@ def test_a_dropout_runner_must_drop(run):
     nn_runners["jit_dropout"] = dataclasses.replace(honest, creator=lambda **kw: honest.creator(**kw | {"dropout": 0}))
     result = run(test, "--rnns", "jit_dropout", "--numLayers", "2")
     assert "cudnn_dropout: pass" in result.out
-    assert "jit_dropout: fail: verified with dropout=0; outputs never change" in result.out
+    assert "jit_dropout: fail: outputs never change" in result.out
 
 
 def test_a_creator_with_only_the_classic_keywords(run):

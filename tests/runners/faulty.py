@@ -86,7 +86,7 @@ WRONG = {
 }
 OTHERS = {
     "crashes": raises(ZeroDivisionError("boom")),
-    "crashes_while_timed": raises(ZeroDivisionError("boom"), after=17),
+    "crashes_while_timed": raises(ZeroDivisionError("boom"), after=40),
     "cached": cached,
     "hog": raises(torch.OutOfMemoryError()),
     "sleeps": changed(sleeps),

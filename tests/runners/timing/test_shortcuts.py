@@ -87,11 +87,16 @@ def by_values(x):
     return x.dtype, x.shape, *x.flatten().tolist()
 
 
-@pytest.mark.parametrize("key_of", [by_values, lambda x: (x.data_ptr(), x._version)], ids=["values", "version"])
 @pytest.mark.parametrize("phase", ["inference", "forward"])
-def test_remembering_every_result_saves_nothing(clock, key_of, phase):
-    remembered = remembering(key_of)
+def test_remembering_every_result_saves_nothing(clock, phase):
+    remembered = remembering(by_values)
     assert_even(row_of(creator_of(lambda x: Tripled.apply(x, remembered)), phase))
+
+
+def test_nor_does_it_by_version_where_verification_would_not_catch_it(clock):
+    functions = {"a": work, "b": remembering(lambda x: (x.data_ptr(), x._version))}
+    row = fastrnn.benchmark(functions, torch.randn(9), inference=True, nloops=12, verify=False).iloc[1]
+    assert row["speedup"] == pytest.approx(1)
 
 
 def test_nor_does_it_in_a_linear_backward_whose_setup_repeats_itself(clock):
