@@ -53,7 +53,7 @@ def in_domains(trial: Trial, instance: Instance, oracle: Oracle) -> tuple[Trial,
         domains = {name: one for name, one in domains.items() if one != "real" or name in per_step}
         domains |= {name: "real" for name, x in tensors.items() if _is_bias(x) and name not in declared | domains}
         if not {"gate", "log_gate"} & set(domains.values()):
-            reasons.append("gates near 1 for certain, as no input is known to be a gate (see domains=)")
+            reasons.append("setting a gate directly, as no input looks like one (see domains=)")
     untried = [Check("", "skipped", note=", and ".join(reasons) or "no input has a range to move in", minor=True)]
     if not domains:
         return trial, untried

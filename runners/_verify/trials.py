@@ -77,7 +77,7 @@ TRIALS = (
     _usage("loaded", "after its weights are loaded", FRESH, update="load"),
     _forward_only("no_grad", "without gradients, after its values change", mode=torch.no_grad, update="step"),
     _forward_only("eval", "in eval mode, after loading", values=_EVAL, mode=torch.no_grad, update="load"),
-    _usage("eval", "in eval mode", _EVAL, optional=True, minor=True),  # cuDNN has no backward there.
+    _usage("eval", "in eval mode", _EVAL, optional=True, minor=True),
     # Last on the bundle that they share, since what it caches in this mode is of no use in another.
     _forward_only("inference_mode", "in inference mode", mode=torch.inference_mode, update="load", optional=True),
     Trial(Regime("fp32"), in_fp32=True, optional=True),

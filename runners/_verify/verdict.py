@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
+from torch import nn
 
 from ..._defaults import WARM_CALL
 from ..._torchscript import has_run_torchscript
@@ -38,6 +39,7 @@ from .trials import PLAIN, WARM_UP, Scope, Trial, trials_of, with_each_frozen
 
 # How code says on purpose that it cannot take some input. Any other error is a fault.
 _REFUSALS = (Unsupported, NotImplementedError, ValueError, AssertionError)
+_ON_CUDNN = (nn.RNN, nn.LSTM, nn.GRU)  # which has no backward in eval mode
 
 
 def verify_runner(
@@ -191,8 +193,9 @@ class _Verification:
 
     def _is_pointless(self, trial: Trial, case: Case) -> bool:
         """A function loads nothing and has no eval mode, though a creator may make another one for inference."""
-        if module_of(self._requested.bundle.forward) is not None:
-            return False
+        if (module := module_of(self._requested.bundle.forward)) is not None:
+            calls_cudnn = case.device.type == "cuda" and any(type(one) in _ON_CUDNN for one in module.modules())
+            return calls_cudnn and trial.backward and not case.training
         if trial.backward:
             return trial.update == "load" or not case.training
         return not case.training and not self._oracles.family.sizes
