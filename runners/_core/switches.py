@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import tracemalloc
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -45,11 +46,12 @@ _SWITCHES: dict[str, _Accessors] = {
     "threads": (torch.get_num_threads, torch.set_num_threads),
     "flush denormal": (lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),  # It has no getter.
     "default dtype": (torch.get_default_dtype, torch.set_default_dtype),
-    "default device": (torch.get_default_device, lambda on: torch.set_default_device(None if on.type == "cpu" else on)),
     "anomaly detection": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     "garbage collection": (gc.isenabled, lambda on: gc.enable() if on else gc.disable()),
     "garbage collection threshold": (gc.get_threshold, lambda counts: gc.set_threshold(*counts)),
     "profile function": (sys.getprofile, sys.setprofile),
+    "trace function": (sys.gettrace, sys.settrace),
+    "tracemalloc": (tracemalloc.is_tracing, lambda on: tracemalloc.start() if on else tracemalloc.stop()),
     "grad mode": (torch.is_grad_enabled, torch.set_grad_enabled),
     "tf32": (tf32_state, set_tf32_state),
 }

@@ -19,6 +19,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _module
+from torch.utils import _device, _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only as tree_map_only
@@ -172,9 +173,80 @@ def _compiler_stance() -> str:
     return str(frames._stance.stance) if frames else "default"
 
 
+def _function_modes() -> list[Any]:
+    return [_C._get_function_stack_at(place) for place in range(_C._len_torch_function_stack())]
+
+
+def _set_function_modes(modes: Sequence[Any]) -> None:
+    for _ in range(_C._len_torch_function_stack()):
+        _C._pop_torch_function_stack()
+    for mode in modes:
+        _C._push_on_torch_function_stack(mode)
+
+
+def _default_device() -> tuple[Any, Any]:
+    """What PyTorch remembers of it. It acts through one of the function modes, even if it is the CPU."""
+    return getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None), _device.CURRENT_DEVICE
+
+
+def _set_default_device(state: tuple[Any, Any]) -> None:
+    torch._GLOBAL_DEVICE_CONTEXT.device_context, _device.CURRENT_DEVICE = state
+
+
+# Entering a dispatch mode sets these, and torch.compile reads them.
+_DISPATCH_FLAGS = [name for name, x in vars(_python_dispatch).items() if name.startswith("_is_in_") and type(x) is bool]
+
+
+def _dispatch_modes() -> tuple[list[Any], dict[str, bool]]:
+    modes = [_C._get_dispatch_stack_at(place) for place in range(count_dispatch_modes())]
+    return modes, {name: getattr(_python_dispatch, name) for name in _DISPATCH_FLAGS}
+
+
+def _set_dispatch_modes(state: tuple[list[Any], dict[str, bool]]) -> None:
+    modes, flags = state
+    for _ in range(count_dispatch_modes()):
+        _C._pop_torch_dispatch_stack(None)
+    for mode in modes:
+        _C._push_on_torch_dispatch_stack(mode)
+    vars(_python_dispatch).update(flags)
+    if tell_guards := getattr(_python_dispatch, "set_is_in_mode_without_ignore_compile_internals", None):
+        tell_guards(flags["_is_in_any_mode_without_ignore_compile_internals"])
+
+
+def _saved_tensors_hooks() -> list[Any]:
+    """Only the innermost pair can be read, so all are taken off and put on again."""
+    pairs = _swap_saved_tensors_hooks([])
+    _swap_saved_tensors_hooks(pairs)
+    return pairs
+
+
+def _swap_saved_tensors_hooks(pairs: Sequence[Any]) -> list[Any]:
+    before: list[Any] = []
+    while pair := _C._autograd._top_saved_tensors_default_hooks(True):
+        before.insert(0, pair)
+        _C._autograd._pop_saved_tensors_default_hooks()
+    for pair in pairs:
+        _C._autograd._push_saved_tensors_default_hooks(*pair)
+    return before
+
+
+_MODULE_HOOKS = [x for name, x in vars(_module).items() if name.startswith("_global_") and isinstance(x, dict)]
+
+
+def _set_module_hooks(copies: Sequence[Any]) -> None:
+    for hooks, copy in zip(_MODULE_HOOKS, copies, strict=True):
+        hooks.clear()
+        hooks.update(copy)
+
+
 # Global switches that have no public getter: how to read each, and how to set it.
 PRIVATE_SWITCHES: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
     "compiler stance": (_compiler_stance, torch.compiler.set_stance),
+    "function modes": (_function_modes, _set_function_modes),
+    "default device": (_default_device, _set_default_device),
+    "dispatch modes": (_dispatch_modes, _set_dispatch_modes),
+    "saved tensors hooks": (_saved_tensors_hooks, _swap_saved_tensors_hooks),
+    "module hooks": (lambda: [dict(hooks) for hooks in _MODULE_HOOKS], _set_module_hooks),
     "nnpack": (_C._get_nnpack_enabled, _C._set_nnpack_enabled),
     "TorchScript optimization": (_C._get_graph_executor_optimize, _C._set_graph_executor_optimize),
     **{name: (getattr(_C, get), getattr(_C, put)) for name, (get, put) in _SCRIPT_SWITCHES.items() if get},

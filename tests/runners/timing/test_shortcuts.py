@@ -5,8 +5,10 @@ The clock is made up: only `work` moves it on.
 
 import contextlib
 import dataclasses
+import sys
 import threading
 import time
+import tracemalloc
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +18,7 @@ from hypothesis import strategies as st
 
 import fastrnn
 from fastrnn.factory import ModelDef, simple_backward, simple_backward_setup
+from fastrnn.ops._runtime.private import TorchDispatchMode
 from fastrnn.runners import DummyContext, RNNRunner, nn_runners
 from fastrnn.runners._core import switches
 from fastrnn.runners._core.comparison import Comparison
@@ -248,7 +251,22 @@ def test_gradients_that_are_found_in_backward_setup_however_quickly(clock):
     assert row["status"] == "wrong" or "found before the timed backward" in row["note"]
 
 
+class Passing(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        return operator(*args, **(kwargs or {}))
+
+
+MODES = {
+    "function modes": torch.overrides.BaseTorchFunctionMode,
+    "dispatch modes": Passing,
+    "saved tensors hooks": lambda: torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone),
+    "module hooks": lambda: torch.nn.modules.module.register_module_forward_hook(lambda *_: None),
+}
 CHANGES = {
+    **{name: lambda mode=mode: mode().__enter__() for name, mode in MODES.items()},
+    "default device, function modes": lambda: torch.set_default_device("cpu"),
+    "trace function": lambda: sys.settrace(lambda *_: None),
+    "tracemalloc": tracemalloc.start,
     "backends.mkldnn.enabled": lambda: setattr(torch.backends.mkldnn, "enabled", False),
     "backends.cudnn.enabled": lambda: setattr(torch.backends.cudnn, "enabled", False),
     "backends.cudnn.benchmark": lambda: setattr(torch.backends.cudnn, "benchmark", True),
@@ -276,6 +294,21 @@ def test_a_switch_that_one_runner_leaves_changed_reaches_no_other(switch, when):
     assert switches._read() == before
     assert seen == [before | {"tf32": ["ieee"] * 4}] * len(seen)
     assert (f"global switches ({switch})" in notes["selfish"].iloc[0], set(notes["other"])) == (bool(switch), {""})
+
+
+@pytest.mark.parametrize("switch", MODES)
+def test_the_callers_own_modes_stay_on(switch):
+    def selfish(x):
+        CHANGES[switch]()
+        return x.sin()
+
+    outside = switches._read()
+    with MODES[switch](), MODES[switch]():
+        before = switches._read()
+        frame = fastrnn.benchmark({"ref": torch.sin, "mine": selfish}, torch.randn(3), nloops=1, warmup=0, verify=False)
+        assert switches._read() == before != outside
+    assert switches._read() == outside
+    assert all((f"switches ({switch})" in row.note) == (row.name == "mine") for row in frame.itertuples())
 
 
 def test_what_a_file_or_a_creator_sets_holds_for_its_own_calls_alone(tmp_path):
