@@ -132,11 +132,12 @@ def benchmark(
     versus: str | None = None,
     verify: bool = True,
     sizes: Mapping[str, int] | None = None,
+    domains: Mapping[Any, str | None] | None = None,
 ) -> pd.DataFrame:
     """Verifies, then times, as `python -m fastrnn.bench` does. The first function is the control and the reference.
 
     Speedups are over `versus`, which is one of the functions, or a runner that is built at `sizes`. Those also fill the
-    size columns. Without `verify`, the functions need share only their inputs.
+    size columns. Without `verify`, the functions need share only their inputs. `domains` is as in `verify`.
     """
     if not isinstance(functions, Mapping) or not functions or not all(isinstance(name, str) for name in functions):
         raise TypeError(f"expected a dict from names to functions, with the control first{called_from()}")
@@ -154,7 +155,7 @@ def benchmark(
         raise ValueError(f"budget is {budget!r}; expected a number of seconds above 0{called_from()}")
     with _apart_from_the_caller(), isolated():
         if verify:
-            comparison, of_buffers = comparisons_of(functions, inputs, precision, yardsticks)
+            comparison, of_buffers = comparisons_of(functions, inputs, precision, yardsticks, domains=domains)
             with running(comparison):
                 _check_yardsticks(comparison, Oracles(comparison.family))
         else:

@@ -10,6 +10,13 @@ from fastrnn.runners._core.columns import RESULT
 from .api_helpers import cumsum, running_sum
 
 
+@pytest.mark.parametrize(("domain", "status"), [("positive", "ok"), ("real", "wrong")])
+def test_benchmark_verifies_within_the_domains(domain, status):
+    functions = {"ref": torch.sin, "mine": lambda x: x.abs().sin()}
+    frame = fastrnn.benchmark(functions, torch.rand(20, 4) + 0.1, nloops=1, warmup=0, domains={0: domain})
+    assert frame["status"].iloc[-1] == status
+
+
 def test_benchmark_gives_a_wrong_function_a_time_but_no_speedup(hardware):
     functions = {"loop": running_sum, "mine": cumsum, "wrong": lambda x: cumsum(x) + 1}
     frame = fastrnn.benchmark(functions, (torch.randn(20, 4, device=hardware),), nloops=6, warmup=1)
