@@ -132,6 +132,8 @@ def _write_results(parser: Parser, flags: argparse.Namespace, plan: Plan, record
     finally:  # The terminal or the pipe may be gone by the end of a long run.
         if flags.csv:
             parser.save(frame, flags.csv)
+    for row in frame[(frame["name"] == frame["versus"]) & (frame["status"] == "skipped")].head(1).itertuples():
+        parser.notice(f"there are no speedups where {row.name}, the runner of --versus, is skipped: {row.note}")
     # What brought the oracle down may be a runner's stray write, so such a case must not pass for a verified one.
     return bool(frame["status"].isin(FAILURES).any()) or any("unverified" in record for record in records.values())
 

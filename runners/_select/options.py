@@ -94,7 +94,12 @@ def _parser(key: str, runners: Sequence[RNNRunner]) -> Callable[[str], Any] | No
         return option.parse
     for parameter in filter(None, (_keywords(runner.creator)[0].get(key) for runner in runners)):
         kind = getattr(parameter.annotation, "__name__", parameter.annotation)
-        parsers: dict[str, Callable[[str], Any]] = {"str": str, "bool": parse_bool, "float": _parse_float}
+        parsers: dict[str, Callable[[str], Any]] = {
+            "str": str,
+            "bool": parse_bool,
+            "float": _parse_float,
+            "int": _parse_int,
+        }
         if parse := parsers.get(type(parameter.default).__name__ if kind == "_empty" else str(kind)):
             return parse
     return _parse_literal if any(takes(runner, key) for runner in runners) else None
@@ -104,6 +109,13 @@ def _parse_float(text: str) -> float | None:
     if isinstance(value := _parse_literal(text), str | bool):
         raise ValueError("expected a number")
     return value if value is None else float(value)
+
+
+def _parse_int(text: str) -> float | None:
+    """A fraction stays one, as a default such as `scale=1` need not mean that only whole numbers will do."""
+    if isinstance(value := _parse_literal(text), str):
+        raise ValueError("expected a number")
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _parse_literal(text: str) -> Any:

@@ -26,7 +26,7 @@ def bundle(forward, length):
 def sine(seqLength, scale=1.0, **others):
     return bundle(lambda x: (scale * x).sin(), seqLength)
 
-def my_sine(seqLength, scale=1.0, block=8):
+def my_sine(seqLength, scale=1.0, block=None):
     return bundle(lambda x: (scale * x).sin(), seqLength)
 
 def forwarding(**keywords):
@@ -103,6 +103,19 @@ def test_rows_say_when_it_is_wrong_or_lost(run, measured, monkeypatch):
     assert (set(lost["caveats"]), "my_cosine, has no time" in lost["note"].iloc[0]) == ({"wrong_control"}, True)
 
 
+def test_a_skipped_versus_runner_is_announced(run):
+    result = run(bench, "--rnns", "relshift", "--versus", "gla_fla", "--device", "cpu", "--no-verify")
+    assert (result.status, "no speedups where gla_fla, the runner of --versus, is skipped" in result.err) == (0, True)
+
+
+def test_another_cell_without_a_control_gets_a_hint(run):
+    result = run(bench, "--rnns", "mine.py:sine", "--versus", "cudnn")
+    assert (result.status, "for another cell, give its reference as --control" in " ".join(result.out.split())) == (
+        1,
+        True,
+    )
+
+
 def test_controls_pair_with_runners_in_order(run):
     controls = ["--control", "mine.py:sine", "mine.py:cosine", "--regime", "default"]
     result = run(test, "--rnns", "mine.py:my_sine", "relshift", "mine.py:my_cosine", *controls)
@@ -123,6 +136,7 @@ def test_controls_pair_with_runners_in_order(run):
         ("--control mine.py:sine --option scael=2", "unknown option 'scael'; the nearest is 'scale'"),
         ("--control mine.py:sine --option colour=2", "unknown option 'colour'"),
         ("--control mine.py:sine --option scale=big", "option scale is 'big'; expected a number"),
+        ("--rnns mine.py:typed --option count=x", "option count is 'x'; expected a number"),
         ("--control mine.py:forwarding --option colour=2", "unknown option 'colour'"),
         ("--rnns mine.py:lstm --option colour=2", "unknown option 'colour'"),
         ("--rnns mine.py:typed --option flga=1", "the nearest is 'flag'"),
