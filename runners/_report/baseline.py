@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from .._core.columns import CASE, CHANGE, FAILURES, TIMED, Caveat
+from .._core.columns import CASE, CHANGE, FAILURES, SPEEDUP, TIMED, Caveat
 from .._data.results import Row
 from .cases import Run
-from .caveats import full_status, is_control, wording
+from .caveats import full_status, is_control, spoils_ratios, wording
+from .controls import speedup_over
 from .view import MEASURES, listed
 
 NOISE = 2.0  # percent. Two runs of the same code drift apart by more than their intervals admit.
@@ -20,6 +21,7 @@ SAME = 5.0  # percent
 _TWICE = 100 - 1e-9  # percent. No noise excuses so much.
 _MACHINE = ["hardware", "threads", "host"]
 _FEWEST_ROUNDS, _MOST_ROUNDS = 6, 300
+_Peers = dict[int, dict[str, Row]]  # by comparison and name
 
 
 class Gate(NamedTuple):
@@ -37,14 +39,20 @@ def find_changes(rows: pd.DataFrame, run: Run, baseline: Run, gate: Gate) -> lis
         for pair in timed.loc[timed["name"] != timed[column], ["_comparison", column]].itertuples(index=False)
     }
     changes = _rows(run, rows)
+    peers = _sound_rows(run), _sound_rows(baseline)
     for row, old in zip(changes, _counterparts(changes, baseline), strict=True):
-        row |= {"_old": old, "_is_control": (row["_comparison"], row["name"]) in controls}
-        row |= _change(row, old, run, baseline, gate)
+        # Being named by --versus makes no runner a control.
+        is_yardstick = row["name"] == row["_own_control"] and (row["_comparison"], row["name"]) in controls
+        row |= {"_old": old, "_is_control": is_yardstick}
+        if old and not is_yardstick and _measure(row, old, gate) == "speedup" and _no_speedups(row, old):
+            row |= _over_a_shared_runner(row, old, run, baseline, peers)
+        row |= _change(row, row["_old"], run, baseline, gate)
         row["regressed"] |= gate.is_strict and row["verdict"] == "unclear" and not row["_is_control"]
-    drift = {row["_comparison"]: row["change"] for row in changes if is_control(row) and row["verdict"] == "drift"}
+    drift = {(row["_comparison"], row["name"]): row["change"] for row in changes if row["verdict"] == "drift"}
     for row in changes:
         moved = row["verdict"] in ("slower", "faster") and row["judged_on"] == "time"
-        if moved and drift.get(row["_comparison"], 0) * row["change"] > 0:
+        drifts = [drift.get((row["_comparison"], row[column]), 0) for column in ("control", "_own_control")]
+        if moved and any(change * row["change"] > 0 for change in drifts):
             row["reason"] = "its control changed the same way, so the machine may be the cause"
     return changes
 
@@ -96,15 +104,50 @@ def _counterparts(rows: list[Row], baseline: Run) -> list[Row | None]:
     return [closest(row["_identity"], tuple(map(row.get, preferences))) for row in rows]
 
 
+def _sound_rows(run: Run) -> _Peers:
+    """Those that a speedup may be taken over."""
+    peers: _Peers = defaultdict(dict)
+    for row in run.frame.to_dict("records"):
+        if row["median_ms"] > 0 and not spoils_ratios(row):
+            peers[row["_comparison"]][row["name"]] = row
+    return peers
+
+
+def _over_a_shared_runner(new: Row, old: Row, run: Run, baseline: Run, peers: tuple[_Peers, _Peers]) -> Row:
+    """Cells for `new` with both speedups over one runner of both runs, by preference a control, if there is one."""
+    ours, theirs = peers[0][new["_comparison"]], peers[1][old["_comparison"]]
+    names = [new["_own_control"], old["_own_control"], new["control"], old["control"], *ours]
+    name = next((name for name in names if name != new["name"] and name in ours and name in theirs), None)
+    if name is None or math.isnan(new["median_ms"] + old["median_ms"]) or "wrong" in (new["status"], old["status"]):
+        return {}
+
+    def cells(row: Row, other: Row, side: Run) -> Row:
+        ratio = np.array(speedup_over(side.results, row, other), float)
+        caveats = [code for code in row["_caveats"] if code != Caveat.WRONG_CONTROL]
+        return dict(zip(SPEEDUP, ratio, strict=True)) | {"control": name, "_caveats": caveats}
+
+    remark = f"both speedups are taken over {name}, which both runs have"
+    return cells(new, ours[name], run) | {"_old": old | cells(old, theirs[name], baseline), "_remark": remark}
+
+
+def _measure(new: Row, old: Row, gate: Gate) -> str:
+    """A control's drift shows only in its time."""
+    is_time = _same_machine(new, old) and (new["_is_control"] or not gate.measure)
+    return "time" if is_time else gate.measure or "speedup"
+
+
 def _change(new: Row, old: Row | None, run: Run, baseline: Run, gate: Gate) -> Row:
     if old is None:
         cells = {"judged_on": "", "verdict": "unclear", "regressed": False, "reason": "not in the baseline"}
         return dict.fromkeys(CHANGE, math.nan) | cells
-    is_same_machine = _same_machine(new, old)
-    # A control's drift shows only in its time.
-    measure = "time" if is_same_machine and (new["_is_control"] or not gate.measure) else gate.measure or "speedup"
-    reason = _obstacle(new, old, measure, is_same_machine)
+    measure, remark = _measure(new, old, gate), new.get("_remark", "")
+    reason = _no_times(new, old)
+    if not reason and measure == "speedup" and (reason := _no_speedups(new, old)):
+        reason = reason if _same_machine(new, old) else f"the machines differ, and {reason}"
+        if not new["_is_control"] and 100 * (new["median_ms"] / old["median_ms"] - 1) >= _TWICE:
+            measure, reason, remark = "time", "", f"judged on its time, which has at least doubled, since {reason}"
     change, low, high = [math.nan] * 3 if reason else 100 * (_ratio(new, old, measure, run, baseline) - 1)
+    remarks = [remark, "fewer than six samples give no interval" * math.isnan(low)]
     noise = NOISE if gate.limit is None else min(NOISE, gate.limit)
     is_slower, is_faster = low > noise or change >= _TWICE, high < -noise
     verdicts = {"drift": new["_is_control"] and (is_slower or is_faster), "slower": is_slower, "faster": is_faster}
@@ -119,7 +162,7 @@ def _change(new: Row, old: Row | None, run: Run, baseline: Run, gate: Gate) -> R
         "now": new[MEASURES[measure].columns[0]],
         **{"change": change, "change_low": low, "change_high": high},
         "regressed": bool(broke or (verdict == "slower" and change > (gate.limit or 0))),
-        "reason": reason or "fewer than six samples give no interval" * math.isnan(low),
+        "reason": reason or "; ".join(filter(None, remarks)),
     }
 
 
@@ -128,19 +171,23 @@ def _same_machine(new: Row, old: Row) -> bool:
     return bool(new.get("hardware") and old.get("hardware")) and not differ
 
 
-def _obstacle(new: Row, old: Row, measure: str, is_same_machine: bool) -> str:
-    """Why a row cannot be judged, or ""."""
+def _no_times(new: Row, old: Row) -> str:
+    """Why a row cannot be judged at all, or ""."""
     for side, row in ("this run", new), ("the baseline", old):
         if math.isnan(row["median_ms"]) or any(wording(code).voids_time for code in row["_caveats"]):
             return f"{side}: {full_status(row)}"
+    return ""
+
+
+def _no_speedups(new: Row, old: Row) -> str:
+    """Why it cannot be judged on its speedups, or ""."""
     causes = {
         "the speedups are over different runners": new["control"] != old["control"],
         "the control's speedup is 1 on both": is_control(new),
         "the control is in doubt": Caveat.WRONG_CONTROL in new["_caveats"] + old["_caveats"],
         "a speedup is missing": math.isnan(new["speedup"] + old["speedup"]),
     }
-    cause = next((cause for cause, holds in causes.items() if holds and measure == "speedup"), "")
-    return f"the machines differ, and {cause}" if cause and not is_same_machine else cause
+    return next((cause for cause, holds in causes.items() if holds), "")
 
 
 def _ratio(new: Row, old: Row, measure: str, run: Run, baseline: Run) -> np.ndarray:

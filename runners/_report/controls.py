@@ -98,10 +98,15 @@ def _over(results: Results, row: Row, known: Row, other: Row | None, name: str) 
     if known["_record"] < 0 and other is not known:  # In a CSV, an earlier --versus may have joined them.
         is_joined = any(Caveat.OTHER_ROUNDS in written_caveats(side) for side in (known, other))
         is_apart |= is_joined or known["_comparison"] != other["_comparison"]
-    widest = other["median_ms"] / row["median_ms"], other["low_ms"] / row["high_ms"], other["high_ms"] / row["low_ms"]
-    ratio = (1, 1, 1) if other is known else (not is_apart and _paired(results, row, name)) or widest
+    ratio = (1, 1, 1) if other is known else speedup_over(results, row, other, is_apart)
     caveats = [Caveat.OTHER_ROUNDS] * is_apart + [Caveat.WRONG_CONTROL] * (other is not known and spoils_ratios(other))
     return _replace(row, ratio, OTHER_ROUNDS * is_apart, caveats)
+
+
+def speedup_over(results: Results, row: Row, other: Row, is_apart: bool = False) -> Sequence[float | None]:
+    """From the rounds that they share, and else with the widest interval that the rows' own allow."""
+    widest = other["median_ms"] / row["median_ms"], other["low_ms"] / row["high_ms"], other["high_ms"] / row["low_ms"]
+    return (not is_apart and _paired(results, row, other["name"])) or widest
 
 
 def _paired(results: Results, row: Row, name: str) -> Sequence[float | None] | None:

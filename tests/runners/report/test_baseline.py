@@ -7,7 +7,7 @@ import pytest
 from fastrnn import read_results
 from fastrnn.runners._report.baseline import _from_rounds
 
-from .made_up import cells_and_cudnn, record, save
+from .made_up import cells_and_cudnn, record, save, versus
 
 BEFORE = {"cudnn": 8, "quicker": 4, "slowed": 4, "steady": 4}
 NOW = {"cudnn": 8, "quicker": 3, "slowed": 5, "steady": 4}
@@ -158,3 +158,34 @@ def test_rows_of_several_families_meet_their_own(compare):
     alone = record({"a_py": 16, "a": 2}, family="a", inputSize=None)
     result = compare([alone], [cells_and_cudnn()], "--where", "family=a", "--fail-slower", "5")
     assert (result.status, result.verdicts) == (1, ["drift", "slower"])
+
+
+def mine(time, over=None, scale=1, **cells):
+    """A user's runner and its control, perhaps from bench --versus."""
+    runners = {"ctl": {"ms": 8 * scale}, "me": {"ms": time * scale, "control": "ctl"}}
+    runners = {name: own | {"family": "ctl"} for name, own in runners.items()}
+    if not over:
+        return record(runners, noise=0, **cells)
+    return versus(over, runners | {"cudnn": {"ms": 2 * scale}}, noise=0, **cells)
+
+
+@pytest.mark.parametrize(("machine", "flags"), [({}, ["--judge", "speedup"]), ({"hardware": "B", "scale": 3}, [])])
+@pytest.mark.parametrize("over", [(None, "cudnn"), ("cudnn", None), ("me", "me"), ("me", "cudnn")])
+@pytest.mark.parametrize(("time", "status", "now"), [(4, 0, 2), (5, 1, 1.6), (20, 1, 0.4)])
+def test_speedups_over_different_runners_are_taken_over_a_shared_one(compare, machine, flags, over, time, status, now):
+    result = compare([mine(4, over[0])], [mine(time, over[1], **machine)], "--fail-slower", "5", *flags)
+    (line,) = (line for line in result.lines if line["runner"] == "me")
+    assert (result.status, float(line["before"]), float(line["now"])) == (status, 2, now)
+    assert "taken over ctl" in result.out
+
+
+def test_a_runner_named_by_versus_does_not_drift(compare):
+    result = compare([mine(4, "me")], [mine(16, "me")], "--fail-slower", "5")
+    assert result.status == 1 and "me is 300.0% slower" in result.err
+
+
+@pytest.mark.parametrize(("time", "status"), [(7, 0), (8, 1)])
+def test_twice_the_time_fails_without_a_shared_runner(compare, time, status):
+    now = record({"other": 8, "a": time}, noise=0, hardware="B")
+    result = compare([record({"cudnn": 8, "a": 4}, noise=0)], [now], "--fail-slower", "5")
+    assert result.status == status and "the machines differ, and" in result.out
