@@ -1,5 +1,6 @@
 """Which rows were timed together, and which columns tell one such comparison from another."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +37,10 @@ def find_cases(results: Results) -> Run:
     environment = environment_columns(results.frame)
     options = _option_columns(results.frame)
     frame = results.frame.assign(**options, _own_control=results.frame["control"])
+    # A user's own cell counts no tokens. Sequences of varying length have fewer than their sizes say.
+    tokens = frame["seqLength"].astype(float) * frame["miniBatch"].astype(float)
+    tokens = tokens.where((tokens > 0) & ~frame["family"].str.startswith("vl_"))
+    frame["tokens_per_s"] = frame["tokens_per_s"].fillna(1e3 * tokens / frame["median_ms"])
     is_versus = frame["versus"] != ""
     frame["control"] = frame["control"].mask(is_versus, frame["versus"])
     frame["_group"] = frame["family"].mask(is_versus, "versus " + frame["versus"])
@@ -96,6 +101,12 @@ def _completed(rows: pd.DataFrame, names: list[str]) -> pd.DataFrame:
     return rows[names].mask(is_ignored & is_known, cells.groupby(groups).transform("first"))
 
 
+def _number(text: str) -> float:
+    if re.search(r"^[+-]?0[0-9]|_|nan", text.lower()):
+        raise ValueError(f"{text!r} is a text that float() happens to read")
+    return float(text)
+
+
 def _option_columns(frame: pd.DataFrame) -> dict[str, pd.Series]:
     """`options` split by key, so that an option can be swept like a size. Left whole if it does not split."""
     parsed = {text: [pair.partition("=") for pair in text.split()] for text in frame["options"].unique()}
@@ -108,7 +119,7 @@ def _option_columns(frame: pd.DataFrame) -> dict[str, pd.Series]:
     for wanted in dict.fromkeys(key for key, _, _ in pairs):
         values = {text: value for text, of_text in parsed.items() for key, _, value in of_text if key == wanted}
         try:
-            columns[wanted] = frame["options"].map({text: float(value) for text, value in values.items()})
+            columns[wanted] = frame["options"].map({text: _number(value) for text, value in values.items()})
         except ValueError:
             columns[wanted] = frame["options"].map(values).fillna("")
     return columns

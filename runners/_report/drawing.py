@@ -73,6 +73,9 @@ def _scale_to(axes: Axes, rows: pd.DataFrame, measure: str) -> None:
     """Logarithmic if the values are far apart, and else from zero."""
     estimates = rows[MEASURES[measure].columns].replace(np.inf, np.nan)
     least, most = float(estimates.min().min()), float(estimates.max().max())
+    if measure == "speedup":
+        least, most = min(1, least), max(1, most)
+        axes.axhline(1, color="0.6", linewidth=0.5, zorder=1)
     if most > 5 * least > 0:
         margin = (most / least) ** 0.05
         axes.set(yscale="log", ylim=(least / margin, most * margin))

@@ -5,6 +5,7 @@ import re
 import textwrap
 import unicodedata
 from collections.abc import Callable
+from dataclasses import replace
 
 from tabulate import tabulate
 
@@ -18,6 +19,7 @@ _LINES_A_PAGE = 36
 _FLOATS_IN_WAITING = 10  # LaTeX stops when too many floats wait for a page.
 _COLUMNS_AT_EASE = 7  # With more, headers take two lines.
 _LONGEST_NOTE = 300
+_NOTE_LETTERS = "adeghjkmnpqyz"  # Those that no caveat has.
 
 _COMMANDS = {
     **{char: f"\\{char}" for char in "#$%&_{}"},
@@ -59,6 +61,7 @@ def as_text(table: Table) -> str:
 
 
 def as_markdown(table: Table) -> str:
+    table = _lettered(table)
     notes = [f"- <sup>{mark}</sup> {_markdown(note)}" for note, mark in table.notes.items()]
     notes += [f"- {_markdown(remark)}" for remark in table.remarks]
     body = _laid_out(table, "pipe", _markdown, "**{}**", "<sup>{}</sup>")
@@ -67,6 +70,7 @@ def as_markdown(table: Table) -> str:
 
 def as_latex(table: Table) -> str:
     """A `table` float for each page's worth of lines."""
+    table = _lettered(table)
     signs = str.maketrans({"-": "$-$", "%": r"\%"})
     cells = _lines(table, _latex, r"\textbf{{{}}}", r"\textsuperscript{{{}}}", lambda text: text.translate(signs))
     lines = [" & ".join(line) + r" \\" for line in cells]
@@ -77,6 +81,17 @@ def as_latex(table: Table) -> str:
         caption = _latex(_caption(table, "Bold")) + " Continued." * bool(number)
         pieces.append(_float(table, caption, page, lines, [] if number else table.remarks))
     return "\n".join(pieces) + "\n"
+
+
+def _lettered(table: Table) -> Table:
+    """With letters for the numbers of its notes, since a raised number after a figure reads as an exponent."""
+    words = ("".join(word) for length in itertools.count(1) for word in itertools.product(_NOTE_LETTERS, repeat=length))
+    marks = {mark: next(words) if mark.isdigit() else mark for mark in table.notes.values()}
+    columns = [
+        replace(column, cells=[cell._replace(marks=[marks[mark] for mark in cell.marks]) for cell in column.cells])
+        for column in table.columns
+    ]
+    return replace(table, columns=columns, notes={note: marks[mark] for note, mark in table.notes.items()})
 
 
 def _caption(table: Table, emphasis: str) -> str:

@@ -102,8 +102,11 @@ def _panels(view: View, rows: pd.DataFrame, x: str | None, one_panel: bool) -> l
     tied = [name for name in tied if rows.groupby(x, dropna=False)[name].nunique(name in SIZES).max() <= 1]
     others = [name for name in varying if name != x and name not in tied]
     of_lines = ["family"] * share_a_name(rows) + others * one_panel
-    cases = [f", {text}" if text else "" for text in _described(view, rows, of_lines)]
-    rows = rows.assign(_series=group_numbers(rows, ["name", *of_lines]), _case=cases)
+    # Only a runner that has a case twice needs its repeats told apart.
+    again = rows.duplicated(["family", "name", *(name for name in view.varying if name != "repeat")])
+    lines = rows.assign(repeat=rows["repeat"].where(again.groupby([rows["family"], rows["name"]]).transform("any")))
+    cases = [f", {text}" if text else "" for text in _described(view, lines, of_lines)]
+    rows = rows.assign(_series=group_numbers(lines, ["name", *of_lines]), _case=cases)
 
     panels = []
     parts = group_numbers(rows.assign(_lacks_x=rows[x].isna() if x else True), [*others, "_lacks_x"])

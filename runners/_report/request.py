@@ -21,6 +21,7 @@ from .tables import Table, change_table, long_table, wide_table
 from .view import VERSIONS, column_named, listed, make_view, measure_named, one_timing, read_labels, texts, where
 
 _MOST_NAMED = 10
+_GLOSSES = {"user_code": "user_code (a hash of the files that define your own runners)"}
 
 
 @dataclass
@@ -95,7 +96,8 @@ def make_report(request: Namespace) -> Report:
         if {"latex", "plot"} & set(request.outputs) and (noted := (rows["note"] != "").sum()):
             report.notices.append(f"LaTeX and plots leave out the notes of {noted} rows; the printed table has them")
         others = [name for name in run.environment if name not in [*view.varying, *INCIDENTAL]]
-        if unshown := [name for name in others if rows[name].nunique() > 1]:
+        # An empty cell was not recorded, or does not apply.
+        if unshown := [_GLOSSES.get(name, name) for name in others if len(set(rows[name]) - {""}) > 1]:
             report.notices.append(f"the rows also differ in {one_line(', '.join(unshown))}")
     return report
 

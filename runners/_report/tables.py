@@ -16,6 +16,11 @@ from .view import MEASURES, View, ranks, sizes_equal_to
 _MOST_COLUMNS = 40
 _FEWEST_DIGITS, _MOST_DIGITS = 2, 4
 _SPEEDS = ("time", "speedup", "tokens_per_s")  # Only for these is the fastest runner the best.
+_NO_RATIO, _NO_TOKENS = "no ratio", "no token count"
+_EXPLAINED = {
+    _NO_RATIO: "the runner that the speedup is over has no time for this case",
+    _NO_TOKENS: "throughput needs seqLength and miniBatch, and sequences of one length",
+}
 
 
 class Cell(NamedTuple):
@@ -89,8 +94,10 @@ def wide_table(view: View, x: str, measure: str, for_paper: bool) -> Table:
         cell = figure_cell(row, measure)
         own = {wording(code).meaning: wording(code).letter for code in caveats_of(row, measure) if cell.text}
         letters |= own
-        marks = [*own.values(), *_marks(notes, *_notes(row, for_paper, measure))]
-        by_x[row["_x"]].cells[row["_line"]] = Cell(cell.text or why_missing(row, measure), cell.is_best, marks)
+        text, said = cell.text or why_missing(row, measure), _notes(row, for_paper, measure)
+        is_explained = text == _NO_RATIO and "has no time" in "".join(said)
+        marks = [*own.values(), *_marks(notes, *said, "" if is_explained else _EXPLAINED.get(text, ""))]
+        by_x[row["_x"]].cells[row["_line"]] = Cell(text, cell.is_best, marks)
     what = "median time in ms" if measure == "time" else view.title(measure, rows)
     across = " = ".join(map(view.label, [x, *equal]))
     caption = f"{what[:1].upper()}{what[1:]} ({view.timing}) by {across}. {view.setting}."
@@ -128,9 +135,9 @@ def figure_cell(row: Row, measure: str) -> Cell:
 
 
 def why_missing(row: Row, measure: str) -> str:
-    return (
-        status if (status := full_status(row, measure)) != "ok" else "no ratio" if measure == "speedup" else "no value"
-    )
+    if math.isnan(row["median_ms"]) or (measure == "speedup" and row["status"] == "wrong"):
+        return full_status(row, measure)
+    return {"speedup": _NO_RATIO, "tokens_per_s": _NO_TOKENS}.get(measure, "no value")
 
 
 def digits(value: float, low: float, high: float) -> tuple[str, str]:

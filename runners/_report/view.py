@@ -58,7 +58,7 @@ class View:
         if measure != "speedup":
             return self.labels.get(MEASURES[measure].columns[0], MEASURES[measure].title)
         names = distinct_texts(rows.loc[rows["speedup"].notna(), "control"])
-        return f"{self.label('speedup')} over {', '.join(map(self.label, names)) or 'the control'}"
+        return f"{self.label('speedup')} over {' or '.join(map(self.label, names)) or 'the control'}"
 
     @property
     def names_families(self) -> bool:
@@ -158,6 +158,10 @@ def make_view(run: Run, rows: pd.DataFrame, labels: dict[str, str], x: str | Non
     counts = {name: rows[name].nunique(dropna=name in SIZES) for name in run.keys}
     counts["control"] = rows.groupby("_group")["control"].nunique().max()
     varying = [name for name, count in counts.items() if count > 1]
+    # Where only some rows have a `versus`, `control` names the runner for all, if it keeps them apart as well.
+    by_control = list(dict.fromkeys("control" if name == "versus" else name for name in varying))
+    if (rows["versus"] == "").any() and not rows.duplicated(["family", "name", *by_control]).any():
+        varying = by_control if rows["control"].nunique() > 1 else varying
     if x and x not in varying:
         if x in [*NUMBERS, "name", "family", "phase", "clock", "status", "backend", "samples", "note", "caveats"]:
             raise ValueError(f"--x {x}: expected a size, an option, dtype or a column of the environment")
@@ -169,7 +173,11 @@ def make_view(run: Run, rows: pd.DataFrame, labels: dict[str, str], x: str | Non
     rows = rows.iloc[np.lexsort(keys[::-1])]
     tokens = rows["tokens_per_s"] * rows["median_ms"]
     rows = rows.assign(_tokens_low=tokens / rows["high_ms"], _tokens_high=tokens / rows["low_ms"])
-    return View(rows.assign(_best=find_best(rows), **dict.fromkeys(_NO_INTERVAL, np.nan)), run, varying, labels)
+    # The runner that speedups are over competes even if it is not shown.
+    everyone = run.frame
+    rivals = everyone[everyone.index.isin(rows.index) | (everyone["name"] == everyone["control"])]
+    best = find_best(rows) & find_best(rivals).loc[rows.index]
+    return View(rows.assign(_best=best, **dict.fromkeys(_NO_INTERVAL, np.nan)), run, varying, labels)
 
 
 def ranks(cells: pd.Series) -> np.ndarray:

@@ -6,7 +6,7 @@ import pytest
 
 from fastrnn.runners._report import plots
 
-from .made_up import MIXED, cells_and_cudnn, record, save
+from .made_up import MIXED, cells_and_cudnn, record, save, versus
 
 
 @pytest.fixture
@@ -143,3 +143,18 @@ def test_one_panel_gives_each_family_and_setting_its_own_line(draw):
 def test_one_panel_of_bars_names_each_case(draw):
     (axes,) = draw([record({"a\r=1": 2}, dtype=dtype) for dtype in ("tf32", "bf16")], "--one-panel")
     assert [label.get_text() for label in axes.get_yticklabels()] == ["a =1, tf32", "a =1, bf16"]
+
+
+def test_only_a_runner_that_ran_twice_is_labelled_with_its_repeat(draw):
+    runs = [{"cudnn": {"ms": 8}, name: {"ms": 4, "family": "custom"}} for name in "IQ"]
+    records = [versus("cudnn", runners, seqLength=1) for runners in runs]
+    records += [versus("cudnn", runners, seqLength=2) for runners in runs[::-1]]
+    (axes,) = draw(records, "--x", "seqLength", "--one-panel")
+    assert set(series(axes)) == {"cudnn, repeat=1", "cudnn, repeat=2", "I", "Q"}
+    assert np.isfinite(series(axes)["Q"].get_ydata()).all()
+
+
+def test_speedups_have_a_line_at_1_without_the_runner_that_they_are_over(draw):
+    records = [cells_and_cudnn(seqLength=length) for length in (10, 20)]
+    (axes,) = draw(records, "--y", "speedup", "--one-panel", "--where", "name=a_py,b_py")
+    assert [1, 1] in [list(line.get_ydata()) for line in axes.lines] and axes.get_ylim()[1] > 1

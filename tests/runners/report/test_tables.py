@@ -248,3 +248,32 @@ def test_another_control_keeps_each_repeat_together(report):
     assert repeats(report(saved, "--control", "fused")) == [*twice, ("3", "cudnn"), ("3", "py")]
     report(save(saved, *map(record, runs[:2])), "--control", "fused", "--csv", "out.csv")
     assert repeats(report("out.csv")) == twice
+
+
+@pytest.mark.parametrize(
+    ("case", "shown"),
+    [({}, "(1600000)^u"), ({"miniBatch": None}, "no token count^1"), ({"family": "vl_lstm"}, "no token count^1")],
+)
+def test_throughput_follows_from_the_sizes(report, case, shown):
+    saved = record({"cudnn": 8, "a": {"ms": 4, "status": "unverified"}}, noise=0, **case)
+    saved["rows"] = [row | {"tokens_per_s": None} if row["name"] == "a" else row for row in saved["rows"]]
+    assert report(save(Path("run.csv"), saved), "--x", "seqLength", "--y", "throughput").lines[1]["100"] == shown
+
+
+def test_latex_marks_notes_with_letters_and_explains_a_missing_ratio(report):
+    path = save(Path("run.jsonl"), record({"cudnn": {"status": "oom"}, "a": {"ms": 4, "status": "unverified"}}))
+    report(path, "--x", "seqLength", "--y", "speedup", "--latex", "t.tex")
+    latex = Path("t.tex").read_text()
+    assert r"oom\textsuperscript{a}" in latex and r"no ratio\textsuperscript{d}" in latex
+    assert r"\textsuperscript{d}\,the runner that the speedup is over has no time" in latex
+
+
+def test_a_text_option_keeps_its_digits(report):
+    path = save(Path("run.jsonl"), record({"a": 1}, options="mode=007 tag=1_0 scale=0.50"))
+    assert "mode=007, tag=1_0, scale=0.5." in " ".join(report(path).out.split())
+
+
+def test_only_recorded_settings_differ(report):
+    records = [record({"a": 1}, seqLength=n, user_code=code) for n, code in enumerate([None, "ab", "cd"], 1)]
+    assert report(save(Path("run.jsonl"), *records[:2])).err == ""
+    assert "user_code (a hash of" in report(save(Path("run.jsonl"), *records)).err

@@ -127,3 +127,16 @@ def test_no_ratio_is_taken_over_another_case_or_one_of_several(report, path, cas
 def test_a_fallback_in_other_rounds_is_a_caveat(report, path):
     save(path, record({"gla": 2}, family="gla", noise=0), record({"cudnn": {"ms": 8, "backend": "ATen"}}, noise=0))
     assert table(report(path, "--versus", "cudnn", *ACROSS))["gla"] == ["(4.000)^c,2"]
+
+
+def test_nothing_slower_than_the_hidden_runner_is_fastest(report, path):
+    save(path, cells_and_cudnn())
+    assert table(report(path, *ACROSS, "--where", "name=a_py,b_py")) == {"a_py": ["0.2500"], "b_py": ["0.5000"]}
+    assert table(report(path, *ACROSS, "--where", "name=a,b")) == {"a": ["2.000"], "b": ["*4.000"]}
+
+
+def test_each_line_names_the_runner_that_its_speedup_is_over(report):
+    result = report(save(Path("run.jsonl"), cells_and_cudnn()), "--control", "a", *ACROSS)
+    over = {line["runner"]: line["control"] for line in result.lines}
+    assert over == {"a": "a", "a_py": "a", "b": "cudnn", "b_py": "cudnn", "cudnn": "cudnn"}
+    assert "versus" not in result.lines[0] and " or " in result.out.partition("(")[0]
