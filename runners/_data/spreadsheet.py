@@ -41,8 +41,8 @@ class Sheet:
             raise ValueError(f"{text!r} is not a number")
         elif grouped[1] == "." and not grouped["fraction"]:
             raise ValueError(f"{text!r} looks as if a spreadsheet took its decimal point for a thousands separator")
-        elif grouped[1] == " " and not grouped["fraction"]:
-            raise ValueError(_several(text, " "))
+        elif self._may_part(grouped[1]) and not grouped["fraction"]:
+            raise ValueError(_several(text, grouped[1]))
         else:
             digits = text.replace(grouped[1], "")
         value = float(digits.replace(",", "."))
@@ -58,12 +58,16 @@ class Sheet:
             raise ValueError(_two_readings(text, mark[1]))
         if (grouped := _GROUPED.fullmatch(text)) and not grouped["fraction"]:
             is_grouped = grouped[1] in "'’" or (grouped[1] == "." and "," in self._marks) or f"{grouped[1]}0" in text
-            if not is_grouped and (is_typed or grouped[1] == " "):
+            if not is_grouped and (is_typed or self._may_part(grouped[1])):
                 raise ValueError(_several(text, grouped[1]))
             return int(text.replace(grouped[1], ""))
         if not (value := self.number(text)).is_integer():
             raise ValueError(f"{text!r} is not a whole number")
         return int(value)
+
+    def _may_part(self, mark: str) -> bool:
+        """Spreadsheets group thousands with a no-break space, but only where they write decimal commas."""
+        return mark == " " or (mark.isspace() and "," not in self._marks)
 
     @functools.cached_property
     def _marks(self) -> str:

@@ -160,3 +160,12 @@ def test_thousands_that_can_be_nothing_else():
 def test_a_stream_without_end_is_refused():
     with pytest.raises(ValueError, match="/dev/zero is larger than 16 MiB"):
         read_sheet(Path("/dev/zero"), KNOWN)
+
+
+@pytest.mark.parametrize("text", ["128\u00a0256", "128\u202f256"])
+def test_a_no_break_space_groups_thousands_only_beside_decimal_commas(text):
+    assert beside("2,5").whole_number(text, is_typed=False) == beside("2,5").number(text) == 128256
+    with pytest.raises(ValueError, match="could be 128256 or several numbers"):
+        beside("2.5").whole_number(text, is_typed=False)
+    with pytest.raises(ValueError, match="could be 128256 or several numbers"):
+        beside("2.5").number(text)
