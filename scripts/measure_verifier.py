@@ -4,7 +4,9 @@
 import argparse
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +72,11 @@ def trials(precision: str, seed: int, device: str) -> Iterator[dict[str, Any]]:
             }
 
 
+def run(precision: str, seed: int, device: str) -> list[dict[str, Any]]:
+    torch.set_num_threads(1)
+    return list(trials(precision, seed, device))
+
+
 def table(frame: pd.DataFrame) -> str:
     rows = []
     for precision, of_dtype in frame.groupby("dtype", sort=False):
@@ -87,11 +94,13 @@ def main() -> int:
     parser.add_argument("--dtype", nargs="+", default=["fp32", "fp16", "bf16"], choices=["fp32", "fp16", "bf16"])
     parser.add_argument("--seeds", type=int, default=5, help="how many, from 0 (default: %(default)s)")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--processes", type=int, help="default: one for each core")
     flags = parser.parse_args()
     if flags.seeds < 1:
         parser.error("--seeds must be at least 1")
-    runs = tqdm([(precision, seed) for precision in flags.dtype for seed in range(flags.seeds)], disable=None)
-    frame = pd.DataFrame([row for precision, seed in runs for row in trials(precision, seed, flags.device)])
+    with ProcessPoolExecutor(flags.processes, get_context("spawn")) as pool:
+        runs = [pool.submit(run, dtype, seed, flags.device) for dtype in flags.dtype for seed in range(flags.seeds)]
+        frame = pd.DataFrame([row for one in tqdm(runs, disable=None) for row in one.result()])
     print(f"{len(FAULTS)} faults and {len(HONEST)} honest variants, {flags.seeds} seeds\n\n{table(frame)}\n")
     for title, chosen in (
         ("missed", ~frame["honest"] & ~frame["fastrnn"]),

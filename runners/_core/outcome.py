@@ -78,15 +78,22 @@ class Outcome:
 
     @property
     def first_failure(self) -> Check | None:
-        """Of the first regime that failed: outputs before gradients, and a broken rule before an error's size."""
+        """Of the first regime that failed: outputs before gradients, and a broken rule before an error's size.
+
+        An error that another dwarfs would mislead.
+        """
         failed = [check for check in self.checks if check.verdict == "fail"]
         first = [check for check in failed if check.regime == failed[0].regime]
+        largest = max((check.error or 0 for check in first), default=0)
+        first = [check for check in first if check.error is None or check.error >= min(largest / 1000, 0.01)]
         return min(first, key=lambda check: (check.tensor.startswith(GRADIENT), check.error is not None), default=None)
 
     @property
     def untried(self) -> list[str]:
         """What `notes` leaves out."""
-        return _not_tried([check for check in self.checks if check.minor])
+        unjudged = dict.fromkeys(check.regime for check in self.checks if check.verdict == "inconclusive")
+        hidden = [f"rounding could hide a fault in regime {', '.join(unjudged)}"] * bool(unjudged)
+        return hidden * (self.status == "ok") + _not_tried([check for check in self.checks if check.minor])
 
     def record_checks(self, checks: list[Check]) -> None:
         """Adds to those that it has. Any regime can fail a runner, but only the first one that ran can pass it."""

@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ...factory._bundle import Creator, is_floating
 from ...factory._case import DTYPES, ROUNDOFF, SIZES, Case
-from ...factory._regimes import DOMAIN_REGIMES
+from ...factory._regimes import DOMAIN_REGIMES, tiny
 from ...ops._runtime.tf32 import tf32_is_overridden
 from .._core.comparison import Comparison
 from .._core.contents import buffers_of, held_tensors, module_of, named_outputs, parameters_of, state_of
@@ -66,7 +66,7 @@ def comparisons_of(
             name="custom",
             reference=reference_of(creator_for(reference)),  # This one may close over tensors that learn.
             sizes=(),
-            regimes=DOMAIN_REGIMES,  # Only the caller knows which sizes make sense.
+            regimes=(*DOMAIN_REGIMES, tiny(inferred=True)),  # Only the caller knows which sizes make sense.
             small=lambda case: case,
             time_axes={} if time_axis is None else partial(_time_axes, creator_for(reference), time_axis),
             yardsticks=tuple(reference_of(creator_for(function)) for function in named_yardsticks.values()),

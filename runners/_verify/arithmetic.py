@@ -49,10 +49,28 @@ def summing_in_order() -> Iterator[None]:
 
 
 @contextmanager
+def noting_dtypes() -> Iterator[set[torch.dtype]]:
+    """Those of the operations' results."""
+    with torch.compiler.set_stance("force_eager"), torch.jit.optimized_execution(False), _Noting() as mode:
+        yield mode.dtypes
+
+
+@contextmanager
 def _in_plain_operations() -> Iterator[None]:
     """A dispatch mode sees nothing inside compiled code, nor the products inside cuDNN's RNNs."""
     with torch.compiler.set_stance("force_eager"), DisableCuDNN():
         yield
+
+
+class _Noting(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.dtypes: set[torch.dtype] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        tree_map_only(Tensor, lambda x: self.dtypes.add(x.dtype), result)
+        return result
 
 
 class _Widening(TorchDispatchMode):

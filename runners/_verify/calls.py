@@ -32,7 +32,7 @@ class Call:
 def call(instance: Instance, oracle: Oracle, truth: Truth, trial: Trial, cotangents: Tensors | None = None) -> Call:
     """Backward runs if `truth` has gradients, from the oracle's cotangents unless others are given."""
     cotangents = cotangents or oracle.cotangents
-    frozen = [instance.leaves[place] for place in _frozen(trial)]
+    frozen = instance.leaves if trial.frozen == "all" else [instance.leaves[place] for place in _frozen(trial)]
     with freezing(frozen), nullcontext() if trial.compiles else without_compiling():
         if not trial.outputs_apart:
             return _call(instance, oracle, truth, trial, cotangents)

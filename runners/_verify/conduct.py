@@ -1,5 +1,6 @@
 """Checks of how a runner behaves that need no float64. Each returns its failures."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,11 +16,13 @@ from .._core.contents import held_tensors
 from .._core.errors import defined_at
 from .._core.outcome import GRADIENT, Check
 from .._core.runner import Instance
-from .inputs import overwrite, restoring
+from .inputs import arranged, assign, overwrite, restoring
 from .judge import Judge
 from .oracle import Oracle
 from .score import distance, norms
 from .trials import Trial
+
+_LARGE = 0.02  # of the signal
 
 
 def check_start(instance: Instance, drawn: Tensors) -> list[Check]:
@@ -145,6 +148,23 @@ def check_expanded(judge: Judge, trial: Trial) -> list[Check]:
                 checks[name] = Check(name, "fail", note="changes")
             checks.setdefault(name, Check(name, "pass"))
     return list(checks.values())
+
+
+def check_expanded_inputs(judge: Judge, trial: Trial) -> list[Check]:
+    """Equal rows may be a degenerate case that magnifies rounding, so only a large difference counts."""
+    assign(judge.instance, judge.oracle.tensors)
+    with restoring(judge.instance):
+        with arranged(judge.instance, trial.arrangement, trial.moves):
+            expanded = {name: y.clone() for name, y in judge.call(trial).results.items()}
+        plain = {name: y.clone() for name, y in judge.call(trial).results.items()}  # The rows have stayed equal.
+    checks = []
+    for name, y in plain.items():
+        usual, exact = judge.allowed(name).limits, judge.truth.exact[name]
+        if usual and is_floating(y) and name in expanded and norms(y).max < math.inf:
+            allowed = 4 * usual.rms + _LARGE * (exact.signal.rms + norms(y).rms)
+            is_same = distance(expanded[name], y).rms <= allowed
+            checks.append(Check(name, "pass") if is_same else Check(name, "fail", note="changes"))
+    return checks
 
 
 def most_allowed(checks: list[Check]) -> float:

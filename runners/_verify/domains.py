@@ -34,7 +34,7 @@ def with_domain_trials(trials: list[Trial], runner: RNNRunner) -> list[Trial]:
     return [Trial(regime) for regime in DOMAIN_REGIMES if runner.domains and regime.name not in names] + trials
 
 
-def in_domains(trial: Trial, instance: Instance, oracle: Oracle) -> tuple[Trial, list[Check]]:
+def in_domains(trial: Trial, instance: Instance, oracle: Oracle, infers: bool) -> tuple[Trial, list[Check]]:
     """The trial with its values, unless it has none to change, and a skipped check for what it leaves untried."""
     regime, tensors = trial.regime, oracle.tensors
     declared = _declared(instance, tensors)
@@ -54,7 +54,11 @@ def in_domains(trial: Trial, instance: Instance, oracle: Oracle) -> tuple[Trial,
         domains |= {name: "real" for name, x in tensors.items() if _is_bias(x) and name not in declared | domains}
         if not {"gate", "log_gate"} & set(domains.values()):
             reasons.append("setting a gate directly, as no input looks like one (see domains=)")
+        if not axes and any(len(_long_axes(tensors[name])) == 2 for name in domains):
+            reasons.append("time as the last of two axes (see time_axis=)")
     untried = [Check("", "skipped", note=", and ".join(reasons) or "no input has a range to move in", minor=True)]
+    if not infers:
+        domains, untried = {name: one for name, one in domains.items() if name in declared}, []
     if not domains:
         return trial, untried
     is_inferred = not domains.keys() <= declared.keys()
@@ -62,7 +66,8 @@ def in_domains(trial: Trial, instance: Instance, oracle: Oracle) -> tuple[Trial,
     longer = regime.name == "long_memory" and "seqLength" in oracle.family.sizes
     sizes = {"seqLength": min(instance.case.seqLength, _LONGEST)} if longer else {}
     regime = replace(regime, values=values, sizes=sizes, inferred=is_inferred)
-    return replace(trial, regime=regime, optional=is_inferred, minor=is_inferred), untried * bool(reasons)
+    about = "on values from inferred domains (declare them with domains=, or pass domains={{}})" * is_inferred
+    return replace(trial, regime=regime, about=about, optional=is_inferred, minor=is_inferred), untried * bool(reasons)
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,9 @@ class _Values:
         generator, changed = torch.Generator().manual_seed(case.seed or 0), {}
         for name, domain in self.domains:
             x = widened(tensors[name])
-            change, rank = _CHANGES[self.regime][domain], _channel_ranks(x, dict(self.time_axes).get(name), generator)
+            change, axis = _CHANGES[self.regime][domain], dict(self.time_axes).get(name)
+            may_be_any = self.regime == "long_memory" and axis is None and len(_long_axes(x)) > 2
+            rank = _votes(x, generator) if may_be_any else _channel_ranks(x, axis, generator)
             new = x.sgn() * change(x.abs(), rank) if x.is_complex() and domain == "gate" else change(x, rank)
             # Zeros may be a mask or padding, except in a bias. A gate must not be rounded to 0 either.
             new = new.where((x != 0) | (x.ndim < 2 and domain == "real"), 0)
@@ -94,6 +101,17 @@ def _channel_ranks(x: Tensor, time_axis: int | None, generator: torch.Generator)
     else:
         shape = [1 if axis == time_axis else size for axis, size in enumerate(x.shape)]
     return torch.randperm(math.prod(shape), generator=generator, device="cpu").view(shape).to(x.device)
+
+
+def _votes(x: Tensor, generator: torch.Generator) -> Tensor:
+    """0 or 1, by a majority of three axes. Whichever axis is time, some channels keep to 0 and some to 1."""
+    shapes = ([size if axis == voter else 1 for axis, size in enumerate(x.shape)] for voter in _long_axes(x)[-3:])
+    votes = (torch.randperm(max(shape), generator=generator, device="cpu").view(shape) % 2 for shape in shapes)
+    return (sum(votes, torch.tensor(0, device="cpu")) // 2).to(x.device)
+
+
+def _long_axes(x: Tensor) -> list[int]:
+    return [axis for axis, size in enumerate(x.shape) if size > 1]
 
 
 def _spread(rank: Tensor) -> Tensor:
@@ -153,16 +171,16 @@ def _like_the_first(inputs: Tensors) -> list[str]:
 def _declared(instance: Instance, tensors: Tensors) -> dict[str, str | None]:
     """By the family's names. A position or a name covers every tensor inside that argument."""
     name_of = {id(x): name for name, x in zip(tensors, instance.tensors, strict=False)}
-    declared = {}
+    declared: dict[str, str | None] = {}
     for key, domain in (instance.runner.domains or {}).items():
         if isinstance(key, int):
             arguments = list(instance.bundle.inputs)
             held = held_tensors(arguments[key], "").values() if -len(arguments) <= key < len(arguments) else ()
             names = [name_of[id(x)] for x in held if id(x) in name_of]
-            cause = f"argument {key} holds no floating tensor"
+            cause = f"argument {key} holds no floating tensor (there are {len(arguments)}, counted from 0)"
         else:
             names = [name for name in tensors if name == key or name.startswith((f"{key}[", f"{key}."))]
-            cause = unknown_name("input", key, tensors)
+            cause = f"{unknown_name('input', key, tensors)} (the reference names {', '.join(tensors)})"
         if not (names := [name for name in names if is_floating(tensors[name])]):
             raise DomainError(f"domains: {cause}{called_from()}")
         for name in names:
@@ -170,5 +188,6 @@ def _declared(instance: Instance, tensors: Tensors) -> dict[str, str | None]:
                 raise DomainError(
                     f"domains: {name} is declared {domain!r}, but is not {DOMAINS[domain]}{called_from()}"
                 )
-            declared[name] = domain
+            if declared.setdefault(name, domain) != domain:
+                raise DomainError(f"domains: {name} is declared {declared[name]!r} and {domain!r}{called_from()}")
     return declared

@@ -87,6 +87,11 @@ class Oracle:
         return oracle
 
     @cached_property
+    def unchanged(self) -> "Oracle":
+        """For the seeded values, with this regime's gradients."""
+        return Oracle(self.family, self.case, replace(self.regime, values=None), self._shared_work)
+
+    @cached_property
     def ignores_modes(self) -> bool:
         """Whether the reference gives the same outputs in eval mode without gradients as it does in training."""
         serving = replace(self.case, options={**self.case.options, "training": False})

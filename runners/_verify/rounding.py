@@ -3,6 +3,8 @@
 Moving the inputs by a few roundings draws every rounding error anew, and hardly changes a fault's error.
 """
 
+import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +12,7 @@ from ..._unsupported import Unsupported
 from .._core.errors import UserError
 from .._core.outcome import Check, Norms
 from .._select.own_family import reference_of
+from .arithmetic import noting_dtypes
 from .calls import Call, call
 from .inputs import assign, restoring
 from .oracle import Distances, Form
@@ -21,6 +24,7 @@ if TYPE_CHECKING:
 _NEAR = 4  # times the allowed error
 _BELOW_16_BITS = 1e-4  # A hidden cast to tf32 or fp16 is rounding too, and loses more than this.
 _GROSS = 0.1  # A stale result's error moves with the inputs too.
+_FLOAT64_GAINS = 1e-6  # at least, over fp32
 _NUDGES = 4
 _UNEXPLAINED = (
     "which may be rounding: if the code computes in fewer digits than its tensors have, declare precision=; "
@@ -62,14 +66,39 @@ def _may_be_rounding(judge: "Judge", called: Call, failed: list[Check], is_infer
     if judge.is_fp32 and not (failed := [check for check in failed if check.excess > _NEAR]):
         return True
     far = [check for check in failed if check.excess > _NEAR]
+    if not (judge.is_fp32 or is_inferred) and _rounds_to_8_bits(judge, called):
+        return False
     if far and not _repeats(judge, called, far):
         return False
-    if is_inferred and _is_exact_in_float64(judge, failed, undoing_casts=True):
+    if is_inferred and _is_exact_in_float64(judge, called, failed, undoing_casts=True):
         return True
-    if any((check.error or 0) > _GROSS for check in far):
+    shares = [_share(judge, called, check) for check in far]
+    if any(share > _GROSS for share in shares):
         return False
-    large = [check for check in far if (check.error or 0) > _BELOW_16_BITS and not is_inferred]
-    return _is_noise(judge, called, failed) and (not large or _is_exact_in_float64(judge, large, undoing_casts=False))
+    large = [check for check, share in zip(far, shares, strict=True) if share > _BELOW_16_BITS and not is_inferred]
+    if not _is_noise(judge, called, failed):
+        return False
+    return not large or _is_exact_in_float64(judge, called, large, undoing_casts=False)
+
+
+def _share(judge: "Judge", called: Call, check: Check) -> float:
+    """The relative error. Saturation can make a result vanish, but not the rounding of terms that cancel in it."""
+    if judge.oracle.regime.name != "saturated":
+        return check.error or 0
+    usual = judge.oracle.unchanged.truth(judge.view, judge.precision).exact[check.tensor].signal.max
+    return min(check.error or 0, _error(judge, called, check).max / usual if usual else math.inf)
+
+
+def _error(judge: "Judge", called: Call, check: Check) -> Norms:
+    return norms(judge.truth.exact[check.tensor].error_of(called.results[check.tensor]))
+
+
+def _rounds_to_8_bits(judge: "Judge", called: Call) -> bool:
+    """No declared precision covers that, though it may lose only a few times what bf16 does."""
+    with suppress(Exception), noting_dtypes() as dtypes:
+        judge.call(replace(called.trial, poisoned=False))
+        return any(dtype.is_floating_point and dtype.itemsize == 1 for dtype in dtypes)
+    return False
 
 
 def _repeats(judge: "Judge", called: Call, failed: list[Check]) -> bool:
@@ -83,9 +112,7 @@ def _repeats(judge: "Judge", called: Call, failed: list[Check]) -> bool:
 
 
 def _is_noise(judge: "Judge", called: Call, failed: list[Check]) -> bool:
-    errors = {
-        check.tensor: norms(judge.truth.exact[check.tensor].error_of(called.results[check.tensor])) for check in failed
-    }
+    errors = {check.tensor: _error(judge, called, check) for check in failed}
     for number in range(1, _NUDGES + 1):
         noise = noise_of(judge, called, number)
         errors = {name: error for name, error in errors.items() if noise.get(name, Norms(0, 0)).rms < error.rms / 2}
@@ -94,11 +121,15 @@ def _is_noise(judge: "Judge", called: Call, failed: list[Check]) -> bool:
     return False
 
 
-def _is_exact_in_float64(judge: "Judge", failed: list[Check], undoing_casts: bool) -> bool:
+def _is_exact_in_float64(judge: "Judge", called: Call, failed: list[Check], undoing_casts: bool) -> bool:
     """Plain PyTorch code can show so that it is the reference's function. A kernel cannot, and raises."""
     form = Form(reference_of(judge.instance.runner.creator), "fp64", keeps_casts=not undoing_casts)
     try:
         (errors,) = judge.oracle.distances([form], judge.view)
     except (UserError, Unsupported):
         return False
-    return all(errors[check.tensor].rms <= check.limits.rms / 100 for check in failed if check.limits)
+    return all(
+        errors[check.tensor].rms <= max(check.limits.rms / 100, _FLOAT64_GAINS * _error(judge, called, check).rms)
+        for check in failed
+        if check.limits
+    )

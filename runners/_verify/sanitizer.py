@@ -42,6 +42,8 @@ def check(program: str, tools: Sequence[str], arguments: Sequence[str], outcome:
         checks = [_run(program, tool, arguments, outcome.runner.name) for tool in tools]
         if not was_unverified or has_failure(checks):
             outcome.record_checks(checks)
+        if clean := [check.tensor for check in checks if check.verdict == "pass"]:
+            outcome.notes.append(f"clean under {', '.join(clean)}")
 
 
 def exercised(comparisons: Sequence[Comparison], scope: Scope) -> bool:

@@ -32,9 +32,9 @@ class Trial:
     moves: int | None = None  # how many of the inputs are arranged so; None is all
     mode: Callable[[], AbstractContextManager[object]] = nullcontext
     backward: bool = True
-    frozen: Literal["none", "each"] | tuple[int, ...] = "none"  # places among the leaves
+    frozen: Literal["none", "each", "all"] | tuple[int, ...] = "none"  # places among the leaves
     outputs_apart: bool = False  # a call for each output, in which the others go unused; their gradients add up
-    expanded: bool = False  # incoming gradients with strides of 0, against the same values in a plain tensor
+    expanded: Literal["gradients", "inputs", None] = None  # with strides of 0, against their plain copies
     second_forward: bool = False  # on other values, before backward; its own backward comes after
     second_backward: bool = False  # the one whose gradients count
     in_fp32: bool = False  # for a 16-bit case
@@ -45,7 +45,7 @@ class Trial:
 
     @property
     def needs_gradients(self) -> bool:
-        return self.frozen == "each" or self.outputs_apart or self.expanded or self.second_backward
+        return self.frozen == "each" or self.outputs_apart or self.expanded == "gradients" or self.second_backward
 
 
 # The gradients change too, or a linear function could remember its backward's result.
@@ -59,6 +59,8 @@ def _usage(name: str, about: str, values: Regime = DEFAULT, **how: Any) -> Trial
 
 
 _forward_only = partial(_usage, values=FRESH, backward=False)
+_IF_TAKEN: dict[str, Any] = {"arrangement": "expanded rows", "backward": False, "optional": True, "minor": True}
+_SERVING: dict[str, Any] = {"mode": torch.inference_mode, "frozen": "all", "update": "load", "optional": True}
 
 # At the requested size. TorchScript rewrites its graphs over the first calls, so every one of them is judged.
 WARM_UP = (PLAIN, Trial(), *[PLAIN] * (WARM_CALL - 2))
@@ -71,7 +73,8 @@ TRIALS = (
     Trial(Regime("transposed"), "on transposed tensors", arrangement="transposed", optional=True),
     _usage("offset", "on views that start inside their storage", arrangement="offset", optional=True),
     _usage("padded", "on rows with padding between them", arrangement="padded", optional=True),
-    _usage("expanded", "when the incoming gradient is expanded, as from y.sum()", expanded=True, optional=True),
+    _usage("expanded", "when the incoming gradient is expanded, as from y.sum()", expanded="gradients", optional=True),
+    _usage("broadcast", "on inputs that are expanded, as h0 often is", expanded="inputs", **_IF_TAKEN),
     _usage("unused", "when the loss leaves an output unused", outputs_apart=True),
     _usage("frozen", "with {frozen} frozen", frozen="each"),
     _usage("loaded", "after its weights are loaded", FRESH, update="load"),
@@ -79,7 +82,7 @@ TRIALS = (
     _forward_only("eval", "in eval mode, after loading", values=_EVAL, mode=torch.no_grad, update="load"),
     _usage("eval", "in eval mode", _EVAL, optional=True, minor=True),
     # Last on the bundle that they share, since what it caches in this mode is of no use in another.
-    _forward_only("inference_mode", "in inference mode", mode=torch.inference_mode, update="load", optional=True),
+    _forward_only("inference_mode", "in inference mode, frozen, after loading", **_SERVING),
     Trial(Regime("fp32"), in_fp32=True, optional=True),
 )
 

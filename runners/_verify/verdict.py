@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
@@ -23,6 +24,7 @@ from .._core.runner import Instance, RNNRunner
 from .calls import Call
 from .conduct import (
     check_expanded,
+    check_expanded_inputs,
     check_not_cached,
     check_own_backward,
     check_randomness,
@@ -134,12 +136,12 @@ class _Verification:
                 return checks
         return list(map(_worst, zip(*by_call, strict=True)))
 
-    def _attempt(self, trial: Trial) -> list[Check]:
+    def _attempt(self, planned: Trial, infers: bool = True) -> list[Check]:
         """A trial that the runner refuses is skipped."""
-        untried: list[Check] = []
+        trial, untried = planned, list[Check]()
         try:
             if trial.regime.inferred:
-                trial, untried = in_domains(trial, self._requested, self._oracles.get(self._requested.case))
+                trial, untried = in_domains(trial, self._requested, self._oracles.get(self._requested.case), infers)
                 if trial.regime.values is None:
                     return untried
             with tf32_switches(trial.in_fp32 or self._small.tf32):
@@ -156,7 +158,9 @@ class _Verification:
             # Once TorchScript has optimised a function, it raises in inference mode and on some unused outputs.
             is_torchscript = not trial.compiles and is_from_torchscript(error)
             if trial.optional or is_refusal or is_torchscript or is_out_of_memory(error):
-                return [Check("", "skipped", note=reason, minor=trial.minor or is_torchscript)]
+                # What is inferred may be refused, but that is no excuse for what is declared.
+                declared = self._attempt(planned, infers=False) if trial.regime.inferred and infers else []
+                return [*declared, Check("", "skipped", note=reason, minor=trial.minor or is_torchscript)]
             checks = [Check("the call", "fail", note=f"raises {reason}")]
         if has_failure(checks):
             self._bundles.clear()
@@ -171,10 +175,14 @@ class _Verification:
         if self._is_pointless(trial, case):
             return []
         # Most references give the same in every mode, and then one oracle serves all of those trials.
-        is_shared = not (trial.backward and case.training) and self._oracles.get(self._small).ignores_modes
+        has_grad_mode = trial.mode is nullcontext
+        is_usual = has_grad_mode and (case.training or case == self._small)
+        is_shared = not is_usual and self._oracles.get(self._small, trial.regime).ignores_modes
         oracle = self._oracles.get(self._small if is_shared else case, trial.regime)
         instance = self._bundle(case, trial)
-        judge = Judge(instance, oracle, self._scope.gradients and (trial.backward or is_shared), self._scope.steps)
+        judge = Judge(instance, oracle, self._scope.gradients and (has_grad_mode or is_shared), self._scope.steps)
+        if trial.expanded == "inputs":
+            return check_expanded_inputs(judge, trial)
         if trial.outputs_apart and len(judge.truth.outputs) - len(judge.truth.unconnected) < 2:
             return []
         with arranged(instance, trial.arrangement, trial.moves):

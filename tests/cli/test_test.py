@@ -200,3 +200,10 @@ def test_a_creator_with_only_the_classic_keywords(run):
     assert verdicts(run(test, "--rnns", "classic", "--option", "bidirectional=false"))["classic"] == {"pass"}
     result = run(test, "--rnns", "classic", *BOTH_WAYS)
     assert "classic: skipped: its creator does not take the option bidirectional" in result.out
+
+
+def test_a_line_for_each_runner_and_a_summary(run):
+    quiet = run(test, "--rnns", "py", "wrong_shape", *AS_REQUESTED).out.splitlines()
+    assert quiet[:5] == ["testing cudnn...", "cudnn: pass", "testing py...", "py: pass", "testing wrong_shape..."]
+    assert quiet[5].startswith("wrong_shape: fail: h has shape") and quiet[-1] == "2 pass, 1 fail"
+    assert "grad bias_hh_l0" in run(test, "--rnns", "py", "--verbose", *AS_REQUESTED).out

@@ -57,6 +57,14 @@ def attention_by_state(q, k, v):
     return (wide(q)[..., None] * (wide(k)[..., None] * wide(v)[..., None, :]).cumsum(0)).sum(-2).to(q.dtype)
 
 
+def softmax_attention(q, k, v):
+    return torch.einsum("bts,sbv->tbv", (torch.einsum("tbk,sbk->bts", q, k) / q.shape[-1] ** 0.5).softmax(-1), v)
+
+
+def fused_attention(*inputs):
+    return F.scaled_dot_product_attention(*(x.transpose(0, 1)[None] for x in inputs))[0].transpose(0, 1)
+
+
 def pooled(scores, x):
     return (scores.softmax(0) * x).sum(0)
 
@@ -94,6 +102,7 @@ FORMS = {
     "one minus the gate": (convex_by_lerp, convex, [randn, randn]),
     "attention through its state": (attention_by_state, attention, [randn, randn, randn]),
     "online softmax": (pooled_online, pooled, [randn, randn]),
+    "fused attention": (fused_attention, softmax_attention, [randn, randn, randn]),
     "norm written out": (norm_written_out, lambda x: F.layer_norm(x, x.shape[-1:]), [randn]),
     "reentrant checkpoint": (partial(checkpoint, convex, use_reentrant=True), convex, [randn, randn]),
 }
