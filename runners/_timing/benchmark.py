@@ -32,8 +32,6 @@ Progress = Callable[[str], None]
 # Told a runner's name before each piece of that runner's work, outside the timed region, and None before shared work.
 Watch = Callable[[str | None], None]
 
-_ALL_TENSORS = "inputs and params"  # The check that fails if their count is not the family's.
-_OTHER_CELL = "it is judged as one of the {} family; for another cell, give its reference as --control FILE.py:CREATOR"
 _INCOMPLETE_GRAPH = (
     "no device clock, as its CUDA graphs lack some of its work: a replay gives other results than a call"
 )
@@ -93,8 +91,6 @@ class _Benchmark:
                     verify_runner(instance, comparison, oracles, outcome, self._scope)
                 if outcome.first_failure and comparison.family.sizes:
                     command = repeat_command(comparison, runner, outcome.first_failure.regime, self._scope.flags)
-                    if runner.spec and not comparison.control.spec and outcome.first_failure.tensor == _ALL_TENSORS:
-                        outcome.notes.append(_OTHER_CELL.format(comparison.family.name))
                     outcome.notes.append(f"to repeat it: {command}")
                 self._warm_up(instance, outcome)
                 self._instances[runner.name], self._oracles_after[runner.name] = instance, oracle_after

@@ -22,6 +22,7 @@ from .oracle import Oracle
 from .score import distance, norms
 from .trials import Trial
 
+ALL_TENSORS = "inputs and params"
 _LARGE = 0.02  # of the signal
 
 
@@ -43,7 +44,7 @@ def _check_holds(instance: Instance, expected: Tensors, complaint: str) -> list[
     except (RuntimeError, IndexError):  # The layout does not fit them.
         tensors = instance.tensors
     if len(tensors) != len(expected):
-        return [Check("inputs and params", "fail", note=f"hold {len(tensors)} tensors; expected {', '.join(expected)}")]
+        return [Check(ALL_TENSORS, "fail", note=f"hold {len(tensors)} tensors; expected {', '.join(expected)}")]
     checks = []
     for (name, wanted), found in zip(expected.items(), tensors, strict=True):
         ours, theirs = (f"{list(x.shape)} {x.dtype} on {x.device}" for x in (found, wanted))

@@ -23,6 +23,7 @@ from .._core.outcome import GRADIENT, Check, Outcome
 from .._core.runner import Instance, RNNRunner
 from .calls import Call
 from .conduct import (
+    ALL_TENSORS,
     check_expanded,
     check_expanded_inputs,
     check_not_cached,
@@ -42,6 +43,8 @@ from .trials import PLAIN, WARM_UP, Scope, Trial, trials_of, with_each_frozen
 # How code says on purpose that it cannot take some input. Any other error is a fault.
 _REFUSALS = (Unsupported, NotImplementedError, ValueError, AssertionError)
 _ON_CUDNN = (nn.RNN, nn.LSTM, nn.GRU)  # which has no backward in eval mode
+
+_OTHER_CELL = "it is judged as one of the {} family; for another cell, give its reference as --control FILE.py:CREATOR"
 
 
 def verify_runner(
@@ -67,6 +70,8 @@ def verify_runner(
             checks += verification.in_trials()
 
     outcome.record_checks(checks)
+    if instance.runner.spec and not comparison.control.spec and any(check.tensor == ALL_TENSORS for check in checks):
+        outcome.notes.append(_OTHER_CELL.format(comparison.family.name))
     if scope.gradients and outcome.status == "ok" and not any(check.tensor.startswith(GRADIENT) for check in checks):
         outcome.notes.append("gradients are not checked, as the reference has none")
     if not checks:
