@@ -18,7 +18,9 @@ Arrangement = Literal["contiguous", "strided", "transposed", "offset", "padded",
 # A fused optimiser's step leaves the tensors' version counters as they were.
 Update = Literal["copy", "step", "load"]
 _GUARD = 1024  # elements of NaN behind a tensor
-_OFFSET, _PADDING = 3, 8  # elements
+_PADDING = 8  # elements
+# PyTorch's own attention breaks CUDA for the whole process on a view that is not aligned to 16 bytes.
+_OFFSETS = {"cpu": 3, "cuda": 8}  # elements
 _SMALL_BLOCK = 2**20  # bytes; PyTorch's allocator serves larger requests from another pool
 
 
@@ -61,7 +63,7 @@ def among_nans(x: Tensor, arrangement: Arrangement) -> Tensor:
         return among_nans(x.transpose(0, 1), "contiguous").transpose(0, 1)
     if arrangement == "padded" and x.ndim > 0:
         return among_nans(F.pad(x, (0, _PADDING), value=torch.nan), "contiguous")[..., :-_PADDING]
-    step, start = 2 if arrangement == "strided" else 1, _OFFSET if arrangement == "offset" else 0
+    step, start = 2 if arrangement == "strided" else 1, _OFFSETS[x.device.type] if arrangement == "offset" else 0
     buffer = x.new_full((start + x.numel() * step + _GUARD,), torch.nan)
     if arrangement in ("expanded", "expanded rows") and x.numel() > 1:
         width = 1 if arrangement == "expanded" else x.shape[-1]

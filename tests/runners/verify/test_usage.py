@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 import fastrnn
 from fastrnn import test
 from fastrnn.nn import Hgru1d
+from tests.planted.forms import fused_attention, softmax_attention
 
 
 def failed_regimes(candidate, reference, *inputs):
@@ -152,3 +153,9 @@ def test_equal_rows_do_not_trouble_a_norm():
     assert not failed_regimes(
         written_out, lambda x: torch.batch_norm(x, *[None] * 4, True, 0, 1e-5, False), torch.randn(7, 5)
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_pytorchs_attention_survives_every_view(hardware, dtype):
+    inputs = [torch.randn(9, 2, 16, device=hardware, dtype=dtype) for _ in "qkv"]
+    assert not failed_regimes(fused_attention, softmax_attention, *inputs)
