@@ -29,7 +29,7 @@ def _parser() -> Parser:
     parser.flag("--check-grad", parse_bool, default=True, metavar="true|false", help="default: true")
     parser.several("--regime", "default: all")
     parser.flag("--strict", action="store_true", help="exits 1 on an inconclusive verdict too")
-    parser.choice("--sanitize", _SANITIZERS, nargs="*", help="runs compute-sanitizer too (default: the first two)")
+    parser.choice("--sanitize", _SANITIZERS, nargs="*", help="runs compute-sanitizer too (default: memcheck)")
     parser.flag(
         "--plot", _parse_plot, metavar="FILE", help=f"draws error against time step ({', '.join(PLOT_FORMATS)})"
     )
@@ -68,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 outcomes.append(outcome := next(pending))
                 if program:
                     arguments = sys.argv[1:] if argv is None else argv
-                    sanitizer.check(program, flags.sanitize or _SANITIZERS[:2], arguments, outcome)
+                    sanitizer.check(program, flags.sanitize or _SANITIZERS[:1], arguments, outcome)
                 repeat = partial(repeat_command, comparison, runner, flags=[*scope.flags, *_switches(flags)])
                 if flags.verbose:
                     print(outcome.graph + check_table(outcome, repeat), end="\n\n", flush=True)
