@@ -59,8 +59,6 @@ def _usage(name: str, about: str, values: Regime = DEFAULT, **how: Any) -> Trial
 
 
 _forward_only = partial(_usage, values=FRESH, backward=False)
-_IF_TAKEN: dict[str, Any] = {"arrangement": "expanded rows", "backward": False, "optional": True, "minor": True}
-_SERVING: dict[str, Any] = {"mode": torch.inference_mode, "frozen": "all", "update": "load", "optional": True}
 
 # At the requested size. TorchScript rewrites its graphs over the first calls, so every one of them is judged.
 WARM_UP = (PLAIN, Trial(), *[PLAIN] * (WARM_CALL - 2))
@@ -74,7 +72,15 @@ TRIALS = (
     _usage("offset", "on views that start inside their storage", arrangement="offset", optional=True),
     _usage("padded", "on rows with padding between them", arrangement="padded", optional=True),
     _usage("expanded", "when the incoming gradient is expanded, as from y.sum()", expanded="gradients", optional=True),
-    _usage("broadcast", "on inputs that are expanded, as h0 often is", expanded="inputs", **_IF_TAKEN),
+    _usage(
+        "broadcast",
+        "on inputs that are expanded, as h0 often is",
+        expanded="inputs",
+        arrangement="expanded rows",
+        backward=False,
+        optional=True,
+        minor=True,
+    ),
     _usage("unused", "when the loss leaves an output unused", outputs_apart=True),
     _usage("frozen", "with {frozen} frozen", frozen="each"),
     _usage("loaded", "after its weights are loaded", FRESH, update="load"),
@@ -82,7 +88,14 @@ TRIALS = (
     _forward_only("eval", "in eval mode, after loading", values=_EVAL, mode=torch.no_grad, update="load"),
     _usage("eval", "in eval mode", _EVAL, optional=True, minor=True),
     # Last on the bundle that they share, since what it caches in this mode is of no use in another.
-    _forward_only("inference_mode", "in inference mode, frozen, after loading", **_SERVING),
+    _forward_only(
+        "inference_mode",
+        "in inference mode, frozen, after loading",
+        mode=torch.inference_mode,
+        frozen="all",
+        update="load",
+        optional=True,
+    ),
     Trial(Regime("fp32"), in_fp32=True, optional=True),
 )
 
