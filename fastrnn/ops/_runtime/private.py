@@ -22,7 +22,11 @@ from torch.nn.modules import module as _module
 from torch.utils import _device, _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_flatten as tree_flatten
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils._pytree import tree_unflatten as tree_unflatten
 
 _C: Any = torch._C
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -53,6 +57,7 @@ CALL_DEFINITIONS = (
     "torch.nn.modules.module.Module._call_impl",
     "torch.fx._symbolic_trace.Tracer.trace.<locals>.module_call_wrapper",
 )
+assert_on_device = torch._assert_async  # (condition, message), without waiting for the GPU
 linear = _C._nn.linear  # F.linear, unless somebody has replaced that
 
 

@@ -1,0 +1,60 @@
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import _compiler
+from .._compiler.loop import Steps
+from ._sequences import Layout, read
+
+
+class Recurrent(nn.Module):
+    """Runs a cell, `forward(x, state) -> (y, state)`, over whole sequences.
+
+    It returns what a Python loop around the cell returns, and compiles the cell where that can be assured.
+    """
+
+    def __init__(
+        self, cell: nn.Module, batch_first: bool = False, reverse: bool = False, backend: str = "auto"
+    ) -> None:
+        super().__init__()
+        if not isinstance(cell, nn.Module) or isinstance(cell, nn.RNNBase):
+            got = f"the class {cell.__name__}" if isinstance(cell, type) else type(cell).__name__
+            raise TypeError(f"cell must be a module whose forward(x, state) takes one step; got {got}")
+        if backend not in _compiler.BACKENDS:
+            raise ValueError(f"backend must be one of {', '.join(map(repr, _compiler.BACKENDS))}; got {backend!r}")
+        self.cell, self.batch_first, self.reverse, self.requested_backend = cell, batch_first, reverse, backend
+
+    def forward(self, xs: Any, state: Any = None, lengths: Any = None) -> tuple[Any, Any]:
+        steps, state, layout = self._read(xs, state, lengths)
+        ys, state = _compiler.run(self.cell, steps, state, self.requested_backend)
+        return layout.restore(ys), state
+
+    def backend(self, xs: Any, state: Any = None, lengths: Any = None) -> str:
+        """What this call would run: "stepped (REASON)" or "pytorch (REASON)"."""
+        return self._choose(xs, state, lengths).label()
+
+    def explain(self, xs: Any, state: Any = None, lengths: Any = None) -> str:
+        """What this call would run once, before, in and after the loop, or what keeps it in the plain loop."""
+        return self._choose(xs, state, lengths).explanation()
+
+    def extra_repr(self) -> str:
+        return f"batch_first={self.batch_first}, reverse={self.reverse}, backend={self.requested_backend!r}"
+
+    def _choose(self, xs: Any, state: Any, lengths: Any) -> _compiler.Choice:
+        with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
+            steps, state, _ = self._read(xs, state, lengths)
+            return _compiler.choose(self.cell, steps, state, self.requested_backend)
+
+    def _read(self, xs: Any, state: Any, lengths: Any) -> tuple[Steps, Any, Layout]:
+        steps, layout = read(xs, state, lengths, self.batch_first, self.reverse)
+        return steps, _initial_state(self.cell, steps.first()[0]) if state is None else state, layout
+
+
+def _initial_state(cell: Any, x: Any) -> Any:
+    if hasattr(cell, "initial_state"):
+        return cell.initial_state(x)
+    if isinstance(cell, nn.RNNCellBase) and isinstance(x, Tensor):
+        zeros = x.new_zeros(*x.shape[:-1], cell.hidden_size)
+        return (zeros, zeros) if isinstance(cell, nn.LSTMCell) else zeros
+    raise TypeError(f"no state was given, and {type(cell).__name__} has no method initial_state(x) to make one")
