@@ -37,8 +37,10 @@ from .lstm import lstm_premul_bias_creator as lstm_premul_bias_creator
 from .lstm import lstm_premul_creator as lstm_premul_creator
 from .lstm import lstm_simple_creator as lstm_simple_creator
 from .lstm import pytorch_lstm_creator as pytorch_lstm_creator
+from .lstm import recurrent_lstm_creator as recurrent_lstm_creator
 from .lstm_dropout import dropoutlstm_creator as dropoutlstm_creator
 from .lstm_dropout import pytorch_dropoutlstm_creator as pytorch_dropoutlstm_creator
+from .lstm_layernorm import fused_lnlstm_creator as fused_lnlstm_creator
 from .lstm_layernorm import layernorm_pytorch_lstm_creator as layernorm_pytorch_lstm_creator
 from .lstm_layernorm import lnlstm_creator as lnlstm_creator
 from .polynorm import polynorm_compile_creator as polynorm_compile_creator

@@ -8,7 +8,7 @@ import functools
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from types import FunctionType
 from typing import Any
@@ -62,6 +62,11 @@ def without_compiling() -> Iterator[None]:
             yield
     finally:
         _MAY_RUN_EAGERLY.reset(token)
+
+
+def compiling_anyway() -> AbstractContextManager[object]:
+    """Undoes `without_compiling`, for code whose compiled form is the very thing on trial."""
+    return torch.compiler.set_stance("default") if _MAY_RUN_EAGERLY.get() else nullcontext()
 
 
 def _copy(function: Function) -> Function:

@@ -52,6 +52,8 @@ class Family:
     # Where training is random, the keywords that make it deterministic.
     determinism: Callable[[Case], dict[str, Any]] = lambda case: {}
     work: Callable[[Case], Work] | None = None
+    inference_reference: Reference | None = None  # where eval mode computes another function
+    may_jump: bool = False  # It may have thresholds, where one rounding decides a whole result.
 
     def axes(self, case: Case) -> Mapping[str, int]:
         return self.time_axes(case) if callable(self.time_axes) else self.time_axes

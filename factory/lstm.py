@@ -15,6 +15,7 @@ from ..nn import LSTM
 from . import _lstm_loops as loops
 from ._bundle import ModelDef, flatten_list, lstm_backward_setup, simple_backward, tensors_in
 from ._case import Case
+from ._cell_layers import LstmStack
 from ._compilers import Function, compiled, scripted, with_graph_for
 from ._family import Family, Layout, Option, Tensors, Work
 from ._lstm_loops import State
@@ -119,6 +120,13 @@ def fused_lstm_creator(dropout: float = 0.0, **keywords: Any) -> ModelDef:
     return _module_bundle(LSTM, dropout, Case.of(**keywords))
 
 
+def recurrent_lstm_creator(**keywords: Any) -> ModelDef:
+    case = Case.of(**keywords)
+    x, state, source = draw(case)
+    module = LstmStack([_PlainCell(*weights) for weights in source.all_weights], case.directions)
+    return training_bundle([x, state], module, module.train(case.training))
+
+
 def lstm_creator(script: bool = True, **keywords: Any) -> ModelDef:
     return _layer_bundle(loops.plain_layer, script, Case.of(**keywords))
 
@@ -153,6 +161,17 @@ def lstm_multilayer_creator(script: bool = True, **keywords: Any) -> ModelDef:
         both_ways = partial(forward, directions=2)
         forward = with_graph_for(both_ways) if script else both_ways
     return training_bundle([x, state, list(module.parameters())], module, forward)
+
+
+class _PlainCell(nn.Module):
+    def __init__(self, *weights: Tensor) -> None:
+        super().__init__()
+        # Copies, since on a GPU they are views of cuDNN's one buffer.
+        self.w_ih, self.w_hh, self.b_ih, self.b_hh = (nn.Parameter(x.detach().clone()) for x in weights)
+
+    def forward(self, x: Tensor, state: State) -> tuple[Tensor, State]:
+        h, c = lstm_cell(x, state, self.w_ih, self.w_hh, self.b_ih, self.b_hh)
+        return h, (h, c)
 
 
 def _module_bundle(kind: type[nn.RNNBase], dropout: float, case: Case) -> ModelDef:

@@ -14,6 +14,7 @@ from ..custom_lstms import _LayerNormCell, _stack
 from . import lstm
 from ._bundle import ModelDef
 from ._case import Case, draw_norm
+from ._cell_layers import LstmStack
 from ._lstm_loops import State
 from ._rnn_reference import States, rnn_reference
 
@@ -25,6 +26,13 @@ def lnlstm_creator(script: bool = True, decompose_layernorm: bool = False, **key
     if script:
         module = _torchscript.script(module)
     return lstm.training_bundle([x, lstm.per_layer(state)], module, module)
+
+
+def fused_lnlstm_creator(**keywords: Any) -> ModelDef:
+    case = lstm.one_way_case(**keywords)
+    x, state = lstm.draw_data(case)
+    module = LstmStack([_WithOutput(cell) for cell in _draw_module(case).modules() if isinstance(cell, _LayerNormCell)])
+    return lstm.training_bundle([x, state], module, module.train(case.training))
 
 
 def layernorm_pytorch_lstm_creator(**keywords: Any) -> ModelDef:
@@ -42,6 +50,18 @@ def layernorm_pytorch_lstm_creator(**keywords: Any) -> ModelDef:
         return out
 
     return plain._replace(forward=forward, backward=None)
+
+
+class _WithOutput(nn.Module):
+    """The cells of custom_lstms return only their state."""
+
+    def __init__(self, cell: nn.Module) -> None:
+        super().__init__()
+        self.cell = cell
+
+    def forward(self, x: Tensor, state: State) -> tuple[Tensor, State]:
+        h, c = self.cell(x, state)
+        return h, (h, c)
 
 
 def _draw_module(case: Case, decompose_layernorm: bool = False) -> nn.Module:

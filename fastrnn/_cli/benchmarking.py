@@ -107,6 +107,8 @@ def _selection(parser: Parser, flags: argparse.Namespace) -> tuple[Selection, li
     groups = flags.group or ["rnns", *([] if flags.cnns is None else ["cnns"])]
     names, defaults = {"rnns": flags.rnns, "cnns": flags.cnns or []}, {"rnns": parser.default_runners, "cnns": CNNS}
     named = [name for group in groups for name in names[group]]
+    if flags.cell:
+        defaults["rnns"] = ()
     implied = [name for group in groups if not names[group] for name in defaults[group]]
     unused = [f"--{name} is not used, as --group lacks {name}" for name in names if names[name] and name not in groups]
     return selection_of(flags, named, implied)._replace(versus=flags.versus), unused

@@ -27,9 +27,10 @@ class Parser(PlainParser):
         self.default_runners = default_runners
         self._sweeps = command == "bench"  # There the sizes, the dtype and the options take several values.
         self.several("--rnns", f"runners, FILE.py:CREATOR, or all (default: {' '.join(default_runners)})", nargs="*")
+        self.several("--cell", "a cell of yours, in Recurrent, a plain loop and torch.compile", "[LABEL=]FILE.py:NAME")
         self.several("--control", "replaces the control of its own family; several of yours pair with your runners")
         crossed = "; KEY=A,B sweeps one" if self._sweeps else ""
-        self.several("--option", f"for some families, and your creators{crossed}", "KEY=VALUE")
+        self.several("--option", f"for some families, and your creators and cells{crossed}", "KEY=VALUE")
         self.flag("--variable-lstms", action="store_true", help="adds the variable-length LSTM runners")
         self.flag("--list", action="store_true", help="lists the runners and exits")
         values = "+" if self._sweeps else 1

@@ -22,7 +22,7 @@ def single_case(parser: Parser, flags: argparse.Namespace) -> list[Comparison]:
     """Returns only if the whole command line can work."""
     with parser.usage_errors():
         device = local_device(flags.device)
-        selection = selection_of(flags, flags.rnns, [] if flags.rnns else parser.default_runners)
+        selection = selection_of(flags, flags.rnns, [] if flags.rnns or flags.cell else parser.default_runners)
         plan = plan_of(flags, selection, device, has_tf32(device))
     for notice in plan.notices:
         parser.notice(notice)
@@ -31,7 +31,7 @@ def single_case(parser: Parser, flags: argparse.Namespace) -> list[Comparison]:
 
 def selection_of(flags: argparse.Namespace, named: Sequence[str], implied: Sequence[str]) -> Selection:
     variable = _VARIABLE_LSTMS if flags.variable_lstms else ()
-    return Selection(tuple(named), (*implied, *variable), tuple(flags.control))
+    return Selection(tuple(named), (*implied, *variable), tuple(flags.control), cells=tuple(flags.cell))
 
 
 def plan_of(
@@ -59,8 +59,24 @@ def plan_of(
     first = next(iter(plan.comparisons.values()))
     if selection.versus == first.control.spec not in (None, *selection.controls, *selection.names):
         notices.append(f"{first.versus} is not in --rnns, so it is its own reference")
-    plan.notices[:0] = notices
+    plan.notices[:0] = notices + _unlike_versus(plan)
     return plan
+
+
+def _unlike_versus(plan: Plan) -> list[str]:
+    """A cell ignores the sizes that it does not name, and may then do less work than the runner of --versus."""
+    notices = []
+    for task in plan.tasks:
+        first, *others = plan.group_of(task)  # Several only with --versus, whose family comes first.
+        values = task.spec.values
+        for cell in (each.family for each in others if each.control.cell):
+            for size, like in ("inputSize", values["hiddenSize"]), ("numLayers", 1):
+                if size in first.family.sizes and size not in cell.sizes and values[size] != like:
+                    notices.append(
+                        f"{cell.name} takes no {size}, and {first.versus} runs with {size}={values[size]}, "
+                        "so they may not do like work"
+                    )
+    return list(dict.fromkeys(notices))
 
 
 def script_settings(flags: argparse.Namespace) -> ScriptSettings:

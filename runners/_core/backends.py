@@ -55,6 +55,11 @@ def layer(bundle: ModelDef, case: Case) -> str:
     return str(forward.backend(*bundle.inputs))
 
 
+def recurrent(bundle: ModelDef, case: Case) -> str:
+    """A layer whose fallback is the very loop that it is judged against, so that a verdict must tell of it."""
+    return layer(bundle, case)
+
+
 def gla(bundle: ModelDef, case: Case, mode: str = "auto") -> str:
     q, k, v, _ = bundle.inputs
     return _gla.backend(q, k, v, mode=mode).label

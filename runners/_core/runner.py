@@ -55,6 +55,8 @@ class RNNRunner:
     source: Path | None = None
     # What --rnns takes for it, where that is not its name.
     spec: str | None = None
+    # What --cell takes for its family, if that made it.
+    cell: str | None = None
     # The global switches that its file sets as it is imported.
     switches: Switches = field(default_factory=dict, compare=False)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -24,14 +24,15 @@ class BufferReset:
 
     def __init__(self) -> None:
         self.start: Tensors = {}
-        self.modules: WeakSet[nn.Module] = WeakSet()
+        self.modules: WeakKeyDictionary[nn.Module, Tensors] = WeakKeyDictionary()  # each with its own start
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
-        for module in self.modules if self.start else ():
-            for name, buffer in buffers_of(module).items():
-                if name in self.start and buffer.shape == self.start[name].shape:
-                    buffer.data.copy_(self.start[name].detach())
+        for module, start in self.modules.items():
+            for name, buffer in buffers_of(module).items() if start else ():
+                if name in start and buffer.shape == start[name].shape:
+                    with torch.inference_mode(buffer.is_inference()):  # A call in that mode may have replaced it.
+                        buffer.data.copy_(start[name].detach())
         torch.clear_autocast_cache()  # The caller's autocast would keep the weights' casts from call to call.
         yield
 
@@ -67,7 +68,7 @@ def creator_of(
         listed = {id(x) for x in tensors_in(arguments)}
         params += [x for x in copies.values() if id(x) not in listed]
         if (module := module_of(forward)) is not None:
-            reset.modules.add(module)
+            reset.modules[module] = reset.start
         if returns:
             return ModelDef(arguments, params, returning_buffers(forward, module, returns), None, None)
         leaves = [x for x in tensors_in([arguments, params]) if is_floating(x)]

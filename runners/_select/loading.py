@@ -6,11 +6,13 @@ import hashlib
 import importlib
 import linecache
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
+
+from torch import nn
 
 from ..._values import nearest_hint
 from .._core.errors import describe
@@ -24,10 +26,20 @@ _SET_AT_IMPORT: dict[ModuleType, Switches] = {}
 
 def load_runner(spec: str) -> RNNRunner:
     """The name may be a creator's, or an RNNRunner's that declares more. Raises ValueError with the cause."""
+    return _load(spec, "CREATOR", "a creator function", lambda found: isinstance(found, RNNRunner) or callable(found))
+
+
+def load_cell(spec: str) -> RNNRunner:
+    """As a runner whose creator is what makes the cell. Raises ValueError with the cause."""
+    kind = "a class or function that makes a cell"
+    return _load(spec, "NAME", kind, lambda found: callable(found) and not isinstance(found, nn.Module))
+
+
+def _load(spec: str, word: str, kind: str, fits: Callable[[object], bool]) -> RNNRunner:
     place, _, attribute = spec.rpartition(":")
     label, place = _split_label(place)
     if not place or not attribute:
-        raise ValueError(f"cannot load {spec!r}: expected FILE.py:CREATOR or MODULE:CREATOR")
+        raise ValueError(f"cannot load {spec!r}: expected FILE.py:{word} or MODULE:{word}")
     registered = dict(nn_runners)
     with isolated() as changed:
         module = _from_file(place) if place.endswith(".py") or "/" in place else _from_package(place)
@@ -40,8 +52,8 @@ def load_runner(spec: str) -> RNNRunner:
         offered = [name for name, value in vars(module).items() if _is_offered(value, module)]
         raise ValueError(f"{place} has no {attribute!r}{nearest_hint(attribute, offered)}")
     found = getattr(module, attribute)
-    if not isinstance(found, RNNRunner) and not callable(found):
-        raise ValueError(f"{attribute} in {place} is a {type(found).__name__}, not a creator function")
+    if not fits(found):
+        raise ValueError(f"{attribute} in {place} is a {type(found).__name__}, not {kind}")
     runner = found if isinstance(found, RNNRunner) else RNNRunner(attribute, found)
     return replace(runner, name=label or runner.name, source=source, spec=spec, switches=switches)
 

@@ -7,12 +7,14 @@ import inspect
 import re
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
 from ..._values import parse_bool, unknown_name
 from ...factory._case import SIZES
+from ...factory._family import Option
 from .._core.comparison import Comparison
 from .._core.runner import RNNRunner
 from .registry import nn_runners
@@ -50,6 +52,19 @@ def option_names(runners: Sequence[RNNRunner]) -> list[str]:
     return list(dict.fromkeys([*declared, *(key for runner in runners for key in _keywords(runner.creator)[0])]))
 
 
+def keywords_of(function: Callable[..., Any]) -> list[str]:
+    return list(_keywords(function)[0])
+
+
+def declared_by(runner: RNNRunner, options: Sequence[str]) -> tuple[dict[str, Option], dict[str, Any]]:
+    """The options of its creator, whatever its family, and the values that KEY=VALUE texts give them."""
+    runner = replace(runner, family=replace(runner.family, options={}))
+    (values,) = options_by_family([text for text in options if takes(runner, text.partition("=")[0])], [[runner]])
+    named = _keywords(runner.creator)[0]
+    defaults = dict.fromkeys(values) | {key: one.default for key, one in named.items()}
+    return {key: Option(one, _parser(key, [runner]) or _parse_literal) for key, one in defaults.items()}, values
+
+
 def takes(runner: RNNRunner, key: str) -> bool:
     named, takes_any = _keywords(runner.creator)
     if key in runner.family.options or key in named:
@@ -77,6 +92,8 @@ def unreached(comparisons: Sequence[Comparison]) -> list[str]:
 def _why_unknown(key: str, selected: Sequence[RNNRunner]) -> str:
     if key in _FROM_THE_CASE:
         return f"{key} is no option; use --{'inference' if key == 'training' else key}"
+    if key in ("input_size", "hidden_size") and any(runner.cell for runner in selected):
+        return f"{key} is no option; use --{key.replace('_s', 'S')}"
     if owners := list(dict.fromkeys(one.family.name for one in nn_runners.values() if key in one.family.options)):
         whose = "its" if len(owners) == 1 else "their"
         return f"option {key} belongs to {_listed(owners)}, and none of {whose} runners is selected"

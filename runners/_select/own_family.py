@@ -75,13 +75,13 @@ class _InBundle(torch.autograd.Function):
                 own.copy_(given)  # cuDNN's weights stay in their one buffer.
             else:
                 own.data = given.detach().clone()
-        before = _generator_state(instance.case)
+        before = generator_state(instance.case)
         with torch.set_grad_enabled(any(ctx.needs_input_grad)), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "RNN module weights are not part of")  # This copy is never timed.
             outputs |= named_outputs(instance.forward())
         if not outputs:
             raise UserError(f"the reference{defined_at(instance.bundle.forward)} returned no tensors")
-        if not torch.equal(before, _generator_state(instance.case)):
+        if not torch.equal(before, generator_state(instance.case)):
             raise Unverifiable("the reference draws random numbers; switch its dropout off")
         ctx.instance, ctx.outputs = instance, list(outputs.values())
         results = [y.detach() for y in ctx.outputs]
@@ -111,7 +111,7 @@ def _instance(creator: Creator, case: Case) -> Instance:
         return Instance(RNNRunner("reference", creator), case)
 
 
-def _generator_state(case: Case) -> Tensor:
+def generator_state(case: Case) -> Tensor:
     return torch.cuda.get_rng_state(case.device) if case.device.type == "cuda" else torch.get_rng_state()
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from ..._values import unknown_name
 from ...factory import gla, gru, hgru, lstm, lstm_dropout, lstm_layernorm, polynorm, relshift, resnet, scan, vl_lstm
 from ...factory._case import Case
-from ...factory._family import Family, Reference
+from ...factory._family import Family, Layout, Reference
 from ...factory._rnn_reference import Forms
 from .._core import backends
 from .._core.contexts import DisableCuDNN
@@ -54,11 +54,13 @@ _RUNNERS = [
     _lstm("jit_multilayer", lstm.lstm_multilayer_creator),
     _lstm("compile", lstm.lstm_compile_creator, backend=_INDUCTOR),
     _fused("fused", lstm.fused_lstm_creator),
+    _lstm("recurrent", lstm.recurrent_lstm_creator, backend=backends.recurrent),
     _cudnn("cudnn_dropout", lstm_dropout.pytorch_dropoutlstm_creator, family=lstm_dropout.FAMILY),
     _lstm("jit_dropout", lstm_dropout.dropoutlstm_creator, family=lstm_dropout.FAMILY, layout=lstm.PER_LAYER_STATES),
     _layernorm("py_layernorm", partial(lstm_layernorm.lnlstm_creator, script=False), backend=_EAGER),
     _layernorm("jit_layernorm", lstm_layernorm.lnlstm_creator),
     _layernorm("jit_layernorm_decom", partial(lstm_layernorm.lnlstm_creator, decompose_layernorm=True)),
+    _layernorm("fused_layernorm", lstm_layernorm.fused_lnlstm_creator, layout=Layout(), backend=backends.recurrent),
     _layernorm(
         "cudnn_layernorm",
         lstm_layernorm.layernorm_pytorch_lstm_creator,
@@ -104,6 +106,8 @@ _RUNNERS = [
 ]
 
 BUILT_IN = {runner.name: runner for runner in _RUNNERS}
+# The first release lacked these names, so a user's runner may have one, and then replaces ours.
+REPLACEABLE = frozenset({"recurrent", "fused_layernorm"})
 nn_runners: dict[str, RNNRunner] = dict(BUILT_IN)
 
 
@@ -112,9 +116,13 @@ def register(*runners: RNNRunner) -> None:
     for runner in runners:
         if not isinstance(runner, RNNRunner):
             raise TypeError(f"register takes RNNRunners, got {type(runner).__name__}")
-        if runner.name in BUILT_IN:
+        if runner.name in BUILT_IN.keys() - REPLACEABLE:
             raise ValueError(f"{runner.name!r} is the name of a built-in runner")
     nn_runners.update({runner.name: runner for runner in runners})
+
+
+def gives_way(runner: RNNRunner) -> bool:
+    return runner.name in REPLACEABLE and runner is BUILT_IN[runner.name]
 
 
 class UnknownName(KeyError, ValueError):

@@ -1,7 +1,7 @@
 """From the names and options that a user gives to the runners and the case of each family."""
 
 import shlex
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -12,10 +12,13 @@ from ...factory._family import Family
 from .._core.backends import RNN_LIBRARIES
 from .._core.comparison import Comparison
 from .._core.runner import RNNRunner
+from .cells import cell_runners
 from .loading import load_runner
 from .options import option_texts, options_by_family, takes
 from .own_family import BY_PATH, family_of
-from .registry import BUILT_IN, get_nn_runners, nn_runners
+from .registry import BUILT_IN, REPLACEABLE, UnknownName, gives_way, nn_runners
+
+_NO_CELLS: Mapping[str, RNNRunner] = {}
 
 
 def select(
@@ -25,13 +28,21 @@ def select(
     options: Sequence[str],
     case: Case,
     versus: str | None = None,
+    cells: Sequence[str] = (),
 ) -> list[Comparison]:
     """Sizes that a family cannot take are an error if the user named one of its runners, not if it is only implied."""
     if "all" in names:
         names, implied = [name for name in names if name != "all"], [*nn_runners, *implied]
-    known = resolve([*implied, *names], controls)
+    of_cells = _load_cells(cells, options, case)
+    # Naming some of a cell's runners leaves the others out.
+    narrowed = {of_cells[name].family for name in names if name in of_cells}
+    names = [*(name for name, runner in of_cells.items() if runner.family not in narrowed), *names]
+    known = resolve([*implied, *names], controls, of_cells)
+    users = {runner.name for runner in known.values() if runner.spec}
+    implied = [name for name in implied if not (name in users and gives_way(known[name]))]
+    known = {name: known[name] for name in [*controls, *implied, *names]}
     if versus is not None:
-        known[versus] = _versus_runner(versus, known)
+        known[versus] = _versus_runner(versus, known | of_cells)
         names = [*names, versus]
     chosen_controls: dict[Family, RNNRunner] = {}
     for runner in map(known.__getitem__, controls):
@@ -41,7 +52,8 @@ def select(
 
     by_family: dict[Family, list[RNNRunner]] = {}
     for runner in map(known.__getitem__, dict.fromkeys([*implied, *names, *controls])):
-        members = by_family.setdefault(runner.family, [chosen_controls.get(runner.family) or default_control(runner)])
+        control = chosen_controls.get(runner.family) or default_control(runner, of_cells)
+        members = by_family.setdefault(runner.family, [control])
         if all((runner.name, runner.creator) != (member.name, member.creator) for member in members):
             members.append(runner)
     runner_names = [runner.name for members in by_family.values() for runner in members]
@@ -63,6 +75,19 @@ def select(
     return comparisons
 
 
+def _load_cells(specs: Sequence[str], options: Sequence[str], case: Case) -> dict[str, RNNRunner]:
+    """Their runners, by name."""
+    runners: dict[str, RNNRunner] = {}
+    for spec in dict.fromkeys(specs):
+        own = cell_runners(spec, options, case)
+        others = [one for one in [*nn_runners.values(), *runners.values()] if isinstance(one, RNNRunner)]
+        taken = {"all", *(name for one in others if not gives_way(one) for name in (one.name, one.family.name))}
+        if clash := sorted(taken & {runner.name for runner in own}):
+            raise ValueError(f"--cell {spec}: the name {clash[0]!r} is taken; write it as LABEL=FILE.py:NAME")
+        runners |= {runner.name: runner for runner in own}
+    return runners
+
+
 def _versus_runner(name: str, selected: Mapping[str, RNNRunner]) -> RNNRunner:
     """A selected runner, by its label or its creator, or else one more. A further creator is its own reference."""
     labelled = {runner.name: runner for runner in selected.values()}
@@ -76,18 +101,23 @@ def _versus_runner(name: str, selected: Mapping[str, RNNRunner]) -> RNNRunner:
     )
 
 
-def resolve(names: Sequence[str], controls: Sequence[str]) -> dict[str, RNNRunner]:
+def resolve(
+    names: Sequence[str], controls: Sequence[str], of_cells: Mapping[str, RNNRunner] = _NO_CELLS
+) -> dict[str, RNNRunner]:
     """Each name's runner. A user's creator joins its control's family; as a control, it gets its own."""
+    known = ChainMap(dict(of_cells), nn_runners)
     # Loading comes first, since a file may register runners.
-    specs = [name for name in dict.fromkeys([*controls, *names]) if ":" in name and name not in nn_runners]
+    specs = [name for name in dict.fromkeys([*controls, *names]) if ":" in name and name not in known]
     loaded = {spec: load_runner(spec) for spec in specs}
     for name, entry in nn_runners.items():
         if not isinstance(entry, RNNRunner):
             raise ValueError(f"nn_runners[{name!r}] is a {type(entry).__name__}; expected an RNNRunner")
     for name in [*controls, *names]:
-        if name.endswith(".py") and name not in nn_runners:
+        if name.endswith(".py") and name not in known:
             raise ValueError(f"{name} names no creator; write {name}:CREATOR")
-    runners = {name: get_nn_runners(name)[0] for name in [*controls, *names] if name not in loaded}
+        if name not in known and name not in loaded:
+            raise UnknownName(unknown_name("runner", name, known))
+    runners = {name: known[name] for name in [*controls, *names] if name not in loaded}
     paired = _pairs(loaded, names, controls)
     for spec, runner in loaded.items():
         if runner.family is not lstm.FAMILY:
@@ -141,8 +171,10 @@ def in_family_of(control: RNNRunner, runner: RNNRunner) -> RNNRunner:
     )
 
 
-def default_control(runner: RNNRunner) -> RNNRunner:
+def default_control(runner: RNNRunner, of_cells: Mapping[str, RNNRunner] = _NO_CELLS) -> RNNRunner:
     family = runner.family
+    if runner.cell:
+        return of_cells[family.control]
     if family.control == runner.name:
         return runner
     if family.control not in nn_runners:
@@ -164,5 +196,8 @@ def repeat_command(comparison: Comparison, runner: RNNRunner, regime: str, flags
     for place in 3, 1:
         if words[place].startswith("-"):
             words[place - 1 : place + 1] = ["=".join(words[place - 1 : place + 1])]
-    is_loadable = runner.spec or runner.name in BUILT_IN
+    if cell := runner.cell or control.cell:
+        words[:0] = [f"--cell={cell}"] if cell.startswith("-") else ["--cell", cell]
+    is_built_in = runner.name in BUILT_IN and (runner.name not in REPLACEABLE or gives_way(runner))
+    is_loadable = runner.spec or runner.cell or is_built_in
     return ("python -m fastrnn.test " if is_loadable else "give test.main ") + shlex.join([*words, *flags])

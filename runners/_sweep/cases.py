@@ -10,6 +10,7 @@ from typing import Any
 from ..._values import parse_count, unknown_name
 from ...factory._case import DTYPES, SIZES
 from .._data.spreadsheet import Sheet, read_sheet
+from .._select.cells import cell_option_names
 from .._select.options import option_names
 from .._select.selection import resolve
 from .task import CaseSpec, Selection
@@ -47,6 +48,7 @@ def read_cases(path: Path, selection: Selection) -> list[CaseSpec]:
     """A CSV file with one case a row, and columns named like the flags. Raises ValueError with the line."""
     own = [name for name in (*selection.names, *selection.controls, selection.versus or "") if ":" in name]
     keys = option_names([runner for name in own for runner in resolve([name], []).values()])
+    keys += [key for cell in selection.cells for key in cell_option_names(cell)]
     known = [*SIZES, "dtype", "seed", *_OPTION_LISTS, *keys]
     sheet = read_sheet(path, known)
     if strange := [column for column in sheet.columns if column not in known]:

@@ -55,7 +55,8 @@ def make_plan(specs: Sequence[CaseSpec], selection: Selection, device: torch.dev
 def comparisons_at(spec: CaseSpec, selection: Selection, device: torch.device) -> list[Comparison]:
     case = Case(device=device, **_case_fields(spec))
     try:
-        return select(selection.names, selection.implied, selection.controls, spec.options, case, selection.versus)
+        names, implied, controls, versus, cells = selection
+        return select(names, implied, controls, spec.options, case, versus, cells)
     except (ValueError, UnknownName) as error:
         raise ValueError(f"{spec.origin}{error}") from error
 

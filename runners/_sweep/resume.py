@@ -22,7 +22,7 @@ def conditions(group: Sequence[Comparison], settings: Settings, device: torch.de
     runners = [runner for each in group for runner in each.runners]
     files = {runner.name: runner.source for runner in runners if runner.source}
     # One label may stand for another function of the same file.
-    creators = sorted(runner.spec for runner in runners if runner.spec)
+    creators = sorted(spec for runner in runners if (spec := runner.spec or runner.cell))
     if settings.cluster is None:
         machine = {name: environment(device)[name] for name in ("hardware", "driver", "cudnn")}
     else:  # A job's hardware is not known until it runs.

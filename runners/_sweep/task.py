@@ -49,6 +49,7 @@ class Selection(NamedTuple):
     implied: tuple[str, ...]
     controls: tuple[str, ...]
     versus: str | None = None
+    cells: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

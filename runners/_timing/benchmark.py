@@ -80,8 +80,9 @@ class _Benchmark:
         self._current: str | None = None
 
     def prepare(self, comparison: Comparison, verified: bool, progress: Progress) -> None:
-        oracles = Oracles(comparison.family, self._shared_work)
-        oracle_after = Oracle(comparison.family, comparison.case, AFTER_TIMING, self._shared_work)
+        family = self._scope.form_of(comparison.family)
+        oracles = Oracles(family, self._shared_work)
+        oracle_after = Oracle(family, comparison.case, AFTER_TIMING, self._shared_work)
         for runner in comparison.runners:
             progress(f"preparing {runner.name}")
             outcome = self.outcomes[runner.name] = Outcome(runner, runner is comparison.control)

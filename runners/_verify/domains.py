@@ -44,16 +44,17 @@ def in_domains(trial: Trial, instance: Instance, oracle: Oracle, infers: bool) -
     inputs_by_name = {name: x for name, x in zip(tensors, instance.tensors, strict=False) if id(x) in inputs}
     inferred = {name: _inferred(tensors[name]) for name in inputs_by_name if name not in declared}
     domains = {name: domain for name, domain in (inferred | declared).items() if domain in _CHANGES[regime.name]}
-    reasons = []
+    # --cell has no way to declare them.
+    reasons, see = [], "" if instance.runner.cell else " (see domains=)"
     if unknown := [name for name, domain in inferred.items() if domain is None]:
-        reasons.append(f"other values of {', '.join(unknown)}, whose domain is not plain (see domains=)")
+        reasons.append(f"other values of {', '.join(unknown)}, whose domain is not plain{see}")
     if regime.name == "long_memory":
         # A gate that the function computes is held open through its inputs and biases. Its matrices stay as they are.
         per_step = axes or _like_the_first(inputs_by_name)
         domains = {name: one for name, one in domains.items() if one != "real" or name in per_step}
         domains |= {name: "real" for name, x in tensors.items() if _is_bias(x) and name not in declared | domains}
         if not {"gate", "log_gate"} & set(domains.values()):
-            reasons.append("setting a gate directly, as no input looks like one (see domains=)")
+            reasons.append(f"setting a gate directly, as no input looks like one{see}")
         if not axes and any(len(_long_axes(tensors[name])) == 2 for name in domains):
             reasons.append("time as the last of two axes (see time_axis=)")
     untried = [Check("", "skipped", note=", and ".join(reasons) or "no input has a range to move in", minor=True)]
@@ -66,7 +67,8 @@ def in_domains(trial: Trial, instance: Instance, oracle: Oracle, infers: bool) -
     longer = regime.name == "long_memory" and "seqLength" in oracle.family.sizes
     sizes = {"seqLength": min(instance.case.seqLength, _LONGEST)} if longer else {}
     regime = replace(regime, values=values, sizes=sizes, inferred=is_inferred)
-    about = "on values from inferred domains (declare them with domains=, or pass domains={{}})" * is_inferred
+    advice = " (declare them with domains=, or pass domains={{}})" * bool(see)
+    about = f"on values from inferred domains{advice}" * is_inferred
     return replace(trial, regime=regime, about=about, optional=is_inferred, minor=is_inferred), untried * bool(reasons)
 
 

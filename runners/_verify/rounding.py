@@ -4,9 +4,12 @@ Moving the inputs by a few roundings draws every rounding error anew, and hardly
 """
 
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
 
 from ..._unsupported import Unsupported
 from .._core.errors import UserError
@@ -30,6 +33,10 @@ _UNEXPLAINED = (
     "which may be rounding: if the code computes in fewer digits than its tensors have, declare precision=; "
     "if it sums in another order, pass an honest form of that algorithm in yardsticks="
 )
+_JUMPS = (
+    "which changes wholly when the inputs move by a few roundings, as at a threshold or in chaos; "
+    "try a shorter seqLength or another seed"
+)
 
 
 def explained(judge: "Judge", called: Call, checks: list[Check]) -> list[Check]:
@@ -39,27 +46,49 @@ def explained(judge: "Judge", called: Call, checks: list[Check]) -> list[Check]:
         return checks
     # We chose an inferred regime's values, and the code need not be accurate on them, only the same function.
     is_inferred = judge.oracle.regime.inferred
-    if not _may_be_rounding(judge, called, failed, is_inferred):
+    if _may_be_rounding(judge, called, failed, is_inferred):
+        cause = _UNEXPLAINED
+    elif judge.oracle.family.may_jump and _jumps(judge, called, failed):
+        cause = _JUMPS
+    else:
         return checks
     doubt: dict[str, Any] = {"verdict": "inconclusive", "decides": not is_inferred}
-    return [replace(one, note=f"{one.note}, {_UNEXPLAINED}", **doubt) if one in failed else one for one in checks]
+    return [replace(one, note=f"{one.note}, {cause}", **doubt) if one in failed else one for one in checks]
 
 
 def noise_of(judge: "Judge", called: Call, number: int = 1, precision: str | None = None) -> Distances:
     """How far each error moves with the inputs. One that just goes away was no noise, as when a cache is refreshed."""
+    errors = _errors_nearby(judge, called, number, precision)
+    return {name: Norms(*map(min, norms(before - after), norms(4 * after))) for name, before, after in errors}
+
+
+def _errors_nearby(
+    judge: "Judge", called: Call, number: int, precision: str | None = None
+) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Each tensor's name, its error, and its error once the inputs have moved."""
     nearby = judge.oracle.redrawn(number, precision or judge.precision)
     truth = nearby.truth(judge.view, judge.precision)
     with restoring(judge.instance):
         assign(judge.instance, nearby.tensors)
         results = call(judge.instance, nearby, truth, called.trial).results
-    noise = {}
     for name in results.keys() & called.results.keys():
-        before, after = (
-            judge.truth.exact[name].error_of(called.results[name]),
-            truth.exact[name].error_of(results[name]),
-        )
-        noise[name] = Norms(*map(min, norms(before - after), norms(4 * after)))
-    return noise
+        yield name, judge.truth.exact[name].error_of(called.results[name]), truth.exact[name].error_of(results[name])
+
+
+def _jumps(judge: "Judge", called: Call, failed: list[Check]) -> bool:
+    """A value that rounds to the other side of a threshold leaves an error of any size, and only at these inputs.
+
+    A stale result's error may go away too, but does not come back with them.
+    """
+    left = {check.tensor for check in failed}
+    for number in range(1, _NUDGES + 1):
+        errors = _errors_nearby(judge, called, number)
+        left -= {
+            name for name, before, after in errors if norms(before).rms / 2 <= norms(before - after).rms < math.inf
+        }
+        if not left:
+            return _repeats(judge, called, failed)
+    return False
 
 
 def _may_be_rounding(judge: "Judge", called: Call, failed: list[Check], is_inferred: bool) -> bool:

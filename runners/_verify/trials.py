@@ -117,6 +117,11 @@ class Scope:
     def flags(self) -> list[str]:
         return ["--inference"] if self.inference else [] if self.gradients else ["--check-grad", "false"]
 
+    def form_of(self, family: Family) -> Family:
+        """With the reference for this mode."""
+        reference = family.inference_reference
+        return replace(family, reference=reference) if self.inference and reference else family
+
     def covers(self, trial: Trial, case: Case) -> bool:
         return not (
             (self.regimes and trial.regime.name not in self.regimes)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from ...factory._regimes import Tensors
+from .._core import backends
 from .._core.comparison import Comparison, build, running
 from .._core.outcome import GRADIENT, Check, Outcome
 from .._core.runner import Instance, RNNRunner
@@ -56,7 +57,7 @@ def verify_runner(
 
 def verify_all(comparison: Comparison, scope: Scope, graphs: bool = False) -> Iterator[Outcome]:
     """Yields each runner's outcome as soon as it is known. One that fails does not stop the others."""
-    oracles = Oracles(comparison.family)
+    oracles = Oracles(scope.form_of(comparison.family))
     control_results: Tensors = {}
 
     def examine(runner: RNNRunner, outcome: Outcome) -> None:
@@ -70,6 +71,8 @@ def verify_all(comparison: Comparison, scope: Scope, graphs: bool = False) -> It
             comparable = {name: x for name, x in results.items() if same_loss or not name.startswith(GRADIENT)}
             outcome.from_control = _differences(comparable, control_results)
         outcome.backend = instance.backend(scope.inference)
+        if runner.backend is backends.recurrent and "+ pytorch" in f"+ {outcome.backend}":
+            outcome.notes.append(f"it fell back to the plain loop: {outcome.backend}")
         if graphs and outcome.backend.startswith("TorchScript"):
             outcome.graph = str(torch.jit.last_executed_optimized_graph())
 
