@@ -1,5 +1,6 @@
 """Times the scoreboard's rows against their peers, then writes the results, table and picture that docs/ shows."""
 
+import itertools
 import shlex
 import tempfile
 from collections.abc import Sequence
@@ -15,12 +16,11 @@ from fastrnn.runners._report.plots import as_file
 
 from .picture import make_figure
 from .records import latest_by_row, take_in
-from .rows import ROWS, Row
+from .rows import ROOT, ROWS, Row, with_milder
 from .scores import read_scores, split_page, table_of
 
-_ROOT = Path(__file__).resolve().parents[2]
 # These would change what a row is, or be overwritten by each call of bench.
-_NOT_FOR_BENCH = {"--rnns", "--cnns", "--group", "--variable-lstms", "--control"}
+_NOT_FOR_BENCH = {"--rnns", "--cell", "--cnns", "--group", "--variable-lstms", "--control"}
 _NOT_FOR_BENCH |= {"--cases", "--option", "--inference", "--csv"}
 
 
@@ -28,12 +28,12 @@ def _parser() -> PlainParser:
     parser = PlainParser("scoreboard", __doc__)
     parser.prog = parser.command = "scripts/scoreboard"
     parser.epilog = "Other flags, such as --budget and --timeout, go to bench."
-    parser.flag("--only", nargs="+", action="extend", default=[], metavar="NAME", help="some families or rows")
+    parser.flag("--only", nargs="+", action="extend", default=[], metavar="NAME", help="families, rows, or cells")
     parser.flag("--list", action="store_true", help="prints each row with its flags for bench, test and profile")
     raw = "the raw run; running again resumes (default: scoreboard.jsonl in the checkout)"
-    parser.flag("--save", type=Path, default=_ROOT / "scoreboard.jsonl", metavar="FILE", help=raw)
+    parser.flag("--save", type=Path, default=ROOT / "scoreboard.jsonl", metavar="FILE", help=raw)
     parser.flag("--draw", type=Path, nargs="*", metavar="FILE", help="measures nothing, and takes in these raw runs")
-    parser.flag("--docs", type=Path, default=_ROOT / "docs", metavar="DIR", help="the folder of scoreboard.md")
+    parser.flag("--docs", type=Path, default=ROOT / "docs", metavar="DIR", help="the folder of scoreboard.md")
     return parser
 
 
@@ -54,16 +54,16 @@ def main(argv: Sequence[str] | None = None, rows: Sequence[Row] = ROWS) -> int:
         if flags.save.resolve() == results.resolve():
             raise ValueError(f"--save {flags.save}: that is the published file, which is written from the raw run")
         split_page(page)  # A fault here should show before the run, not after it.
-        records = latest_by_row(rows, results) if results.exists() else {}
+        records = latest_by_row(with_milder(rows), results) if results.exists() else {}
 
-        status = _measure(chosen, flags.save, for_bench) if flags.draw is None else 0
+        status = _measure_and_settle(chosen, flags.save, for_bench) if flags.draw is None else 0
         for path in [flags.save] if flags.draw is None else flags.draw:
-            take_in(records, chosen, path, parser.notice)
+            take_in(records, with_milder(chosen), path, parser.notice)
         if not records:
             raise ValueError(f"{results} has no row yet; name a raw run after --draw")
 
         folder.mkdir(exist_ok=True)
-        replace_file(results, b"".join(encode(records[row.key]) for row in rows if row.key in records))
+        replace_file(results, b"".join(encode(records[row.key]) for row in with_milder(rows) if row.key in records))
         scores = read_scores(rows, results)
         before, after = split_page(page)
         replace_file(page, f"{before}\n\n{table_of(scores)}\n{after}".encode())
@@ -79,10 +79,22 @@ def main(argv: Sequence[str] | None = None, rows: Sequence[Row] = ROWS) -> int:
 
 
 def _chosen(rows: Sequence[Row], names: Sequence[str]) -> list[Row]:
-    known = [name for row in rows for name in (row.runners.family, row.key)]
+    known = [name for row in rows for name in (row.runners.group, row.key)]
     if strange := [name for name in names if name not in known]:
         raise ValueError(f"--only: {unknown_name('family or row', strange[0], known)}")
-    return [row for row in rows if not names or {row.runners.family, row.key} & set(names)]
+    return [row for row in rows if not names or {row.runners.group, row.key} & set(names)]
+
+
+def _measure_and_settle(rows: Sequence[Row], saved: Path, for_bench: Sequence[str]) -> int:
+    """A cell that is inconclusive goes on to its milder cases, until one is not."""
+    status = _measure(rows, saved, for_bench)
+    for row in rows:
+        for last, following in itertools.pairwise([row, *row.milder()]):
+            record = latest_by_row([last], saved).get(last.key) if saved.exists() else None
+            if not record or last.status_in(record["rows"]) != "inconclusive":
+                break
+            status = max(status, _measure([following], saved, for_bench))
+    return status
 
 
 def _measure(rows: Sequence[Row], saved: Path, for_bench: Sequence[str]) -> int:

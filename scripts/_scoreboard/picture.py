@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from .scores import CLOCKS, Score
+from .scores import CLOCKS, NOT_MEASURED, Score
 
 _SOUND: Any = {"facecolor": "#9CC7E6", "edgecolor": "#1F5F8B", "linewidth": 0.5}
 _HATCHED: Any = {"facecolor": "white", "edgecolor": "0.4", "linewidth": 0.5, "hatch": "//////"}
@@ -20,6 +20,7 @@ _WALL: Any = {"marker": "o", "color": "black", "markerfacecolor": "white", "mark
 
 def make_figure(scores: Sequence[Score]) -> Figure:
     """Two panels side by side on one scale, which keeps it low enough for a first screen."""
+    scores = [score for score in scores if score.caveats != [NOT_MEASURED]] or scores
     lines = -(-len(scores) // 2)
     figure = Figure((10, 1.3 + 0.22 * lines), layout="constrained")
     values = [value for score in scores for clock in CLOCKS if (value := score.cell("speedup", clock)) > 0]
@@ -34,7 +35,7 @@ def make_figure(scores: Sequence[Score]) -> Figure:
         "wall clock": Line2D([], [], **_WALL),
     }
     figure.legend(legend.values(), legend, loc="outside upper center", ncols=len(legend), frameon=False, fontsize=8)
-    peers = {score.row.runners.family: score.row.runners.peer_title for score in scores}
+    peers = {score.row.runners.group: score.row.runners.peer_title for score in scores}
     cards = " and ".join(filter(None, dict.fromkeys(score.card for score in scores)))
     caption = f"Forward plus backward on {cards}. Peers: {'; '.join(f'{peer} ({of})' for of, peer in peers.items())}."
     figure.supxlabel(textwrap.fill(caption, 185), fontsize=7, color="0.25")

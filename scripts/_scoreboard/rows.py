@@ -1,7 +1,13 @@
 """The scoreboard's rows. A ratio is the peer's time over ours."""
 
-from dataclasses import dataclass
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
+
+ROOT = Path(__file__).resolve().parents[2]
+_FEW_STEPS = 8
 
 
 class Runners(NamedTuple):
@@ -13,7 +19,16 @@ class Runners(NamedTuple):
     peer_title: str
     clock: str = "device"  # that of the times and the bar
 
+    is_cell: bool = False  # The family is a cell of examples/cells.py.
+
+    @property
+    def group(self) -> str:
+        return "cells" if self.is_cell else self.family
+
     def flags(self) -> list[str]:
+        if self.is_cell:
+            cell = f"{os.path.relpath(ROOT / 'examples/cells.py')}:{self.family}"
+            return ["--cell", cell, *(["--rnns", self.ours] if len(self.peers) == 1 else [])]
         return ["--control", self.peers[0], "--rnns", self.ours, *self.peers[1:]]
 
 
@@ -40,6 +55,20 @@ class Row:
         case = [word for name, size in self.sizes.items() for word in (f"--{name}", str(size))]
         options = ["--option", *self.options.split()] if self.options else []
         return [*self.runners.flags(), *case, "--dtype", self.dtype, *options]
+
+    def milder(self) -> list["Row"]:
+        """Where to verify a cell that is inconclusive here. Few steps tame chaos, and fp32 tames thresholds."""
+        if not self.runners.is_cell:
+            return []
+        runners, sizes = self.runners._replace(peers=self.runners.peers[:1]), {**self.sizes, "seqLength": _FEW_STEPS}
+        return [
+            replace(self, key=f"{runners.family} {sizes} {dtype}", runners=runners, sizes=sizes, dtype=dtype)
+            for dtype in dict.fromkeys([self.dtype, "fp32"])
+        ]
+
+    def status_in(self, results: list[dict]) -> str:
+        """Ours, among the results of its case."""
+        return next(result["status"] for result in results if result["name"] == self.runners.ours)
 
     def is_measured_by(self, results: list[dict]) -> bool:
         """`results` are those of one saved case."""
@@ -72,6 +101,15 @@ def heads(T: int, B: int, count: int) -> dict[str, int]:
     return shape(T, B, 128 * count, numHeads=count)
 
 
+def cell(key: str, name: str, T: int, B: int, H: int, dtype: str = "tf32") -> Row:
+    runners = Runners(name, name, (f"{name}_py", f"{name}_compile"), "a loop, plain or compiled", is_cell=True)
+    return Row(f"cell-{key}", f"Cell {name} T{T} B{B} H{H}", runners, shape(T, B, H), dtype)
+
+
+def with_milder(rows: Sequence[Row]) -> list[Row]:
+    return list({row.key: row for row in [*rows, *(one for row in rows for one in row.milder())]}.values())
+
+
 ROWS = [
     Row("lstm-tf32", "LSTM T100 B64 H512", LSTM, rnn(100, 64, 512), "tf32"),
     Row("lstm-fp16", "LSTM T100 B64 H512", LSTM, rnn(100, 64, 512), "fp16"),
@@ -100,4 +138,15 @@ ROWS = [
     Row("polynorm-16k-8k", "PolyNorm 16384×8192", POLYNORM, shape(16384, 1, 8192), "bf16"),
     Row("polynorm-16k-16k", "PolyNorm 16384×16384", POLYNORM, shape(16384, 1, 16384), "bf16"),
     Row("relshift", "Relative shift B64 Q1024 R2047", RELSHIFT, shape(1024, 64, 2047), "bf16"),
+    cell("lstm", "Lstm", 100, 64, 512),
+    cell("lstm-fp32", "Lstm", 100, 64, 512, "fp32"),
+    cell("reset", "ResetLstm", 128, 64, 256),
+    cell("layernorm", "LayerNormLstm", 100, 64, 512),
+    cell("wide", "LayerNormLstm", 100, 64, 2048),
+    cell("normgru", "NormGru", 64, 16, 512),
+    cell("slstm", "SLstm", 512, 16, 512),
+    cell("ligru", "LiGru", 400, 8, 512),
+    cell("reset-first", "ResetFirstGru", 100, 64, 512),
+    cell("spiking", "Spiking", 250, 128, 512),
+    cell("attention", "AttentionDecoder", 100, 32, 512),
 ]

@@ -4,7 +4,7 @@ import math
 import re
 import statistics
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,11 +17,12 @@ from fastrnn.runners._report.formats import as_markdown
 from fastrnn.runners._report.tables import Cell, Column, Table, digits
 from fastrnn.runners._report.view import VERSIONS
 
-from .rows import Row
+from .rows import Row, with_milder
 
 _START, _END = "<!-- scripts/scoreboard writes from here -->", "<!-- to here -->"
 _LIBRARIES = VERSIONS | {name: name for name in ("driver", "fla-core", "liger-kernel", "accelerated-scan")}
 CLOCKS = ("device", "wall")
+NOT_MEASURED = "not measured"
 
 
 @dataclass
@@ -52,10 +53,15 @@ class Score:
 
 def read_scores(rows: Sequence[Row], path: Path) -> list[Score]:
     results = load([path])
-    scores = {row.key: Score(row, caveats=["not measured"]) for row in rows}
+    scores = {row.key: Score(row, caveats=[NOT_MEASURED]) for row in rows}
+    statuses: dict[str, str] = {}
     for _, case in results.frame[results.frame["phase"] == "train"].groupby("_record"):
         cells = case.to_dict("records")
         scores |= {row.key: _score(row, Results(case, results.samples)) for row in rows if row.is_measured_by(cells)}
+        statuses |= {row.key: row.status_in(cells) for row in with_milder(rows) if row.is_measured_by(cells)}
+    for key, score in scores.items():
+        if statuses.get(key) == "inconclusive":
+            _add_milder_verdict(score, statuses)
     return list(scores.values())
 
 
@@ -99,6 +105,18 @@ def _score(row: Row, results: Results) -> Score:
             if (status := full_status(by_name[name], "time") if name in by_name else "not run") != "ok":
                 score.caveats.append(status if name == runners.ours else f"{name} {status}")
     return score if runners.clock in score.ours else Score(row, score.ours, [f"no {runners.clock} clock"])
+
+
+def _add_milder_verdict(score: Score, statuses: Mapping[str, str]) -> None:
+    row = score.row
+    of_peers = [f"{peer} inconclusive" for peer in row.runners.peers]
+    if row.runners.is_cell and {"inconclusive", of_peers[0]} <= set(score.caveats):
+        others = [caveat for caveat in score.caveats if caveat not in ("inconclusive", *of_peers)]
+        score.caveats = ["inconclusive like the plain loop", *others]
+    for milder in row.milder():
+        if (status := statuses.get(milder.key)) in ("ok", "wrong"):
+            where = f"T{milder.sizes['seqLength']}" + f" in {milder.dtype}" * (milder.dtype != row.dtype)
+            return score.caveats.append(f"{'passes' if status == 'ok' else 'wrong'} at {where}")
 
 
 def _summary(scores: Sequence[Score]) -> str:

@@ -3,6 +3,7 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import pandas as pd
 import pytest
 
 from fastrnn import bench, read_results, report
@@ -75,7 +76,7 @@ def test_every_outcome_is_spelled_out(scoreboard):
 
     panels = make_figure(read_scores(ROWS, PUBLISHED)).axes
     labels = [text.get_text().replace("\n", " ") for axes in panels for text in axes.texts]
-    assert labels[:4] == ["8.00×", "4.00×", "2.00×", "not measured"]
+    assert labels[:4] == ["8.00×", "4.00×", "2.00×", "0.50×, wall 0.50×"] and len(labels) == len(expected)
     assert {"8.00×, fell back", "0.50×, wall 0.50×", "oom"} < set(labels)
     assert [bool(bar.get_hatch()) for axes in panels for bar in axes.patches] == [False] * 3 + [True] * 4
 
@@ -93,6 +94,55 @@ def test_polynorm_meets_the_faster_peer_and_variable_lengths_the_wall_clock(scor
         ["polynorm_compile", "1.000", "1.500 [1.496, 1.504]"],
         ["vl_cudnn", "1.000", "4.000 [4.000, 4.000]"],
     ]
+
+
+def test_a_cell_meets_the_faster_loop_and_says_where_it_passes(scoreboard):
+    unsure = [{"ms": ms, "status": "inconclusive"} for ms in (9, 4, 1)]
+
+    def milder(key, place, status):
+        row = BY_KEY[key].milder()[place]
+        runners = {row.runners.peers[0]: 2, row.runners.ours: {"ms": 1, "status": status}}
+        return record(runners, family=row.runners.family, **row.case)
+
+    expected = {
+        "cell-lstm": ("Lstm_compile", ""),
+        "cell-attention": ("AttentionDecoder_py", ""),
+        "cell-layernorm": ("LayerNormLstm_compile", "inconclusive like the plain loop, passes at T8"),
+        "cell-wide": ("LayerNormLstm_compile", "inconclusive like the plain loop"),
+        "cell-spiking": ("Spiking_compile", "inconclusive like the plain loop, passes at T8 in fp32"),
+        "cell-ligru": ("LiGru_compile", "inconclusive, wrong at T8"),
+        "cell-lstm-fp32": ("", "not measured"),
+    }
+    cases = [timed("cell-lstm", 9, 4, 1), timed("cell-attention", 4, 9, 1), timed("cell-ligru", 9, 4, unsure[2])]
+    cases += [timed(key, *unsure) for key in ("cell-layernorm", "cell-wide", "cell-spiking")]
+    cases += [milder("cell-layernorm", 0, "ok"), milder("cell-ligru", 0, "wrong")]
+    cases += [milder("cell-spiking", 0, "inconclusive"), milder("cell-spiking", 1, "ok")]
+    result = scoreboard("--only", "cells", "--draw", save(Path("a.jsonl"), *cases, timed("gru-tf32", 4, 1)))
+    assert {key: (result.lines[key]["peer"], result.lines[key]["remarks"]) for key in expected} == expected
+    assert result.lines["cell-lstm"]["device ratio"].startswith("4.0")
+    assert result.lines["gru-tf32"]["remarks"] == "not measured"
+    assert scoreboard("--draw").page == result.page
+
+
+def test_an_inconclusive_cell_is_run_at_milder_cases_until_one_decides(scoreboard, monkeypatch):
+    ran, records = [], []
+
+    def main(arguments):
+        flags = bench._parser().read(arguments)
+        path, _, name = flags.cell[0].rpartition(":")
+        assert Path(path).samefile(DOCS.parent / "examples/cells.py")
+        for case in pd.read_csv(flags.cases).drop(columns="options").to_dict("records"):
+            ran.append((name, case["seqLength"], case["dtype"]))
+            is_decided = name == "NormGru" or (case["seqLength"] == 8 and (name == "LiGru" or case["dtype"] == "fp32"))
+            ours = {"ms": 1, "status": "ok" if is_decided else "inconclusive"}
+            records.append(record({f"{name}_py": 2, name: ours}, family=name, options="", **case))
+        save(flags.save, *records)
+        return 0
+
+    monkeypatch.setattr(bench, "main", main)
+    result = scoreboard("--only", "cell-normgru", "cell-ligru", "cell-spiking")
+    assert ran[3:] == [("LiGru", 8, "tf32"), ("Spiking", 8, "tf32"), ("Spiking", 8, "fp32")]
+    assert result.lines["cell-spiking"]["remarks"].endswith("passes at T8 in fp32")
 
 
 def test_new_results_replace_only_their_own_rows(scoreboard):
@@ -161,7 +211,7 @@ def test_bench_takes_each_row_and_saves_it_as_the_row_expects():
         flags = bench._parser().read(row.flags())
         sizes = {name: getattr(flags, name)[0] for name in row.sizes}
         case = replace(Case.of(**sizes, device="cpu", dtype=DTYPES[flags.dtype[0]]), tf32=row.dtype == "tf32")
-        (comparison,) = select(flags.rnns, [], flags.control, flags.option, case)
+        (comparison,) = select(flags.rnns, [], flags.control, flags.option, case, cells=flags.cell)
         results = result_frame([(comparison, list(map(Outcome, comparison.runners)))], inference=False).to_dict(
             "records"
         )
