@@ -22,9 +22,9 @@ def test_every_runner_is_in_its_family_with_the_control_first():
         families.setdefault(runner.family, []).append(name)
     assert [family.control for family in families] == [names[0] for names in families.values()]
     assert {family.name: " ".join(names) for family, names in families.items()} == {
-        "lstm": "cudnn aten py jit jit_premul jit_premul_bias jit_simple jit_multilayer compile fused",
+        "lstm": "cudnn aten py jit jit_premul jit_premul_bias jit_simple jit_multilayer compile fused recurrent",
         "lstm_dropout": "cudnn_dropout jit_dropout",
-        "lstm_layernorm": "py_layernorm jit_layernorm jit_layernorm_decom cudnn_layernorm",
+        "lstm_layernorm": "py_layernorm jit_layernorm jit_layernorm_decom fused_layernorm cudnn_layernorm",
         "vl_lstm": "vl_cudnn vl_py vl_jit vl_fused",
         "gru": "gru_cudnn gru_jit gru_fused",
         "hgru": "hgru_naive hgru_jit hgru_compile hgru hgru_accelerated",
