@@ -1,7 +1,9 @@
 """--cell: from a file that holds only a cell to verdicts and tables."""
 
+import os
 import shlex
 import shutil
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -46,6 +48,11 @@ def test_the_samples_pass_compiled(run, name):
     result = run(test, *without_compile(name, file=SAMPLES), "--regime", "default")
     assert (result.status, verdicts(result)) == (0, {f"{name}_py": "pass", name: "pass"})
     assert set(result.frame["backend"].str.split().str[0]) == {"eager", "stepped"}
+
+
+def test_parameters_that_were_frozen_at_first_get_their_gradients(run):
+    result = run(test, *without_compile("Elman"), "--regime", "frozen")
+    assert verdicts(result) == {"Elman_py": "pass", "Elman": "pass"}, result.out
 
 
 def test_no_trial_runs_the_plain_loop_in_place_of_ours(run, monkeypatch):
@@ -203,6 +210,15 @@ def test_a_sweep_resumes_until_the_cell_is_edited(run, tmp_path, capsys):
         assert "2 of the saved cases will be measured again" in run(bench, *other, *BRIEFLY).err
         file.write_text(file.read_text().replace("torch.tanh", "torch.sin"))
         assert "2 of the saved cases will be measured again" in run(bench, *arguments, *BRIEFLY).err
+
+
+def test_the_sanitizer_watches_a_cell(run, tmp_path, monkeypatch):
+    stand_in = tmp_path / "compute-sanitizer"
+    stand_in.write_text(f'#!/bin/sh\nwhile [ "$1" != "{sys.executable}" ]; do shift; done; exec "$@"\n')
+    stand_in.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    result = run(test, "--cell", f"{OWN}:Square", "--rnns", "Square_py", "--regime", "default", "--sanitize")
+    assert "Square_py: pass: clean under memcheck" in result.out
 
 
 def test_profile(run, uncompiled, tmp_path):
