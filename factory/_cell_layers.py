@@ -40,6 +40,8 @@ class CompiledLoop(Loop):
         self._step = compiled(cell, device)
 
     def forward(self, xs: Any, state: Any) -> tuple[Any, Any]:
+        # Other strides would compile it again, and on a CPU Inductor gets a norm's gradient wrong for a strided state.
+        xs, state = tree_map_only(Tensor, Tensor.contiguous, (xs, state))
         try:
             return self.around(self._step, xs, state)
         except RuntimeError as error:

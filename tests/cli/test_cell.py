@@ -51,8 +51,8 @@ def test_the_samples_pass_compiled(run, name):
 
 
 def test_parameters_that_were_frozen_at_first_get_their_gradients(run):
-    result = run(test, *without_compile("Elman"), "--regime", "frozen")
-    assert verdicts(result) == {"Elman_py": "pass", "Elman": "pass"}, result.out
+    result = run(test, *without_compile("LearntStart"), "--regime", "frozen")
+    assert verdicts(result) == {"LearntStart_py": "pass", "LearntStart": "pass"}, result.out
 
 
 def test_no_trial_runs_the_plain_loop_in_place_of_ours(run, monkeypatch):
