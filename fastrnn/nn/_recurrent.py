@@ -32,19 +32,19 @@ class Recurrent(nn.Module):
 
     def backend(self, xs: Any, state: Any = None, lengths: Any = None) -> str:
         """What this call would run: "stepped (REASON)" or "pytorch (REASON)"."""
-        return self._choose(xs, state, lengths).label()
+        return self._describe(xs, state, lengths, in_full=False)
 
     def explain(self, xs: Any, state: Any = None, lengths: Any = None) -> str:
         """What this call would run once, before, in and after the loop, or what keeps it in the plain loop."""
-        return self._choose(xs, state, lengths).explanation()
+        return self._describe(xs, state, lengths, in_full=True)
 
     def extra_repr(self) -> str:
         return f"batch_first={self.batch_first}, reverse={self.reverse}, backend={self.requested_backend!r}"
 
-    def _choose(self, xs: Any, state: Any, lengths: Any) -> _compiler.Choice:
+    def _describe(self, xs: Any, state: Any, lengths: Any, in_full: bool) -> str:
         with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
             steps, state, _ = self._read(xs, state, lengths)
-            return _compiler.choose(self.cell, steps, state, self.requested_backend)
+            return _compiler.describe(self.cell, steps, state, self.requested_backend, in_full)
 
     def _read(self, xs: Any, state: Any, lengths: Any) -> tuple[Steps, Any, Layout]:
         steps, layout = read(xs, state, lengths, self.batch_first, self.reverse)

@@ -79,6 +79,15 @@ def current_stream(device: torch.device) -> _Pointer:
     return _Pointer(private.current_raw_stream(device.index))
 
 
+def new_stream(device: torch.device) -> int:
+    """One that nobody else has, and that does not wait for the default stream."""
+    current_stream(device)
+    stream = _Pointer()
+    if status := _library().cuStreamCreate(ctypes.byref(stream), 1):
+        raise RuntimeError(f"the CUDA driver reported error {status} for a new stream on {device}")
+    return stream.value or 0
+
+
 def architecture(device: torch.device) -> int:
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor

@@ -9,13 +9,17 @@ import importlib
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import TracingContext, tracing
+from torch._ops import HigherOrderOperator as HigherOrderOperator
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _module
@@ -173,7 +177,7 @@ _SCRIPT_SWITCHES = {
 }
 
 
-def _compiler_stance() -> str:
+def compiler_stance() -> str:
     frames = sys.modules.get("torch._dynamo.eval_frame")
     return str(frames._stance.stance) if frames else "default"
 
@@ -246,7 +250,7 @@ def _set_module_hooks(copies: Sequence[Any]) -> None:
 
 # Global switches that have no public getter: how to read each, and how to set it.
 PRIVATE_SWITCHES: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] = {
-    "compiler stance": (_compiler_stance, torch.compiler.set_stance),
+    "compiler stance": (compiler_stance, torch.compiler.set_stance),
     "function modes": (_function_modes, _set_function_modes),
     "default device": (_default_device, _set_default_device),
     "dispatch modes": (_dispatch_modes, _set_dispatch_modes),
@@ -256,3 +260,169 @@ PRIVATE_SWITCHES: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] =
     "TorchScript optimization": (_C._get_graph_executor_optimize, _C._set_graph_executor_optimize),
     **{name: (getattr(_C, get), getattr(_C, put)) for name, (get, put) in _SCRIPT_SWITCHES.items() if get},
 }
+
+
+# The rest serves the cell compiler. Dynamo and Inductor take seconds to import, so they are imported on first use.
+
+to_copy = torch.ops.aten._to_copy.default
+add_each, zero_each = torch._foreach_add_, torch._foreach_zero_
+python_dispatcher = enable_python_dispatcher
+without_autocast = _C._DisableAutocast
+below_autograd = _C._AutoDispatchBelowADInplaceOrView
+call_with_graph: Any  # (wrap, body, *args) calls wrap(body)(*args). Dynamo puts body's graph and its inputs there.
+while_tracing: Any  # (function): Dynamo calls it on the spot, with a context, and nothing else does.
+
+
+def load_tracing() -> None:
+    global call_with_graph, while_tracing
+    from torch._dynamo.comptime import comptime as while_tracing
+    from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper as call_with_graph
+
+
+def count_python_draws(context: Any) -> int:
+    return len(context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.random_calls)
+
+
+def compiling() -> Any:
+    """Dynamo's own lock. PyTorch's tracers keep global state."""
+    return torch._dynamo.convert_frame.compile_lock
+
+
+def dynamo_options(options: dict[str, Any]) -> Any:
+    return torch._dynamo.config.patch(options)
+
+
+def is_recompile_limit(error: BaseException) -> bool:
+    return isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit)
+
+
+def is_raised_by_traced_code(error: BaseException) -> bool:
+    """Rather than by Dynamo, for something that it cannot trace."""
+    is_observed = getattr(error, "gb_type", "") == "Observed exception"
+    return is_observed or isinstance(error, torch._dynamo.exc.TorchRuntimeError)
+
+
+def is_replica(module: nn.Module) -> bool:
+    return "_is_replica" in vars(module)
+
+
+def has_function_modes() -> bool:
+    """Other than the default device's."""
+    return any(not isinstance(mode, _device.DeviceContext) for mode in _function_modes())
+
+
+def is_transformed(x: Tensor) -> bool:
+    """By torch.func, by the vmap of is_grads_batched, or by forward-mode autograd."""
+    return in_func_transform() or in_forward_ad() or bool(_C._functorch.is_legacy_batchedtensor(x))
+
+
+def outside_transforms() -> Any:
+    return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
+
+
+def bound_arguments(node: Any) -> list[tuple[Any, Any]]:
+    """Each argument of an ATen node's schema, with its value or its default."""
+    return [
+        (argument, node.args[i] if i < len(node.args) else node.kwargs.get(argument.name, argument.default_value))
+        for i, argument in enumerate(node.target._schema.arguments)
+    ]
+
+
+def returns(operator: Any) -> bool:
+    return bool(operator._schema.returns)
+
+
+def has_batching_rule(operator: Any) -> bool:
+    """Without one, vmap loops, and warns."""
+    keys = "FuncTorchBatched", "FuncTorchBatchedDecomposition", "CompositeImplicitAutograd"
+    return any(_C._dispatch_has_kernel_for_dispatch_key(operator.name(), key) for key in keys)
+
+
+def in_new_thread(work: Callable[[], Any]) -> Any:
+    """Away from the caller's modes, hooks, autocast and traces, all of which are kept for each thread."""
+    with compiling(), ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()
+
+
+@contextmanager
+def faking(like: Any) -> Iterator[FakeTensorMode]:
+    """New tensors are fake, and share the sizes, and the guards on them, of this fake tensor or ShapeEnv."""
+    mode = FakeTensorMode(shape_env=like.fake_mode.shape_env if isinstance(like, FakeTensor) else like)
+    with tracing(TracingContext(mode)), mode, enable_python_dispatcher():
+        yield mode
+
+
+def hint(size: Any) -> int:
+    return int(size.node.hint)
+
+
+def symbols_of(size: Any) -> set[Any]:
+    return set() if isinstance(size, int) else set(size.node.expr.free_symbols)
+
+
+def size_printer(sizes: Sequence[Any]) -> Callable[[Any], int | str]:
+    """From a size to its value if that is fixed, and else to Python source in s0, s1, ..., which stand for `sizes`."""
+    import sympy
+    from torch.utils._sympy.printers import PythonPrinter
+
+    names = {size.node.expr: sympy.Symbol(f"s{i}", integer=True) for i, size in enumerate(sizes) if symbols_of(size)}
+
+    def source(size: Any) -> int | str:
+        if not symbols_of(size):
+            return size if isinstance(size, int) else int(size.node.expr)
+        expression = size.node.expr.xreplace(names)
+        if not expression.free_symbols <= set(names.values()):
+            raise RuntimeError(f"the size {size} is not one of the inputs'")
+        return str(PythonPrinter().doprint(expression))
+
+    return source
+
+
+def depends_on_values(value: Any) -> bool:
+    """Whether a traced result's size, or the result itself if it is a number, is known only when it runs."""
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    return any(free_unbacked_symbols(x) for x in tree_leaves(value) if isinstance(x, Tensor | torch.SymInt))
+
+
+def compile_with_inductor(
+    function: Callable[..., Any],
+    numbers: list[int],
+    examples: Callable[[list[Any]], list[Tensor]],
+    options: dict[str, Any],
+) -> tuple[Callable[[list[int]], bool], Any]:
+    """Compiles function(*numbers, *examples(numbers)) for any numbers.
+
+    Returns a test of which numbers the code is right for, and the code, which takes its arguments as one list.
+    """
+    from torch._dynamo.source import ConstantSource
+    from torch._inductor import config
+    from torch._inductor.compile_fx import compile_fx_inner
+    from torch._inductor.decomposition import select_decomp_table
+    from torch._inductor.utils import BoxedBool
+    from torch._inductor.virtualized import V
+    from torch.fx.experimental.proxy_tensor import make_fx
+    from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+
+    gpu = current_gpu() if torch.cuda.is_initialized() else -1
+
+    def compile_now() -> tuple[Callable[[list[int]], bool], Any]:
+        shapes, symbols = ShapeEnv(), []
+        for i, number in enumerate(numbers):
+            source = ConstantSource(f"n{i}")
+            symbol = shapes.create_symbol(number, source, DimDynamic.DYNAMIC)
+            symbols.append(shapes.create_symintnode(symbol, hint=number, source=source))
+        with torch.cuda.device(gpu), torch.no_grad(), config.patch(options):
+            with faking(shapes) as mode:
+                arguments = [*symbols, *examples(symbols)]
+                module = make_fx(function, select_decomp_table())(*arguments)
+            module.graph.eliminate_dead_code()
+            output = module.graph.output_node()
+            output.meta["user_visible_output_idxs"] = list(range(len(output.args[0])))  # type: ignore[arg-type]
+            module.recompile()
+            with tracing(TracingContext(mode)), V.set_fake_mode(mode), torch._dynamo.utils.get_metrics_context():
+                compiled = compile_fx_inner(module, arguments, is_inference=True, cudagraphs=BoxedBool(False))
+        guards = shapes.produce_guards_expression(symbols, ignore_static=False)
+        return lambda numbers: guards is None or shapes.evaluate_guards_expression(guards, numbers), compiled
+
+    return in_new_thread(compile_now)  # type: ignore[no-any-return]

@@ -1,0 +1,216 @@
+"""Has Dynamo trace one step of a cell, and check at each call that the trace still holds."""
+
+import itertools
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from .._unsupported import Unsupported
+from ..ops._runtime import private
+from . import function
+from .loop import Steps, loop, outline, refill, step, tensors
+from .lower import lower
+from .program import Program
+from .refusal import Refusal, gist
+from .step import Step, enter, leave
+
+private.load_tracing()
+
+MOST_TRACES = 32  # Of one cell: for its modes, dtypes and attributes
+DYNAMO_OPTIONS = {
+    "recompile_limit": MOST_TRACES,
+    "suppress_errors": False,
+    "skip_nnmodule_hook_guards": False,
+    "specialize_float": True,
+    "specialize_int": True,
+    "optimize_ddp": False,
+    "automatic_dynamic_shapes": True,
+}
+_REASONS = {
+    "Data-dependent": "the step's control flow depends on a tensor's values",
+    "Could not guard on data-dependent": "the step's control flow depends on a tensor's values",
+    "HOP: Unsafe side effect": "the step changes an attribute or another Python object",
+    "Comptime graph break": "the step draws from Python's random module",
+}
+
+
+class Captured(NamedTuple):
+    program: Program | None  # None if the step changes the state's shapes, dtypes or structure
+    sizes: list[int]
+    own: list[Tensor]
+    layout: Any = None  # (y, state), with a Captured for each tensor
+
+    def run(self, steps: Steps, state: Any) -> tuple[Any, Any]:
+        assert self.program is not None
+        results = iter(function.run(self.program, self.sizes, self.own, tensors(steps[:2]), tensors(state)))
+        return private.tree_map(lambda leaf: leaf and next(results), self.layout)  # type: ignore[no-any-return]
+
+
+def is_like(state: Any, new: Any) -> bool:
+    if outline(state) != outline(new):
+        return False
+    pairs = zip(tensors(state), tensors(new), strict=True)
+    return all(a.dtype == b.dtype and a.device == b.device and a.shape == b.shape for a, b in pairs)
+
+
+def in_graph(cell: nn.Module, steps: Steps, state: Any, backend: str) -> tuple[Any, Any]:
+    """For Dynamo to trace. Its graph gets one node, which holds the step's graph and is given all that it reads."""
+    return private.call_with_graph(_repeat, _body, cell, steps, state, backend)  # type: ignore[no-any-return]
+
+
+def _body(cell: nn.Module, steps: Steps, state: Any, backend: str) -> tuple[Any, Any]:
+    xs = tensors(steps[:2])
+    inputs = enter(xs, tensors(state))
+    (x, valid), state = refill((steps[:2], state), inputs)
+    private.while_tracing(_note_python_draws)
+    y, new = step(cell, x, valid, state)
+    private.while_tracing(_refuse_python_draws)
+    results = leave(xs, inputs, tensors(y), tensors(new), (steps.reverse, is_like(state, new), backend))
+    return refill((y, new), results)  # type: ignore[no-any-return]
+
+
+_python_draws = [0]
+
+
+def _note_python_draws(context: Any) -> None:
+    _python_draws[0] = private.count_python_draws(context)
+
+
+def _refuse_python_draws(context: Any) -> None:
+    """Dynamo would draw once, for all steps."""
+    if private.count_python_draws(context) > _python_draws[0]:
+        context.graph_break("Comptime graph break")
+
+
+_programs: weakref.WeakKeyDictionary[GraphModule, tuple[Step, Program | Refusal]] = weakref.WeakKeyDictionary()
+
+
+def _repeat(body: Any) -> Callable[..., Any]:
+    """What that node does in a caller's compiled graph."""
+
+    def uncaptured(cell: nn.Module, steps: Steps, state: Any, backend: str) -> tuple[Any, Any]:
+        if backend != "auto":
+            raise Unsupported(f"backend={backend!r} cannot be used: torch.compile could not capture the cell")
+        return loop(cell, steps, state)
+
+    def captured(*operands: Any) -> list[Tensor]:
+        with private.compiling():
+            if body not in _programs:
+                cut = Step(body)
+                try:
+                    _programs[body] = cut, Program(cut)
+                except Refusal as refusal:
+                    _programs[body] = cut, refusal
+        cut, program = _programs[body]
+        sizes, own, xs, state = cut.arguments(operands)
+        if isinstance(program, Program):
+            results = function.run(program, sizes, own, xs, state)
+        elif cut.backend != "auto":
+            raise Unsupported(f"backend={cut.backend!r} cannot be used: {program}")
+        else:
+            results = cut.scatter(cut.loop(sizes, cut.gather(own, xs, state)), state)
+        return [results[i] for i in cut.returned]
+
+    return captured if isinstance(body, GraphModule) else uncaptured
+
+
+class _Found:
+    """What the compiled function returns in place of each tensor."""
+
+    def __init__(self, cut: Step, program: Program | None, operands: tuple[Any, ...]) -> None:
+        self.program, (self.sizes, self.own, _, _) = program, cut.arguments(operands)
+
+
+def _backend(module: GraphModule, _: Any) -> Callable[..., Any]:
+    (node,) = module.graph.find_nodes(op="call_function", target=private.call_with_graph)
+    cut = Step(getattr(module, node.args[1].target))
+    if not cut.is_settled:
+        lower(cut, [])  # Only to learn that a step may be run without a trace
+    program = Program(cut) if cut.is_settled else None
+
+    def found(*operands: Any) -> list[_Found]:
+        return [_Found(cut, program, operands)] * len(cut.returned)
+
+    node.target, node.args = found, node.args[2:]
+    module.recompile()
+    return module.forward
+
+
+def _traced(cell: nn.Module, steps: Steps, state: Any) -> Any:
+    return in_graph(cell, steps, state, "auto") if torch.compiler.is_dynamo_compiling() else None
+
+
+class _Traces:
+    """Of one cell. Dynamo files its traces, their limit and the sizes that it saw change under a function's code."""
+
+    _numbers = itertools.count()
+
+    def __init__(self) -> None:
+        name = f"recurrent_{next(self._numbers)}"
+        own = types.FunctionType(_traced.__code__.replace(co_name=name), {**globals()}, name)
+        self.compiled = torch.compile(own, backend=_backend, fullgraph=True)
+        # Dynamo would try again at every call. One that is out of date costs only speed.
+        self.refusals: dict[object, Refusal] = {}
+
+
+_traces: weakref.WeakKeyDictionary[nn.Module, _Traces] = weakref.WeakKeyDictionary()
+
+
+def capture(cell: nn.Module, steps: Steps, state: Any) -> Captured:
+    """Runs nothing of the cell. Raises Refusal."""
+    # Neither the length nor the values nor the way that they lie in memory should call for another trace.
+    xs = private.tree_map_only(Tensor, _one_step, steps[:2])
+    state = private.tree_map_only(Tensor, lambda x: x.new_empty(x.shape), state)
+    with private.compiling():
+        if cell not in _traces:
+            _traces[cell] = _Traces()
+        traces = _traces[cell]
+        if traces.refusals and (refusal := traces.refusals.get(_situation(cell, xs, state))):
+            raise refusal.with_traceback(None)
+        try:
+            with private.dynamo_options(DYNAMO_OPTIONS):
+                layout = traces.compiled(cell, Steps(*xs, steps.reverse), state)
+            found = next((leaf for leaf in private.tree_leaves(layout) if isinstance(leaf, _Found)), None)
+            if found is None:
+                raise Refusal("torch.compile is switched off" if layout is None else "the step returns no tensor")
+        except Exception as error:
+            refusal = _as_refusal(error)
+            if not refusal.cell_raised:
+                traces.refusals[_situation(cell, xs, state)] = refusal
+            raise refusal from None
+    return Captured(found.program, found.sizes, found.own, layout)
+
+
+def _one_step(x: Tensor) -> Tensor:
+    return x.new_empty(1, *x.shape[1:]).requires_grad_(x.requires_grad and torch.is_grad_enabled())
+
+
+def _situation(cell: nn.Module, xs: Any, state: Any) -> object:
+    """What decides most often whether a cell can be captured."""
+    switches = [
+        (type(module), *(value for value in vars(module).values() if value is None or isinstance(value, bool | str)))
+        for module in cell.modules()
+    ]
+    inputs = [(x.ndim, x.dtype, x.device) for x in tensors((xs, state))]
+    return *switches, *inputs, outline((xs, state)), torch.is_grad_enabled(), private.compiler_stance()
+
+
+def _as_refusal(error: Exception) -> Refusal:
+    """A new one, which keeps no frames alive."""
+    cause = getattr(error, "inner_exception", error)
+    if isinstance(cause, Refusal):
+        cause.__traceback__ = cause.__cause__ = cause.__context__ = None
+        return cause
+    if private.is_recompile_limit(cause):
+        return Refusal(f"the cell or its inputs have changed more than {MOST_TRACES} times")
+    frames = [(frame.filename, frame.lineno) for frame in getattr(cause, "real_stack", None) or ()]
+    kind = gist(cause)
+    if private.is_raised_by_traced_code(cause):
+        return Refusal("the step raises an error while it is traced", frames, cell_raised=True)
+    reason = next((text for start, text in _REASONS.items() if kind.startswith(start)), None)
+    return Refusal(reason or f"torch.compile cannot trace the step: {kind}", frames)

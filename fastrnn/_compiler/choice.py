@@ -1,0 +1,111 @@
+"""Chooses a back end for a call, and runs it."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .._unsupported import Unsupported
+from ..ops._runtime import private
+from . import explain
+from .capture import Captured, capture, in_graph, is_like
+from .loop import Steps, join, loop, step, tensors
+from .refusal import Refusal
+
+# Under autocast, or from None, the first step or two change the state's kind. They run on their own.
+MOST_FIRST_STEPS = 2
+UNSETTLED = "the state's shapes or dtypes keep changing"
+
+
+class Choice(NamedTuple):
+    first: list[Any]  # The ys of the steps that ran on their own
+    steps: Steps  # The rest, and the state that they start from
+    state: Any
+    outcome: Captured | Refusal
+
+
+@torch.compiler.disable
+def choose(cell: nn.Module, steps: Steps, state: Any, backend: str) -> Choice:
+    first: list[Any] = []
+    try:
+        while (captured := _capture(cell, steps, state)).program is None:
+            if steps.length() == 1:
+                return Choice(first, steps, state, Refusal("no step is left once the state has its lasting dtypes"))
+            if len(first) == MOST_FIRST_STEPS:
+                raise Refusal(UNSETTLED)
+            y, state = step(cell, *steps.first(), state)
+            first, steps = [*first, y], steps.rest()
+    except Refusal as refusal:
+        if backend == "auto":
+            return Choice(first, steps, state, refusal)
+        if refusal.cell_raised:
+            step(cell, *steps.first(), state)  # Its own error says more.
+        raise Unsupported(f"backend={backend!r} cannot be used: {refusal}") from None
+    return Choice(first, steps, state, captured)
+
+
+@torch.compiler.disable
+def run(cell: nn.Module, steps: Steps, state: Any, backend: str) -> tuple[Any, Any]:
+    first, steps, state, outcome = choose(cell, steps, state, backend)
+    ys, state = outcome.run(steps, state) if isinstance(outcome, Captured) else loop(cell, steps, state)
+    return _joined(first, ys, steps.reverse), state
+
+
+def run_traced(cell: nn.Module, steps: Steps, state: Any, backend: str) -> tuple[Any, Any]:
+    """Inside a caller's torch.compile. Only by running a step can this learn whether the state keeps its kind."""
+    first: list[Any] = []
+    while len(first) <= MOST_FIRST_STEPS and steps.length() > 1:
+        y, new = step(cell, *steps.first(), state)
+        is_settled = is_like(state, new) and _holds_only_tensors(new)
+        first, steps, state = [*first, y], steps.rest(), new
+        if is_settled:
+            ys, state = in_graph(cell, steps, state, backend)
+            return _joined(first, ys, steps.reverse), state
+    if backend != "auto" and steps.length() > 1:
+        raise Unsupported(f"backend={backend!r} cannot be used: {UNSETTLED}")
+    ys, state = loop(cell, steps, state)
+    return _joined(first, ys, steps.reverse), state
+
+
+def describe(cell: nn.Module, steps: Steps, state: Any, backend: str, in_full: bool) -> str:
+    first, steps, state, outcome = choose(cell, steps, state, backend)
+    if isinstance(outcome, Refusal):
+        return "\n".join([f"pytorch ({outcome})", *outcome.source * in_full])
+    assert outcome.program is not None
+    flags = [x.requires_grad for x in outcome.program.step.gather(outcome.own, tensors(steps[:2]), tensors(state))]
+    scans = explain.scans(outcome.program, flags)
+    return explain.explanation(outcome.program, scans, len(first)) if in_full else explain.label(scans)
+
+
+def _capture(cell: nn.Module, steps: Steps, state: Any) -> Captured:
+    given = tensors((steps[:2], state))
+    if not _holds_only_tensors(state):
+        raise Refusal("the state holds a Python value")
+    if not all(x.numel() for x in tensors(steps.xs)):
+        raise Refusal("the input is empty")
+    if not all(type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not x.is_nested for x in given):
+        raise Refusal("an input is sparse, nested or a tensor subclass")
+    if kind := next((x.device.type for x in given if not (x.is_cpu or x.is_cuda)), None):
+        raise Refusal(f"an input is on the {kind} device")
+    for name, module in cell.named_modules(prefix="cell"):
+        if private.is_intercepted(module):
+            raise Refusal(f"a hook, or a forward set on the instance, comes with each call of {name}")
+    if private.is_replica(cell):
+        raise Refusal("DataParallel makes a new cell for each call")
+    if torch.is_anomaly_enabled():
+        raise Refusal("anomaly detection is on")
+    if private.has_function_modes():
+        raise Refusal("a TorchFunctionMode is active")
+    with private.disable_dispatch_modes():
+        return capture(cell, steps, state)
+
+
+def _holds_only_tensors(state: Any) -> bool:
+    return all(leaf is None or isinstance(leaf, Tensor) for leaf in private.tree_leaves(state))
+
+
+def _joined(first: list[Any], ys: Any, reverse: bool) -> Any:
+    if not first:
+        return ys
+    pieces = [*(private.tree_map_only(Tensor, lambda leaf: leaf[None], y) for y in first), ys]
+    return join(pieces[::-1] if reverse else pieces, torch.cat)

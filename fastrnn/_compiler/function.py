@@ -1,0 +1,172 @@
+"""Puts a program's scans under autograd, and under torch.compile."""
+
+import contextlib
+import hashlib
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ops._runtime import private
+from . import graphs
+from .program import Program
+from .stepped import Results, Stepped
+
+
+def run(
+    program: Program, sizes: Sequence[int], own: Sequence[Tensor], xs: Sequence[Tensor], state: Sequence[Tensor]
+) -> list[Tensor]:
+    """Returns the tensors of ys, and then those of the last state."""
+    step = program.step
+    tensors = step.gather(own, xs, state)
+    differentiable, _ = program.differentiable([x.requires_grad for x in tensors])
+    results: Sequence[Tensor]
+    if any(differentiable):
+        results = RecurrentFunction.apply(program, sizes, differentiable, *tensors)
+    else:
+        with torch.no_grad():
+            ys, carries, _ = _launch(program.forward(False), sizes, *step.parts(tensors))
+        results = [*ys, *carries]
+    return step.scatter(results, state)
+
+
+class RecurrentFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, program: Program, sizes: Sequence[int], differentiable: list[bool], *tensors: Tensor) -> Any:
+        step = program.step
+        ys, carries, _ = _launch(program.forward(True), sizes, *step.parts(tensors))
+        results = *ys[: step.y_count], *carries
+        ctx.program, ctx.sizes, ctx.described = program, sizes, _describe(tensors)
+        ctx.save_for_backward(*tensors, *ys[step.y_count :])
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(x for x, flag in zip(results, differentiable, strict=True) if not flag))
+        return results
+
+    @staticmethod
+    @torch.compiler.disable
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        program, flags, saved = ctx.program, tuple(ctx.needs_input_grad[3:]), ctx.saved_tensors
+        tensors, kept = saved[: len(flags)], saved[len(flags) :]
+        if _describe(tensors) != ctx.described:
+            raise RuntimeError(
+                "a tensor that Recurrent saved for backward has changed its shape, dtype or device since forward; "
+                "Module.to() and saved-tensor hooks can do that"
+            )
+        given = {i: grad for i, grad in enumerate(grads) if grad is not None}
+        found: dict[int, Tensor | None] = {}
+        if given and (torch.is_grad_enabled() or any(map(private.is_transformed, given.values()))):
+            found = _differentiate_loop(program, ctx.sizes, tensors, kept, given, flags)
+        elif given:
+            found = _differentiate(program, ctx.sizes, tensors, kept, given, flags)
+        return None, None, None, *(found.get(i) if flag else None for i, flag in enumerate(flags))
+
+
+def _describe(tensors: Sequence[Tensor]) -> list[object]:
+    return [(x.shape, x.dtype, x.device) for x in tensors]
+
+
+def _differentiate(
+    program: Program,
+    sizes: Sequence[int],
+    tensors: Sequence[Tensor],
+    kept: Sequence[Tensor],
+    given: dict[int, Tensor],
+    flags: tuple[bool, ...],
+) -> dict[int, Any]:
+    backward, y_count = program.backward(tuple(given), flags), program.step.y_count
+    constants, xs, carries = program.step.parts(tensors)
+    xs = [*xs, *(kept[i] for i in backward.kept), *(given[i] for i in backward.ys)]
+    carries = [given[y_count + i] if y_count + i in given else torch.zeros_like(carries[i]) for i in backward.carries]
+    results = _launch(backward.scan, sizes, constants, xs, carries)
+    return dict(zip(backward.gradients, itertools.chain(*results), strict=True))
+
+
+def _differentiate_loop(
+    program: Program,
+    sizes: Sequence[int],
+    tensors: Sequence[Tensor],
+    kept: Sequence[Tensor],
+    given: dict[int, Tensor],
+    flags: tuple[bool, ...],
+) -> dict[int, Any]:
+    """For create_graph=True and for vmap: runs forward again, as a loop that autograd records."""
+    step, is_recorded = program.step, torch.is_grad_enabled()
+    steps = list(zip(*(draw.unbind() for draw in kept[: program.draw_count]), strict=True))
+    draws = itertools.chain(*(steps[::-1] if step.reverse else steps))
+    with torch.enable_grad(), private.outside_transforms(), _Redrawing(draws) if steps else contextlib.nullcontext():
+        tensors = [x.view_as(x) for x in tensors]  # One input may have been computed from another.
+        results = step.loop(sizes, tensors)
+    pairs = [(results[i], grad) for i, grad in given.items() if results[i].requires_grad]
+    wanted = [i for i, flag in enumerate(flags) if flag]
+    if not pairs:
+        return {}
+    outputs, grads = zip(*pairs, strict=True)
+    found = torch.autograd.grad(
+        outputs, [tensors[i] for i in wanted], grads, create_graph=is_recorded, allow_unused=True
+    )
+    return dict(zip(wanted, found, strict=True))
+
+
+class _Redrawing(private.TorchDispatchMode):
+    """Random operations return what they drew in forward."""
+
+    def __init__(self, draws: Iterator[Tensor]) -> None:
+        super().__init__()
+        self._draws = draws
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded not in operator.tags:
+            return operator(*args, **(kwargs or {}))
+        draw = next(self._draws).clone()
+        if operator is graphs.aten.native_dropout.default:
+            x, p, is_training = args
+            return x * draw * graphs.dropout_scale(p, is_training), draw
+        return args[0].copy_(draw) if private.mutates(operator) else draw
+
+
+def _launch(
+    scan: Stepped, sizes: Sequence[int], constants: Sequence[Tensor], xs: Sequence[Tensor], carries: Sequence[Tensor]
+) -> Results:
+    if type(xs[0]) not in private.TRACING_TENSORS:
+        with _plainly(scan.device):
+            return scan(sizes, constants, xs, carries)
+    flat = iter(_scan(_register(scan), list(sizes), list(constants), list(xs), list(carries)))
+    return Results(*([next(flat) for _ in range(count)] for count in scan.counts))
+
+
+@contextlib.contextmanager
+def _plainly(device: torch.device) -> Iterator[None]:
+    """The graphs hold autocast's casts already."""
+    gpu = torch.cuda.device(device.index if device.type == "cuda" else -1)
+    with gpu, torch.no_grad(), private.without_autocast(), private.below_autograd():
+        yield
+
+
+_scans: dict[str, Stepped] = {}  # For good, since a compiled graph names them
+
+
+def _register(scan: Stepped) -> str:
+    """The key holds the graph's digest, since PyTorch caches what it compiled around it on disk."""
+    digest = hashlib.sha256("\n".join(graphs.listing(scan.scan.body.graph)).encode()).hexdigest()[:16]
+    for n in itertools.count():
+        if _scans.setdefault(key := f"{digest}-{n}", scan) is scan:
+            break
+    return key
+
+
+@torch.library.custom_op(
+    "fastrnn::scan", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe, torch.Tag.nondeterministic_seeded]
+)
+def _scan(key: str, sizes: list[int], constants: list[Tensor], xs: list[Tensor], carries: list[Tensor]) -> list[Tensor]:
+    with _plainly(_scans[key].device):
+        return [
+            x if private.view_base(x) is None else x.clone()
+            for x in itertools.chain(*_scans[key](sizes, constants, xs, carries))
+        ]
+
+
+@_scan.register_fake
+def _(key: str, sizes: list[int], constants: list[Tensor], xs: list[Tensor], carries: list[Tensor]) -> list[Tensor]:
+    return list(itertools.chain(*_scans[key].allocate(sizes, xs[0].shape[0])))

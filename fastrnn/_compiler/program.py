@@ -1,0 +1,171 @@
+"""The scans that a step needs: forward, and backward for whichever gradients are given and wanted."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from ..ops._runtime import private
+from . import graphs, rewrite
+from .graphs import ancestors, is_free, spec
+from .lower import Joint, lower
+from .split import Body, split
+from .step import Step
+from .stepped import Stepped, can_fuse
+
+# What we keep for backward may be this share of what the plain loop keeps. The rest is room to work in.
+KEPT_SHARE = 0.8
+_PRODUCTS = "mm", "bmm", "convolution"
+
+
+class Backward(NamedTuple):
+    """The scan takes the constants; as xs, x, the kept values at `kept` and the ys' gradients; and the carries'."""
+
+    scan: Stepped
+    kept: list[int]
+    ys: list[int]  # Places among the results
+    carries: list[int]  # Places among the carries
+    gradients: list[int]  # The place among the inputs of each of the scan's results
+
+
+class Program:
+    def __init__(self, step: Step) -> None:
+        self.step, self.sizes = step, [private.hint(size) for size in step.sizes]
+        self._numbers: dict[object, int] = {}
+        self._joint, self._numbered = self._prepare(lower(step))
+        self.reach, self.draw_count = self._joint.reach, len(self._joint.outputs()[1])
+        self._plain_bytes = self._bytes(self._kept_by_autograd())
+        self._kept = self._choose_kept() if any(self.reach) else []
+        self.forward, self.backward = functools.cache(self._forward), functools.cache(self._backward)
+        # Whatever would be refused is refused now, while the plain loop can still take over.
+        flags = tuple(x.requires_grad and step.has_gradients for x in step.inputs)
+        self.forward(any(self.reach))
+        if any(self.reach):
+            self.backward(tuple(i for i in range(step.y_count) if self.reach[i]) or self._joint.live, flags)
+
+    def differentiable(self, flags: Sequence[bool]) -> tuple[list[bool], set[int]]:
+        """Given which inputs require a gradient: which results do, and which inputs do at some step."""
+        first = len(flags) - self.step.counts[2] - self.step.y_count
+        inputs = {i for i, flag in enumerate(flags) if flag}
+        while True:
+            results = [bool(reach & inputs) for reach in self.reach]
+            carried = {first + i for i in range(self.step.y_count, len(results)) if results[i]}
+            if carried <= inputs:
+                return results, inputs
+            inputs |= carried
+
+    def _forward(self, keeps: bool) -> Stepped:
+        """Its ys are the step's, and then what is kept, draws first."""
+        results, _, checks, _ = self._joint.outputs()
+        ys, carries = results[: self.step.y_count], results[self.step.y_count :]
+        kept = [self._numbered[number] for number in self._kept] if keeps else []
+        outputs = [*ys, *kept], carries, [], checks
+        room = self._plain_bytes - self._bytes(kept) if keeps else self._bytes(ys)
+        return self._scan(self._joint, self.step.parts(self._joint.inputs()), outputs, room, self.step.reverse)
+
+    def _backward(self, given: tuple[int, ...], flags: tuple[bool, ...]) -> Backward:
+        """`given` are the results that have a gradient, and `flags` say which inputs want one."""
+        y_count, (constant_count, x_count, _) = self.step.y_count, self.step.counts
+        first = constant_count + x_count
+        differentiable, inputs = self.differentiable(flags)
+        live = set(given)
+        while more := {i - first + y_count for j in live for i in self.reach[j] & inputs if i >= first} - live:
+            live |= more
+        ys = sorted(i for i in live if i < y_count and differentiable[i])
+        carries = sorted(i - y_count for i in live if i >= y_count)
+        live = {*ys, *(y_count + i for i in carries if self.reach[y_count + i])}
+        # Autograd alone knows what it would skip for a result that has no gradient.
+        is_whole = live == {i for i in self._joint.live if self.reach[i]}
+        joint, numbered = (self._joint, self._numbered) if is_whole else self._prepare(lower(self.step, sorted(live)))
+
+        graph, tangents, nodes, gradients = joint.graph, joint.tangents(), joint.inputs(), joint.outputs()[3]
+        with graph.inserting_before(graph.output_node()):
+            # A carry that no input reaches has a gradient only at the first step, and nothing reads it.
+            carried = [tangents.get(y_count + i) or rewrite.zeros(nodes[first + i]) for i in carries]
+            following = [gradients[first + i] or rewrite.zeros(nodes[first + i]) for i in carries]
+        wanted = [i for i in range(first) if flags[i] and gradients[i] is not None]
+        of_xs, of_constants = [i for i in wanted if i >= constant_count], [i for i in wanted if i < constant_count]
+        outputs = [gradients[i] for i in of_xs], following, [gradients[i] for i in of_constants], []
+        stored = {numbered[number]: place for place, number in enumerate(self._kept) if number in numbered}
+        needed = set(ancestors([node for part in outputs for node in part], stored))
+        kept = [node for node in stored if node in needed]
+        constants, xs, _ = self.step.parts(nodes)
+        room = self._plain_bytes - self._bytes([*stored, *outputs[0]])
+        inputs_of_scan = constants, [*xs, *kept, *(tangents[i] for i in ys)], carried
+        scan = self._scan(joint, inputs_of_scan, outputs, room, not self.step.reverse)
+        places = [*of_xs, *(first + i for i in carries), *of_constants]
+        return Backward(scan, [stored[node] for node in kept], ys, carries, places)
+
+    def _scan(
+        self,
+        joint: Joint,
+        inputs: Sequence[Sequence[Node]],
+        outputs: Sequence[Sequence[Node]],
+        room: int,
+        reverse: bool,
+    ) -> Stepped:
+        body, device = Body.between(inputs, outputs, graphs.size_nodes(joint.graph)), self.step.device
+        scan = split(body, device, self.sizes, can_fuse(device))
+        return Stepped(scan, device, self.sizes, room, reverse)
+
+    def _prepare(self, joint: Joint) -> tuple[Joint, dict[int, Node]]:
+        """Rewrites the graph, and numbers its nodes so that a value has the same number in every trace of the step."""
+        _, xs, carries = self.step.parts(joint.inputs())
+        given = dict.fromkeys(xs, rewrite.INPUT) | dict.fromkeys(carries, rewrite.STATE)
+        given |= dict.fromkeys(joint.tangents().values(), rewrite.GRADIENT)
+        for rules in rewrite.SIMPLIFY, rewrite.SPLIT_PRODUCTS:
+            rewrite.rewrite(joint.graph, rules, lambda: rewrite.ranked(joint.graph, given))
+        results, draws, _, _ = joint.outputs()
+        leaves = [*graphs.size_nodes(joint.graph), *joint.inputs(), *draws]
+        numbers = {node: self._numbers.setdefault(place, len(self._numbers)) for place, node in enumerate(leaves)}
+        for node in ancestors(results, numbers):
+            if node not in numbers:
+                numbers[node] = self._numbers.setdefault(graphs.signature(node, numbers.get), len(self._numbers))
+        return joint, {number: node for node, number in numbers.items()}
+
+    def _kept_by_autograd(self) -> list[Node]:
+        """Roughly what the plain loop holds for each step when backward starts."""
+        results, draws, _, gradients = self._joint.outputs()
+        forward = set(ancestors([*results, *draws]))
+        backward = ancestors(filter(None, gradients), forward)
+        _, xs, carries = self.step.parts(self._joint.inputs())
+        varying = graphs.descendants([*xs, *carries, *draws]) - set(xs)
+        kept = graphs.sources([node for node in backward if node in forward], is_free)
+        following = dict(zip(carries, results[self.step.y_count :], strict=True))
+        return list({following.get(node, node) for node in kept if node in varying and graphs.is_tensor(node)})
+
+    def _choose_kept(self) -> list[int]:
+        """The draws, the carries, and the products' results that there is room for. Backward computes the rest again."""
+        results, draws, _, gradients = self._joint.outputs()
+        _, xs, carries = self.step.parts(self._joint.inputs())
+        forward, varying = set(ancestors(results, draws)), graphs.descendants([*xs, *carries, *draws])
+        products = [
+            node for node in self._joint.graph.nodes if node in forward & varying and graphs.name(node) in _PRODUCTS
+        ]
+
+        def used(kept: list[Node]) -> list[Node]:
+            needed = set(ancestors(filter(None, gradients), kept))
+            return [node for node in dict.fromkeys(kept) if node in needed or node in draws]
+
+        room = KEPT_SHARE * self._plain_bytes - self._bytes(x for x in self.step.parts(gradients)[1] if x is not None)
+        if self.step.device.type == "cpu":  # There, a product costs far more than the memory for its result.
+            room = self._plain_bytes
+        kept = used([*draws, *carries])
+        for product in reversed(products):
+            if self._bytes(more := used([*kept, _sum_with(product)])) <= room:
+                kept = more
+        numbers = {node: number for number, node in self._numbered.items()}
+        return [numbers[node] for node in kept]
+
+    def _bytes(self, nodes: Iterable[Node]) -> int:
+        return sum(spec(node).bytes(self.sizes) for node in nodes)
+
+
+def _sum_with(product: Node) -> Node:
+    """The gates' input, which stands for all the products and biases that it sums."""
+    while len(product.users) == 1 and graphs.name(user := next(iter(product.users))) == "add":
+        if spec(user) != spec(product):
+            break
+        product = user
+    return product

@@ -1,0 +1,169 @@
+"""Splits the body of a loop by what each operation must wait for. Forward and backward are each such a loop."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.fx import Graph, Node
+
+from . import batching, graphs, rewrite
+from .graphs import ancestors, descendants, is_free, is_random, is_tensor, sources, spec
+from .refusal import Refusal
+
+
+@dataclass
+class Body:
+    """One step. The graph takes sizes and the first three lists, and returns ys, the next carries, sums and checks."""
+
+    graph: Graph
+    constants: list[Node]
+    xs: list[Node]
+    carries: list[Node]
+
+    @staticmethod
+    def between(inputs: Sequence[Sequence[Node]], outputs: Sequence[Sequence[Node]], sizes: Sequence[Node]) -> "Body":
+        graph = graphs.extract([*sizes, *(node for nodes in inputs for node in nodes)], [*map(list, outputs)])
+        remaining = iter(graph.find_nodes(op="placeholder")[len(sizes) :])
+        return Body(graph, *([next(remaining) for _ in nodes] for nodes in inputs))
+
+    def outputs(self) -> list[list[Node]]:
+        return self.graph.output_node().args[0]  # type: ignore[return-value]
+
+
+@dataclass
+class Part:
+    """Its graph takes the sizes and `inputs`, and returns `outputs`. Both lists hold nodes of the body."""
+
+    inputs: list[Node]
+    outputs: list[Node]
+    graph: Graph
+
+
+@dataclass
+class Scan:
+    body: Body
+    varying: set[Node]
+    constant: Part  # Once for each call
+    draw: Part  # For each step, ahead of the loop
+    before: Part  # On many steps at once
+    core: Part  # In the loop. Its first inputs are the carries, and its first outputs the next ones.
+    after: Part  # On many steps at once. Its last outputs are `totals`.
+    finish: Part  # Once, from the totals to the body's sums
+    totals: list[Node]
+    terms: list[Node]  # What each total sums
+    halved: list[int]  # The body's last carries are the second terms of these, and start at zero.
+
+    def parts(self) -> dict[str, Part]:
+        return {name: getattr(self, name) for name in ("constant", "draw", "before", "core", "after", "finish")}
+
+
+def split(body: Body, device: torch.device, sizes: list[int], is_fused: bool) -> Scan:
+    """`sizes` are typical ones. With `is_fused`, elementwise work costs the core no launch of its own."""
+    graph, stages = body.graph, _Stages(body, sizes)
+    rules = rewrite.MERGE_PRODUCTS + [rewrite.lay_out_weight] * (device.type == "cuda")
+    for rule in rules:
+        rewrite.rewrite(graph, [rule], stages.ranks)
+    halved = _defer_sums(body, stages.ranks()) if is_fused else []
+    stages.ranks()
+    varying, late, core, draws = stages.varying, stages.late, stages.core, stages.draws
+    ys, following, sums, checks = body.outputs()
+    for node in varying:
+        if node in checks or (is_tensor(node) and spec(node).device != device):
+            what = "checks the values" if node in checks else "is on another device than the results"
+            raise Refusal(f"at each step, {graphs.name(node) or node.name} {what}")
+
+    def part(inputs: Sequence[Node], outputs: Sequence[Node]) -> Part:
+        inputs = [node for node in dict.fromkeys(inputs) if is_tensor(node)]
+        return Part(inputs, list(outputs), graphs.extract([*graphs.size_nodes(graph), *inputs], list(outputs)))
+
+    def is_summed_last(node: Node) -> bool:
+        return is_free(node) if node not in varying else node not in core and batching.is_linear(node, varying)
+
+    with graph.inserting_before(graph.output_node()):
+        # A sum of equal terms gets a node of its own, since its term may be a factor elsewhere.
+        sums = [node if node in varying else graphs.emit(graph, spec(node), torch.clone, node) for node in sums]
+        terms = [node for node in sources(sums, is_summed_last) if node in varying or node in sums]
+        totals = [graphs.emit(graph, spec(term), batching.sum_over_time, term) for term in terms]
+    finish = part(sources(sums, is_summed_last), sums)
+
+    early = {node for node in ancestors([*following, *core]) if node in varying and node not in late}
+    inline = core | (_cheap_tail(early) if is_fused else set())
+    ahead = set(ancestors(sources([*following, *core], lambda node: node in inline or is_free(node)))) & varying
+    ahead |= _items(ahead)
+    is_stored = (core | ahead | set(draws)).__contains__
+
+    def is_after(node: Node) -> bool:
+        return is_free(node) or node in totals or (node in varying and not is_stored(node))
+
+    taken = sources([*ys, *totals], is_after)
+    after = part(taken, [node for node in dict.fromkeys(ys) if node not in taken] + totals)
+    emitted = [node for node in after.inputs if node in core or node in body.carries]
+    given = sources([*following, *emitted], lambda node: node in inline or is_free(node))
+    loop = part([*body.carries, *given], [*following, *emitted])
+    stored = [node for node in dict.fromkeys(loop.inputs + after.inputs) if node in ahead and node.op != "placeholder"]
+    stored = [node for node in stored if node not in draws]
+    before = part(sources(stored, lambda node: is_free(node) or (node in varying and node not in draws)), stored)
+    draw = part(sources(draws, lambda node: is_free(node) or node in draws), draws)
+    fixed = [node for user in (draw, before, loop, after, finish) for node in user.inputs if node not in varying]
+    constant = part(body.constants, [*dict.fromkeys(fixed), *checks])
+    return Scan(body, varying, constant, draw, before, loop, after, finish, totals, terms, halved)
+
+
+class _Stages:
+    def __init__(self, body: Body, sizes: list[int]) -> None:
+        self._body, self._sizes = body, sizes
+        self._can_batch: dict[Node, bool] = {}
+
+    def ranks(self) -> rewrite.Ranks:
+        """Sorts the nodes as the graph now stands."""
+        body, nodes = self._body, list(self._body.graph.nodes)
+        self.varying = descendants([*body.xs, *body.carries, *filter(is_random, nodes)])
+        self.draws = [node for node in nodes if is_random(node) and not self.varying & set(node.all_input_nodes)]
+        pinned = [node for node in nodes if node in self.varying and node not in self.draws and not self._batches(node)]
+        self.late = descendants([*body.carries, *pinned])
+        self.core = self.late & set(ancestors([*body.outputs()[1], *pinned]))
+        self.core |= _items(self.core)
+        ranks = dict.fromkeys(nodes, rewrite.CONSTANT) | dict.fromkeys(self.varying, rewrite.INPUT)
+        return ranks | dict.fromkeys(self.core, rewrite.STATE)
+
+    def _batches(self, node: Node) -> bool:
+        if node not in self._can_batch:
+            self._can_batch[node] = node.op == "placeholder" or batching.can_batch(node, self.varying, self._sizes)
+        return self._can_batch[node]
+
+
+def _defer_sums(body: Body, ranks: rewrite.Ranks) -> list[int]:
+    """Where a step ends by adding to a product, both terms are carried, and the next step's first kernel adds them."""
+    graph, halved = body.graph, []
+    for i, carry in enumerate(list(body.carries)):
+        terms = rewrite.summands(body.outputs()[1][i])
+        products = [term for term in terms if graphs.name(term) == "mm" and ranks.get(term) == rewrite.STATE]
+        if len(terms) == 1 or len(products) != 1 or len(set(terms)) < len(terms):
+            continue
+        with graph.inserting_after(body.carries[-1]):
+            body.carries.append(other := graph.placeholder(f"{carry.name}_rest"))
+        other.meta, other.target = dict(carry.meta), other.name
+        with graph.inserting_before(graph.output_node()):
+            whole = rewrite.sum_of([carry, other], spec(carry))
+            carry.replace_all_uses_with(whole, lambda user, whole=whole: user is not whole)  # type: ignore[misc]
+            rest = rewrite.sum_of([whole if x is carry else x for x in terms if x not in products], spec(carry))
+        ys, following, *others = body.outputs()
+        graph.output_node().args = ([ys, [*following[:i], *products, *following[i + 1 :], rest], *others],)
+        graphs.tidy(graph)
+        halved.append(i)
+    return halved
+
+
+def _items(nodes: Collection[Node]) -> set[Node]:
+    """Only tensors pass from part to part, so a tuple is taken apart where it is made."""
+    return {item for node in nodes if graphs.is_tuple(node) for item in node.users if is_tensor(item)}
+
+
+def _cheap_tail(nodes: Collection[Node]) -> set[Node]:
+    """The elementwise nodes that no other kind among `nodes` needs. Computing them again is cheaper than storing them."""
+    tail: set[Node] = set()
+    for node in sorted(nodes, reverse=True):
+        is_cheap = graphs.is_pointwise(node) or is_free(node) or graphs.name(node) == "_to_copy"
+        if is_cheap and all(u in tail or u not in nodes for u in node.users):
+            tail.add(node)
+    return tail
