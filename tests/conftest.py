@@ -1,3 +1,4 @@
+import logging
 import os
 
 import pytest
@@ -17,6 +18,8 @@ settings.register_profile(
 settings.load_profile("quick")
 # This cache would keep an op's backward from before an edit.
 os.environ.setdefault("TORCHINDUCTOR_AUTOGRAD_CACHE", "0")
+# Else pytest gives this logger a handler, and the compiler then writes out every graph.
+logging.getLogger("torch.__trace").propagate = True
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.fx.node import map_aggregate
 
 from ..ops._runtime import private
 from . import graphs
@@ -96,26 +97,44 @@ def _over_time(node: Node, varying: Collection[Node]) -> Callable[..., Any]:
     if target in _EQUATIONS:
         a, b, result = _EQUATIONS[target]
         return _einsum(f"{'t' * (0 in places)}{a},{'t' * (1 in places)}{b}->t{result}")
-    leaves = private.tree_leaves((node.args, node.kwargs))
+    if target in _SHIFTED:
+        return _SHIFTED[target]
+    leaves: list[Any] = []
+    map_aggregate((node.args, node.kwargs), leaves.append)
     axes = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Node) and leaf in varying]
     dtype = spec(node).dtype if graphs.is_tensor(node) else None
 
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        values, layout = private.tree_flatten((args, kwargs))
+        values: list[Any] = []
         results: list[Any] = []
+        map_aggregate((args, kwargs), values.append)
 
         def one_step(*tensors: Tensor) -> Any:
             given = dict(zip(axes, tensors, strict=True))
-            args, kwargs = private.tree_unflatten([given.get(i, value) for i, value in enumerate(values)], layout)
-            results[:] = private.tree_leaves(target(*args, **kwargs))
-            return [result for result in results if result is not None]
+            remaining = (given.get(i, value) for i, value in enumerate(values))
+            step_args, step_kwargs = map_aggregate((args, kwargs), lambda _: next(remaining))
+            results.append(target(*step_args, **step_kwargs))
+            return results[0] if dtype else tuple(result for result in results[0] if result is not None)
 
-        found = iter(torch.vmap(one_step)(*(values[i] for i in axes)))
-        return (
-            [None if result is None else next(found) for result in results] if dtype is None else next(found).to(dtype)
-        )
+        found = torch.vmap(one_step)(*(values[i] for i in axes))
+        if dtype:
+            return found.to(dtype)
+        remaining = iter(found)
+        return [None if result is None else next(remaining) for result in results[0]]
 
     return mapped
+
+
+def _slice(x: Tensor, axis: int = 0, *bounds: Any) -> Any:
+    return aten.slice.Tensor(x, axis + (axis >= 0), *bounds)
+
+
+def _t(x: Tensor) -> Tensor:
+    return x.transpose(1, 2) if x.ndim == 3 else x
+
+
+# The commonest views, without vmap's host time
+_SHIFTED: dict[Any, Callable[..., Any]] = {aten.slice.Tensor: _slice, aten.t.default: _t}
 
 
 def _wants_weights(node: Node) -> bool:

@@ -25,7 +25,11 @@ MOST_TRACES = 32  # Of one cell: for its modes, dtypes and attributes
 DYNAMO_OPTIONS = {
     "recompile_limit": MOST_TRACES,
     "suppress_errors": False,
+    # Each of these saves microseconds by missing a change: of a hook, of a parameter's dtype, of a function.
     "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "use_recursive_dict_tags_for_guards": False,
+    "skip_guards_on_constant_func_defaults": False,
     "specialize_float": True,
     "specialize_int": True,
     "optimize_ddp": False,
@@ -35,7 +39,8 @@ _REASONS = {
     "Data-dependent": "the step's control flow depends on a tensor's values",
     "Could not guard on data-dependent": "the step's control flow depends on a tensor's values",
     "HOP: Unsafe side effect": "the step changes an attribute or another Python object",
-    "Comptime graph break": "the step draws from Python's random module",
+    "HOP: Non-nullified side effect": "the step changes an attribute or another Python object",
+    "ComptimeContext graph break": "the step draws from Python's random module",
 }
 
 
@@ -84,10 +89,12 @@ def _note_python_draws(context: Any) -> None:
 def _refuse_python_draws(context: Any) -> None:
     """Dynamo would draw once, for all steps."""
     if private.count_python_draws(context) > _python_draws[0]:
-        context.graph_break("Comptime graph break")
+        context.graph_break("a draw from the random module")
 
 
-_programs: weakref.WeakKeyDictionary[GraphModule, tuple[Step, Program | Refusal]] = weakref.WeakKeyDictionary()
+_programs: weakref.WeakKeyDictionary[GraphModule, dict[object, tuple[Step, Program | Refusal]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def _repeat(body: Any) -> Callable[..., Any]:
@@ -99,14 +106,16 @@ def _repeat(body: Any) -> Callable[..., Any]:
         return loop(cell, steps, state)
 
     def captured(*operands: Any) -> list[Tensor]:
+        floats = tuple(float(x) for x in operands if isinstance(x, float | torch.SymFloat))
         with private.compiling():
-            if body not in _programs:
-                cut = Step(body)
+            made = _programs.setdefault(body, {})
+            if floats not in made:
+                cut = Step(body, floats)
                 try:
-                    _programs[body] = cut, Program(cut)
+                    made[floats] = cut, Program(cut)
                 except Refusal as refusal:
-                    _programs[body] = cut, refusal
-        cut, program = _programs[body]
+                    made[floats] = cut, refusal
+        cut, program = made[floats]
         sizes, own, xs, state = cut.arguments(operands)
         if isinstance(program, Program):
             results = function.run(program, sizes, own, xs, state)
@@ -150,7 +159,8 @@ class _Traces:
 
     _numbers = itertools.count()
 
-    def __init__(self) -> None:
+    def __init__(self, methods: list[object]) -> None:
+        self.methods = methods
         name = f"recurrent_{next(self._numbers)}"
         own = types.FunctionType(_traced.__code__.replace(co_name=name), {**globals()}, name)
         self.compiled = torch.compile(own, backend=_backend, fullgraph=True)
@@ -167,8 +177,9 @@ def capture(cell: nn.Module, steps: Steps, state: Any) -> Captured:
     xs = private.tree_map_only(Tensor, _one_step, steps[:2])
     state = private.tree_map_only(Tensor, lambda x: x.new_empty(x.shape), state)
     with private.compiling():
-        if cell not in _traces:
-            _traces[cell] = _Traces()
+        methods = _methods(cell)
+        if cell not in _traces or _traces[cell].methods != methods:
+            _traces[cell] = _Traces(methods)
         traces = _traces[cell]
         if traces.refusals and (refusal := traces.refusals.get(_situation(cell, xs, state))):
             raise refusal.with_traceback(None)
@@ -184,6 +195,15 @@ def capture(cell: nn.Module, steps: Steps, state: Any) -> Captured:
                 traces.refusals[_situation(cell, xs, state)] = refusal
             raise refusal from None
     return Captured(found.program, found.sizes, found.own, layout)
+
+
+def _methods(cell: nn.Module) -> list[object]:
+    """Dynamo would not notice a method that is replaced on its class."""
+    kinds = dict.fromkeys(kind for module in cell.modules() for kind in type(module).__mro__[:-2])
+    return [value for kind in kinds for value in vars(kind).values() if isinstance(value, _METHOD)]
+
+
+_METHOD = types.FunctionType, staticmethod, classmethod, property
 
 
 def _one_step(x: Tensor) -> Tensor:

@@ -80,7 +80,9 @@ def _differentiate(
     xs = [*xs, *(kept[i] for i in backward.kept), *(given[i] for i in backward.ys)]
     carries = [given[y_count + i] if y_count + i in given else torch.zeros_like(carries[i]) for i in backward.carries]
     results = _launch(backward.scan, sizes, constants, xs, carries)
-    return dict(zip(backward.gradients, itertools.chain(*results), strict=True))
+    length = xs[0].shape[0]  # A compiled caller's graph serves any length.
+    reached = program.reached(given, length) if isinstance(length, int) else backward.gradients
+    return {i: x for i, x in zip(backward.gradients, itertools.chain(*results), strict=True) if i in reached}
 
 
 def _differentiate_loop(
@@ -140,7 +142,7 @@ def _launch(
 def _plainly(device: torch.device) -> Iterator[None]:
     """The graphs hold autocast's casts already."""
     gpu = torch.cuda.device(device.index if device.type == "cuda" else -1)
-    with gpu, torch.no_grad(), private.without_autocast(), private.below_autograd():
+    with gpu, torch.no_grad(), private.below_autograd():
         yield
 
 
@@ -161,10 +163,7 @@ def _register(scan: Stepped) -> str:
 )
 def _scan(key: str, sizes: list[int], constants: list[Tensor], xs: list[Tensor], carries: list[Tensor]) -> list[Tensor]:
     with _plainly(_scans[key].device):
-        return [
-            x if private.view_base(x) is None else x.clone()
-            for x in itertools.chain(*_scans[key](sizes, constants, xs, carries))
-        ]
+        return list(itertools.chain(*_scans[key](sizes, constants, xs, carries)))
 
 
 @_scan.register_fake

@@ -117,8 +117,8 @@ def _fits(new: Any, old: Any) -> bool:
 
 def _hold(valid: Tensor, new: Any, old: Any) -> Any:
     """The new state, but the old one for the sequences that have ended."""
-    if new is old:
-        return new
+    if new is None and old is None:
+        return None
     if isinstance(new, dict) and isinstance(old, dict):
         return refill(new, tensors([_hold(valid, new[key], old[key]) for key in new]))
     if isinstance(new, (tuple, list)) and isinstance(old, (tuple, list)) and len(new) == len(old):
@@ -128,4 +128,4 @@ def _hold(valid: Tensor, new: Any, old: Any) -> Any:
             "with lengths, the state must hold only tensors, in one structure from the first step on; "
             f"a part of it went from {outline(old)} to {outline(new)}"
         )
-    return choose(valid, new, old.to(new.dtype), "the state")
+    return new if new is old else choose(valid, new, old.to(new.dtype), "the state")

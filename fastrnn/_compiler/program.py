@@ -1,7 +1,7 @@
 """The scans that a step needs: forward, and backward for whichever gradients are given and wanted."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from torch.fx import Node
@@ -16,6 +16,7 @@ from .stepped import Stepped, can_fuse
 
 # What we keep for backward may be this share of what the plain loop keeps. The rest is room to work in.
 KEPT_SHARE = 0.8
+ROOMY_DEVICES = ("cpu",)  # There it may be all of it: a product costs far more than the memory for its result.
 _PRODUCTS = "mm", "bmm", "convolution"
 
 
@@ -54,6 +55,18 @@ class Program:
             if carried <= inputs:
                 return results, inputs
             inputs |= carried
+
+    def reached(self, given: Collection[int], length: int) -> set[int]:
+        """The inputs that the loop would give a gradient, and not None, if these results have one."""
+        first, ys = sum(self.step.counts[:2]), {i for i in given if i < self.step.y_count}
+        live, found = set(given), set()
+        for _ in range(length):
+            inputs = set().union(*(self.reach[i] for i in live))
+            found |= {i for i in inputs if i < first}
+            before, live = live, ys | {i - first + self.step.y_count for i in inputs if i >= first}
+            if live == before:
+                break
+        return found | inputs
 
     def _forward(self, keeps: bool) -> Stepped:
         """Its ys are the step's, and then what is kept, draws first."""
@@ -106,8 +119,11 @@ class Program:
         reverse: bool,
     ) -> Stepped:
         body, device = Body.between(inputs, outputs, graphs.size_nodes(joint.graph)), self.step.device
-        scan = split(body, device, self.sizes, can_fuse(device))
-        return Stepped(scan, device, self.sizes, room, reverse)
+
+        def make() -> Stepped:
+            return Stepped(split(body, device, self.sizes, can_fuse(device)), device, self.sizes, room, reverse)
+
+        return private.in_new_thread(make)
 
     def _prepare(self, joint: Joint) -> tuple[Joint, dict[int, Node]]:
         """Rewrites the graph, and numbers its nodes so that a value has the same number in every trace of the step."""
@@ -149,7 +165,7 @@ class Program:
             return [node for node in dict.fromkeys(kept) if node in needed or node in draws]
 
         room = KEPT_SHARE * self._plain_bytes - self._bytes(x for x in self.step.parts(gradients)[1] if x is not None)
-        if self.step.device.type == "cpu":  # There, a product costs far more than the memory for its result.
+        if self.step.device.type in ROOMY_DEVICES:
             room = self._plain_bytes
         kept = used([*draws, *carries])
         for product in reversed(products):

@@ -125,6 +125,8 @@ def drop_copy(node: Node, ranks: Ranks) -> dict[Node, Node] | None:
     is_copy = name(node) == "clone" and node.kwargs.get("memory_format") != torch.contiguous_format
     if is_copy or name(node) in ("alias", "detach", "lift_fresh", "lift_fresh_copy"):
         return {node: _arguments(node)[0]}
+    if name(node) == name(node.args[0] if node.args else None) == "t":
+        return {node: _arguments(_arguments(node)[0])[0]}
     return None
 
 

@@ -40,7 +40,8 @@ class Step:
     The carries are the tensors of the state that change. The others count among the constants, after the cell's own.
     """
 
-    def __init__(self, body: GraphModule) -> None:
+    def __init__(self, body: GraphModule, floats: Sequence[float] = ()) -> None:
+        """`floats` are the values of those operands that Dynamo left as symbols. The step is made for these alone."""
         (start,) = body.graph.find_nodes(op="call_function", target=enter)
         (end,) = body.graph.find_nodes(op="call_function", target=leave)
         arguments: Any = start.args, end.args
@@ -56,8 +57,9 @@ class Step:
         used = {source for node in inside for source in node.all_input_nodes} | {*y, *new}
         own = [node for node in operands if node in used and isinstance(_example(node), Tensor)]
         sizes = [node for node in operands if isinstance(_example(node), torch.SymInt)]
-        # The graph is made for the present value of any other number.
-        numbers = {node: float(_example(node)) for node in operands if node in used and node not in (*own, *sizes)}
+        numbers = dict(
+            zip([node for node in operands if isinstance(_example(node), torch.SymFloat)], floats, strict=True)
+        )
         constants = own + [state[i] for i in self.passed_on]
         carries = [node for i, node in enumerate(state) if i not in self.passed_on]
         results = [*y, *(new[i] for i in self.carried)]
@@ -123,7 +125,7 @@ class Step:
 
     def check(self) -> None:
         for node in self.module.graph.nodes:
-            if isinstance(node.target, private.HigherOrderOperator) and node.name.rstrip("_0123456789") not in _TRACED:
+            if isinstance(node.target, private.HigherOrderOperator) and node.target.__name__ not in _TRACED:
                 raise Refusal(f"the step calls {node.target.__name__}", frames_of(node))
         for tensor in self.inputs:
             if type(tensor) not in private.TRACING_TENSORS or tensor.layout != torch.strided:
@@ -146,5 +148,15 @@ def _cut(
         copies[node] = copy = graph.node_copy(node, copies.__getitem__)
         if node.op == "call_function":
             copy.target = FORMULAS.get(node.target, node.target)
+        if getattr(node.target, "__name__", "") == "autograd_function_apply":
+            _allow_second_derivatives(getattr(body, node.all_input_nodes[1].target))
     graph.output([copies[node] for node in results])
     return GraphModule(body, graph)
+
+
+def _allow_second_derivatives(backward: GraphModule) -> None:
+    """Dynamo switches gradients off in a custom Function's backward, where autograd would follow create_graph."""
+    switches = backward.graph.find_nodes(op="call_function", target=private.set_grad_enabled)
+    for node in switches:
+        backward.graph.erase_node(node)
+    backward.recompile()

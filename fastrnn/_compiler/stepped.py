@@ -4,6 +4,7 @@ Blocks bound the memory that intermediate values take, and on a GPU they are wha
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from .split import Scan
 
 SHORTEST_BLOCK = 16  # Below this, the products over a block's steps are too small to be fast.
 LONGEST_GRAPH = 64
+CPU_BLOCKS = 3
 
 
 def can_fuse(device: torch.device) -> bool:
@@ -127,8 +129,11 @@ class Stepped:
 
     def _blocks(self, length: int) -> list[slice]:
         """Nearly equal in length, in the order in which they run."""
-        longest = max(SHORTEST_BLOCK, int(self._share * length))
-        count = -(-length // (min(longest, LONGEST_GRAPH) if self.device.type == "cuda" else longest))
+        if self.device.type == "cpu":
+            longest = max(SHORTEST_BLOCK, math.ceil(length / CPU_BLOCKS))
+        else:
+            longest = min(max(SHORTEST_BLOCK, int(self._share * length)), LONGEST_GRAPH)
+        count = math.ceil(length / longest)
         blocks = [slice(*ends) for ends in itertools.pairwise(length * i // count for i in range(count + 1))]
         return blocks[::-1] if self.reverse else blocks
 

@@ -33,6 +33,7 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils._pytree import tree_unflatten as tree_unflatten
 
 _C: Any = torch._C
+_Result = TypeVar("_Result")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 disable_dispatch_modes = _disable_current_modes
@@ -266,9 +267,8 @@ PRIVATE_SWITCHES: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] =
 
 to_copy = torch.ops.aten._to_copy.default
 add_each, zero_each = torch._foreach_add_, torch._foreach_zero_
+set_grad_enabled = _C._set_grad_enabled
 python_dispatcher = enable_python_dispatcher
-without_autocast = _C._DisableAutocast
-below_autograd = _C._AutoDispatchBelowADInplaceOrView
 call_with_graph: Any  # (wrap, body, *args) calls wrap(body)(*args). Dynamo puts body's graph and its inputs there.
 while_tracing: Any  # (function): Dynamo calls it on the spot, with a context, and nothing else does.
 
@@ -277,6 +277,20 @@ def load_tracing() -> None:
     global call_with_graph, while_tracing
     from torch._dynamo.comptime import comptime as while_tracing
     from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper as call_with_graph
+
+
+def below_autograd() -> Any:
+    """Without autograd and autocast, and with all else, such as vmap, even inside a dispatch mode's handler."""
+    return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), _keys_of_autograd())
+
+
+@functools.cache
+def _keys_of_autograd() -> Any:
+    def excluded() -> Any:
+        with _C._DisableAutocast(), _C._AutoDispatchBelowADInplaceOrView():
+            return _C._dispatch_tls_local_exclude_set()
+
+    return in_new_thread(excluded)
 
 
 def count_python_draws(context: Any) -> int:
@@ -338,7 +352,7 @@ def has_batching_rule(operator: Any) -> bool:
     return any(_C._dispatch_has_kernel_for_dispatch_key(operator.name(), key) for key in keys)
 
 
-def in_new_thread(work: Callable[[], Any]) -> Any:
+def in_new_thread(work: Callable[[], _Result]) -> _Result:
     """Away from the caller's modes, hooks, autocast and traces, all of which are kept for each thread."""
     with compiling(), ThreadPoolExecutor(1) as pool:
         return pool.submit(work).result()
@@ -353,7 +367,7 @@ def faking(like: Any) -> Iterator[FakeTensorMode]:
 
 
 def hint(size: Any) -> int:
-    return int(size.node.hint)
+    return size if isinstance(size, int) else int(size.node.hint)
 
 
 def symbols_of(size: Any) -> set[Any]:
@@ -425,4 +439,4 @@ def compile_with_inductor(
         guards = shapes.produce_guards_expression(symbols, ignore_static=False)
         return lambda numbers: guards is None or shapes.evaluate_guards_expression(guards, numbers), compiled
 
-    return in_new_thread(compile_now)  # type: ignore[no-any-return]
+    return in_new_thread(compile_now)
