@@ -31,7 +31,8 @@ def sum_over_time(x: Tensor) -> Tensor:
 
 def batched(graph: Graph, varying: Collection[Node]) -> Graph:
     """`varying` are the inputs that have a time axis. The number of steps becomes the first input."""
-    result, copies, varying = Graph(), {}, graphs.descendants(varying)
+    result, varying = Graph(), graphs.descendants(varying)
+    copies: dict[Node, Node] = {}
     steps = result.placeholder("steps")
     for node in graph.nodes:
         copies[node] = copy = result.node_copy(node, copies.__getitem__)
@@ -77,7 +78,7 @@ def sums_by_itself(node: Node, varying: Collection[Node]) -> bool:
     if node.target in _EQUATIONS:
         return all(source in varying for source in node.all_input_nodes)
     if node.target is operator.getitem:
-        return name(node.args[0]) in _SUMMING and node.args[1] != 0
+        return name(node.args[0]) in _SUMMING and bool(node.args[1])
     return name(node) == "embedding_dense_backward" and not node.args[4]  # Its scale_grad_by_freq counts in a step.
 
 
@@ -93,7 +94,7 @@ def _over_time(node: Node, varying: Collection[Node]) -> Callable[..., Any]:
     target: Any = node.target
     places = tuple(i for i, argument in enumerate(node.args) if isinstance(argument, Node) and argument in varying)
     if _broadcasts(node, varying) or (places == _BY_ROWS.get(name(node)) and not _wants_weights(node)):
-        return target  # type: ignore[no-any-return]
+        return target
     if target in _EQUATIONS:
         a, b, result = _EQUATIONS[target]
         return _einsum(f"{'t' * (0 in places)}{a},{'t' * (1 in places)}{b}->t{result}")
@@ -141,12 +142,17 @@ def _wants_weights(node: Node) -> bool:
     return name(node).endswith("_backward") and node.args[-1] != [True, False, False]
 
 
+def over_all_steps(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Two matrices whose product is the sum of a[t] @ b[t]."""
+    return a.transpose(1, 2).flatten(0, 1).t(), b.flatten(0, 1)
+
+
 def _einsum(equation: str) -> Callable[[Tensor, Tensor], Tensor]:
     def product(a: Tensor, b: Tensor) -> Tensor:
         if equation == "tik,kj->tij":
             return (a.flatten(0, 1) @ b).unflatten(0, a.shape[:2])
         if equation == "tik,tkj->ij":
-            return a.transpose(1, 2).flatten(0, 1).t() @ b.flatten(0, 1)
+            return torch.mm(*over_all_steps(a, b))
         return torch.einsum(equation, a, b)
 
     return product
@@ -178,7 +184,7 @@ def _over_all_rows(target: Any, varies: list[bool], index: Any) -> Callable[...,
             x = (args[i] if varies[i] else args[i].expand(steps, *args[i].shape)).contiguous()
             arguments[i] = x.flatten(0, 1) if is_flat else x
         result: Any = target(*arguments)
-        return result if index is None else result[index]  # type: ignore[no-any-return]
+        return result if index is None else result[index]
 
     return summed
 
@@ -225,4 +231,4 @@ _ADDITIVE = {
 def _is_zero(x: Any) -> bool:
     if not isinstance(x, Node):
         return bool(x == 0)
-    return name(x) in ("zeros", "zeros_like", "new_zeros") or (name(x) == "scalar_tensor" and x.args[0] == 0)
+    return name(x) in ("zeros", "zeros_like", "new_zeros") or (name(x) == "scalar_tensor" and _is_zero(x.args[0]))

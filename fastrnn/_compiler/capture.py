@@ -10,16 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from .._unsupported import Unsupported
 from ..ops._runtime import private
 from . import function
-from .loop import Steps, loop, outline, refill, step, tensors
+from .loop import Steps, outline, tensors
 from .lower import lower
 from .program import Program
 from .refusal import Refusal, gist
-from .step import Step, enter, leave
-
-private.load_tracing()
+from .step import Step
+from .trace import in_graph, noted
 
 MOST_TRACES = 32  # Of one cell: for its modes, dtypes and attributes
 DYNAMO_OPTIONS = {
@@ -35,11 +33,12 @@ DYNAMO_OPTIONS = {
     "optimize_ddp": False,
     "automatic_dynamic_shapes": True,
 }
+_UNRESTORED = "HOP: Non-nullified side effect"
 _REASONS = {
     "Data-dependent": "the step's control flow depends on a tensor's values",
     "Could not guard on data-dependent": "the step's control flow depends on a tensor's values",
     "HOP: Unsafe side effect": "the step changes an attribute or another Python object",
-    "HOP: Non-nullified side effect": "the step changes an attribute or another Python object",
+    _UNRESTORED: "the step changes an attribute or another Python object",
     "ComptimeContext graph break": "the step draws from Python's random module",
 }
 
@@ -53,79 +52,7 @@ class Captured(NamedTuple):
     def run(self, steps: Steps, state: Any) -> tuple[Any, Any]:
         assert self.program is not None
         results = iter(function.run(self.program, self.sizes, self.own, tensors(steps[:2]), tensors(state)))
-        return private.tree_map(lambda leaf: leaf and next(results), self.layout)  # type: ignore[no-any-return]
-
-
-def is_like(state: Any, new: Any) -> bool:
-    if outline(state) != outline(new):
-        return False
-    pairs = zip(tensors(state), tensors(new), strict=True)
-    return all(a.dtype == b.dtype and a.device == b.device and a.shape == b.shape for a, b in pairs)
-
-
-def in_graph(cell: nn.Module, steps: Steps, state: Any, backend: str) -> tuple[Any, Any]:
-    """For Dynamo to trace. Its graph gets one node, which holds the step's graph and is given all that it reads."""
-    return private.call_with_graph(_repeat, _body, cell, steps, state, backend)  # type: ignore[no-any-return]
-
-
-def _body(cell: nn.Module, steps: Steps, state: Any, backend: str) -> tuple[Any, Any]:
-    xs = tensors(steps[:2])
-    inputs = enter(xs, tensors(state))
-    (x, valid), state = refill((steps[:2], state), inputs)
-    private.while_tracing(_note_python_draws)
-    y, new = step(cell, x, valid, state)
-    private.while_tracing(_refuse_python_draws)
-    results = leave(xs, inputs, tensors(y), tensors(new), (steps.reverse, is_like(state, new), backend))
-    return refill((y, new), results)  # type: ignore[no-any-return]
-
-
-_python_draws = [0]
-
-
-def _note_python_draws(context: Any) -> None:
-    _python_draws[0] = private.count_python_draws(context)
-
-
-def _refuse_python_draws(context: Any) -> None:
-    """Dynamo would draw once, for all steps."""
-    if private.count_python_draws(context) > _python_draws[0]:
-        context.graph_break("a draw from the random module")
-
-
-_programs: weakref.WeakKeyDictionary[GraphModule, dict[object, tuple[Step, Program | Refusal]]] = (
-    weakref.WeakKeyDictionary()
-)
-
-
-def _repeat(body: Any) -> Callable[..., Any]:
-    """What that node does in a caller's compiled graph."""
-
-    def uncaptured(cell: nn.Module, steps: Steps, state: Any, backend: str) -> tuple[Any, Any]:
-        if backend != "auto":
-            raise Unsupported(f"backend={backend!r} cannot be used: torch.compile could not capture the cell")
-        return loop(cell, steps, state)
-
-    def captured(*operands: Any) -> list[Tensor]:
-        floats = tuple(float(x) for x in operands if isinstance(x, float | torch.SymFloat))
-        with private.compiling():
-            made = _programs.setdefault(body, {})
-            if floats not in made:
-                cut = Step(body, floats)
-                try:
-                    made[floats] = cut, Program(cut)
-                except Refusal as refusal:
-                    made[floats] = cut, refusal
-        cut, program = made[floats]
-        sizes, own, xs, state = cut.arguments(operands)
-        if isinstance(program, Program):
-            results = function.run(program, sizes, own, xs, state)
-        elif cut.backend != "auto":
-            raise Unsupported(f"backend={cut.backend!r} cannot be used: {program}")
-        else:
-            results = cut.scatter(cut.loop(sizes, cut.gather(own, xs, state)), state)
-        return [results[i] for i in cut.returned]
-
-    return captured if isinstance(body, GraphModule) else uncaptured
+        return private.tree_map(lambda leaf: leaf and next(results), self.layout)
 
 
 class _Found:
@@ -185,7 +112,7 @@ def capture(cell: nn.Module, steps: Steps, state: Any) -> Captured:
             raise refusal.with_traceback(None)
         try:
             with private.dynamo_options(DYNAMO_OPTIONS):
-                layout = traces.compiled(cell, Steps(*xs, steps.reverse), state)
+                layout = traces.compiled(cell, Steps(xs[0], xs[1], steps.reverse), state)
             found = next((leaf for leaf in private.tree_leaves(layout) if isinstance(leaf, _Found)), None)
             if found is None:
                 raise Refusal("torch.compile is switched off" if layout is None else "the step returns no tensor")
@@ -230,6 +157,8 @@ def _as_refusal(error: Exception) -> Refusal:
         return Refusal(f"the cell or its inputs have changed more than {MOST_TRACES} times")
     frames = [(frame.filename, frame.lineno) for frame in getattr(cause, "real_stack", None) or ()]
     kind = gist(cause)
+    if kind == _UNRESTORED:  # Dynamo finds this only when the step has ended.
+        frames = [(frame.filename, frame.lineno) for frame in noted.assignment]
     if private.is_raised_by_traced_code(cause):
         return Refusal("the step raises an error while it is traced", frames, cell_raised=True)
     reason = next((text for start, text in _REASONS.items() if kind.startswith(start)), None)

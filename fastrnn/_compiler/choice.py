@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from .._unsupported import Unsupported
 from ..ops._runtime import private
 from . import explain
-from .capture import Captured, capture, in_graph, is_like
+from .capture import Captured, capture
 from .loop import Steps, join, loop, step, tensors
 from .refusal import Refusal
+from .trace import in_graph, is_like
 
 # Under autocast, or from None, the first step or two change the state's kind. They run on their own.
 MOST_FIRST_STEPS = 2

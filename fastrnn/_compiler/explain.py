@@ -17,6 +17,7 @@ _WHEN = {
     "before": "before the loop, on many steps at once",
     "core": "in the loop",
     "after": "after the loop, on many steps at once",
+    "factors": "the operands of the weights' gradients",
     "finish": "once, at the end",
 }
 
@@ -51,8 +52,10 @@ def explanation(program: Program, scans: dict[str, Stepped], first_steps: int) -
             nodes = [node for node in launcher.part.graph.nodes if node.op == "call_function"]
             counts = collections.Counter(graphs.name(node) for node in nodes if not graphs.is_free(node))
             del counts["getitem"]
+            if name == "after":
+                counts += collections.Counter(mm=len(scan.scan.factors.outputs) // 2)
             work = ", ".join(f"{operation} ×{n}" if n > 1 else operation for operation, n in counts.items())
-            if work or name not in ("draw", "finish"):
+            if work or name not in ("draw", "factors", "finish"):
                 summary.append(f"  {_WHEN[name]}: {work or 'nothing'}")
             if work:
                 lines = "\n".join(graphs.listing(launcher.part.graph))

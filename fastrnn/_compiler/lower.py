@@ -17,6 +17,9 @@ from .graphs import Spec
 from .refusal import Refusal, frames_of, gist
 from .step import Step
 
+# These pass on a buffer that only the CPU's kernels fill.
+_DECOMPOSED = graphs.aten.log_sigmoid_forward, graphs.aten.log_sigmoid_backward
+
 
 @dataclass
 class Joint:
@@ -55,7 +58,7 @@ def lower(step: Step, live: Sequence[int] | None = None) -> Joint:
 
 def _lower(step: Step, live: tuple[int, ...]) -> Joint:
     reach: list[set[int]] = []
-    forward_counts = []
+    forward_counts: list[int] = []
 
     def joint(sizes: list[Any], inputs: list[Tensor], tangents: list[Tensor]) -> Any:
         copies = [x.clone() for x in inputs]  # A leaf would raise before an update in place could be named.
@@ -65,7 +68,7 @@ def _lower(step: Step, live: tuple[int, ...]) -> Joint:
         reach.extend(_reach(result, inputs) for result in results)
         pairs = [(results[i], tangent) for i, tangent in zip(live, tangents, strict=True) if reach[i]]
         wanted = [x for x in inputs if x.requires_grad]
-        found = [None] * len(wanted)
+        found: list[Tensor | None] = [None] * len(wanted)
         if pairs:
             found[:] = torch.autograd.grad([p[0] for p in pairs], wanted, [p[1] for p in pairs], allow_unused=True)
         remaining = iter(found)
@@ -74,8 +77,9 @@ def _lower(step: Step, live: tuple[int, ...]) -> Joint:
     with private.faking(step.inputs[0]), torch.autograd.set_multithreading_enabled(False):
         inputs = [_like(x).requires_grad_(x.requires_grad and step.has_gradients) for x in step.inputs]
         arguments = [*step.sizes, *inputs, *(_like(step.results[i]) for i in live)]
+        table = private.decompositions(_DECOMPOSED)
         sizes, count = len(step.sizes), len(step.sizes) + len(inputs)
-        module = make_fx(lambda *a: joint(list(a[:sizes]), list(a[sizes:count]), list(a[count:])))(*arguments)
+        module = make_fx(lambda *a: joint(list(a[:sizes]), list(a[sizes:count]), list(a[count:])), table)(*arguments)
         if any(map(_mutates, module.graph.nodes)):
             arguments = [x.detach() if isinstance(x, Tensor) else x for x in arguments]
             module = make_fx(torch.func.functionalize(_Naming(module).run))(*arguments)

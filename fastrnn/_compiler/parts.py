@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from ..ops._runtime import private
-from . import batching, graphs
+from . import batching, graphs, product
 from .graphs import aten, spec
 from .refusal import gist
 from .split import Part
@@ -48,7 +48,7 @@ class Launcher:
         if is_batched:
             inputs = [node for node in graph.find_nodes(op="placeholder") if graphs.is_tensor(node)]
             graph = batching.batched(graph, [node for node, flag in zip(inputs, self._varies, strict=True) if flag])
-        self._forward = _as_function(graph)
+        self._graph, self._forward = graph, _as_function(graph)
         work = [node for node in part.graph.nodes if node.op == "call_function" and not graphs.is_free(node)]
         is_real = not any(graphs.is_tensor(node) and spec(node).dtype.is_complex for node in part.graph.nodes)
         self.is_fused = may_fuse and is_real and any(graphs.name(node) not in ("mm", "bmm") for node in work)
@@ -81,17 +81,19 @@ class Launcher:
             warnings.warn("Recurrent runs unfused in this CUDA graph; call it once before the capture", stacklevel=1)
             return None
         options = INDUCTOR_OPTIONS if self._is_batched else INDUCTOR_OPTIONS | CORE_OPTIONS
+        forward = self._forward if self._is_batched else _as_function(self._graph, with_own_products=True)
+
+        def contiguous(*args: Any) -> list[Tensor]:
+            return [x.contiguous() for x in forward(*args)]
+
         try:
-            fits, compiled = private.compile_with_inductor(self._contiguous, numbers, self._examples, options)
+            fits, compiled = private.compile_with_inductor(contiguous, numbers, self._examples, options)
         except Exception as error:
             self.is_fused, self.failure = False, f"Inductor failed: {gist(error)}"
             warnings.warn(f"Recurrent runs a part of this cell unfused, since {self.failure}", stacklevel=1)
             return None
         self._versions.append((is_deterministic, fits, compiled))
         return compiled
-
-    def _contiguous(self, *args: Any) -> list[Tensor]:
-        return [x.contiguous() for x in self._forward(*args)]
 
     def _examples(self, numbers: list[Any]) -> list[Tensor]:
         steps, sizes = numbers[: self._is_batched], numbers[self._is_batched :]
@@ -110,10 +112,12 @@ class Launcher:
         return [next((device for device in devices if device.type != "cpu"), None)]
 
 
-def _as_function(graph: Graph) -> Callable[..., Sequence[Tensor]]:
+def _as_function(graph: Graph, with_own_products: bool = False) -> Callable[..., Sequence[Tensor]]:
     copy = Graph()
     copy.output(copy.graph_copy(graph, {}))
     for node in copy.nodes:
+        if with_own_products and product.suits(node):
+            node.target, node.args = product.OPERATOR, (node.args[0], node.args[1].args[0])
         node.target = _BINDINGS.get(node.target, node.target)
     return GraphModule(torch.nn.Module(), copy).forward
 

@@ -73,7 +73,7 @@ class Program:
         results, _, checks, _ = self._joint.outputs()
         ys, carries = results[: self.step.y_count], results[self.step.y_count :]
         kept = [self._numbered[number] for number in self._kept] if keeps else []
-        outputs = [*ys, *kept], carries, [], checks
+        outputs: Sequence[Sequence[Node]] = [*ys, *kept], carries, [], checks
         room = self._plain_bytes - self._bytes(kept) if keeps else self._bytes(ys)
         return self._scan(self._joint, self.step.parts(self._joint.inputs()), outputs, room, self.step.reverse)
 
@@ -99,6 +99,7 @@ class Program:
             following = [gradients[first + i] or rewrite.zeros(nodes[first + i]) for i in carries]
         wanted = [i for i in range(first) if flags[i] and gradients[i] is not None]
         of_xs, of_constants = [i for i in wanted if i >= constant_count], [i for i in wanted if i < constant_count]
+        outputs: Sequence[Sequence[Node]]
         outputs = [gradients[i] for i in of_xs], following, [gradients[i] for i in of_constants], []
         stored = {numbered[number]: place for place, number in enumerate(self._kept) if number in numbered}
         needed = set(ancestors([node for part in outputs for node in part], stored))
@@ -152,7 +153,7 @@ class Program:
         return list({following.get(node, node) for node in kept if node in varying and graphs.is_tensor(node)})
 
     def _choose_kept(self) -> list[int]:
-        """The draws, the carries, and the products' results that there is room for. Backward computes the rest again."""
+        """The draws, the carries, and those products that there is room for. Backward computes the rest again."""
         results, draws, _, gradients = self._joint.outputs()
         _, xs, carries = self.step.parts(self._joint.inputs())
         forward, varying = set(ancestors(results, draws)), graphs.descendants([*xs, *carries, *draws])

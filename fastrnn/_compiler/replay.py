@@ -46,7 +46,7 @@ def is_possible(device: torch.device) -> bool:
 
 
 def run(
-    scan: Blocks, sizes: Sequence[int], blocks: list[slice], given: Buffers, sums: list[Shape]
+    scan: Blocks, sizes: Sequence[int], blocks: list[slice], given: Buffers, sums: Sequence[Shape]
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Writes the ys, and returns the last carries and the sums."""
     workspace, lengths = _workspace(scan.device), sorted({times.stop - times.start for times in blocks}, reverse=True)
@@ -59,8 +59,8 @@ def run(
         head = slots[lengths[0]].buffers
         for buffer, x in zip((*head.fixed, *head.carries), (*given.fixed, *given.carries), strict=True):
             buffer.copy_(x)
-        if head.sums:
-            private.zero_each(head.sums)
+        for total in head.sums:
+            total.zero_()
         for times in blocks:
             slot = slots[times.stop - times.start]
             for buffer, x in zip(slot.buffers.xs, given.xs, strict=True):
@@ -71,9 +71,11 @@ def run(
         return [x.clone() for x in head.carries], [x.clone() for x in head.sums]
 
 
-def _shapes(given: Buffers, sums: list[Shape], steps: int) -> list[list[Shape]]:
-    whole = [[(x.shape, x.dtype) for x in tensors] for tensors in (given.fixed, given.carries)]
-    return [*whole, sums, *([((steps, *x.shape[1:]), x.dtype) for x in tensors] for tensors in (given.xs, given.ys))]  # type: ignore[list-item]
+def _shapes(given: Buffers, sums: Sequence[Shape], steps: int) -> list[list[Shape]]:
+    def of(tensors: Sequence[Tensor], *time: int) -> list[Shape]:
+        return [((*time, *x.shape[len(time) :]), x.dtype) for x in tensors]
+
+    return [of(given.fixed), of(given.carries), list(sums), of(given.xs, steps), of(given.ys, steps)]
 
 
 def _settings() -> tuple[object, ...]:
@@ -145,6 +147,17 @@ class _Workspace:
             finally:
                 self._done.record(stream)
 
+    @contextlib.contextmanager
+    def emptied(self) -> Iterator[None]:
+        with self._lock:
+            kept, (self._slots, self._memory) = (self._slots, self._memory), (collections.OrderedDict(), None)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._done.synchronize()
+                self._slots, self._memory = kept
+
     def slot(self, key: tuple[Any, ...], shapes: Callable[[], list[list[Shape]]]) -> _Slot:
         if key not in self._slots:
             for old in [old for old in self._slots if old[0]() is None]:
@@ -172,7 +185,7 @@ class _Workspace:
         try:
             graph.capture_end()
         except RuntimeError:
-            # PyTorch leaves its allocator and its generator as they were in the capture. The next one resets the latter.
+            # PyTorch leaves its allocator and generator as they were in the capture. Another capture resets the latter.
             with contextlib.suppress(RuntimeError):
                 private.end_allocating_to(self._pool)
             self._keeper = self.capture(lambda: torch.zeros(1, device=self._device))
@@ -213,3 +226,12 @@ def _workspace(device: torch.device) -> _Workspace:
         if device not in _workspaces:
             _workspaces[device] = _Workspace(device)
         return _workspaces[device]
+
+
+@contextlib.contextmanager
+def counting_memory() -> Iterator[None]:
+    """Calls then allocate the buffer and a block's intermediates, which the allocator's peak would otherwise miss."""
+    with contextlib.ExitStack() as stack:
+        for workspace in list(_workspaces.values()):
+            stack.enter_context(workspace.emptied())
+        yield

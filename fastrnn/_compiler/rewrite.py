@@ -14,6 +14,7 @@ from .graphs import Spec, aten, emit, name, spec
 
 # How late a node's value is known.
 CONSTANT, INPUT, STATE, GRADIENT = range(4)
+LARGEST_COPY = 16 << 20  # Bytes of a weight. A product with a larger one waits for memory, whatever its layout.
 Ranks = dict[Node, int]
 Rule = Callable[[Node, Ranks], dict[Node, Node] | None]
 
@@ -134,7 +135,8 @@ def forget_strides(node: Node, ranks: Ranks) -> dict[Node, Node] | None:
     """A value may lie differently in memory than it did in the trace."""
     if node.target is aten.view.default or name(node) in ("_unsafe_view", "_reshape_alias"):
         return {node: emit(node.graph, spec(node), aten.reshape.default, *node.args[:2])}
-    if name(node) in ("empty_like", "new_empty", "new_empty_strided", "empty_strided"):
+    is_void = graphs.is_tensor(node) and 0 in spec(node).shape and name(node) not in ("empty", "")
+    if is_void or name(node) in ("empty_like", "new_empty", "new_empty_strided", "empty_strided"):
         return {node: _empty(node.graph, spec(node))}
     if name(node) == "copy":
         result, x = spec(node), _arguments(node)[1]
@@ -322,14 +324,16 @@ def lay_out_weight(node: Node, ranks: Ranks) -> dict[Node, Node] | None:
     if not _is_core_product(node, ranks) or spec(node).dtype != torch.float32:
         return None
     operand, weight = _arguments(node)
-    flips, base = 0, weight
-    while name(base) in ("t", "slice"):
-        flips, base = flips + (name(base) == "t"), base.args[0]
-    if flips % 2:
+    if is_laid_out(weight) or spec(weight).bytes(()) > LARGEST_COPY:
         return None
     rows = _transposed(weight)
     rows = emit(node.graph, spec(rows), aten.clone.default, rows, memory_format=torch.contiguous_format)
     return {node: _mm(operand, _transposed(rows))}
+
+
+def is_laid_out(weight: Node) -> bool:
+    """What passes from part to part is contiguous."""
+    return name(weight) == "t" and not graphs.is_free(weight.all_input_nodes[0])
 
 
 SIMPLIFY: list[Rule] = [

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch.fx import Graph, Node
@@ -47,14 +48,15 @@ class Scan:
     draw: Part  # For each step, ahead of the loop
     before: Part  # On many steps at once
     core: Part  # In the loop. Its first inputs are the carries, and its first outputs the next ones.
-    after: Part  # On many steps at once. Its last outputs are `totals`.
-    finish: Part  # Once, from the totals to the body's sums
-    totals: list[Node]
-    terms: list[Node]  # What each total sums
+    after: Part  # On many steps at once
+    factors: Part  # Views of the two operands of each term that has no total
+    finish: Part  # Once, from the terms' sums to the body's sums
+    terms: list[Node]  # What is summed over time
+    totals: dict[Node, Node]  # A term's sum over a block, among the outputs of `after`
     halved: list[int]  # The body's last carries are the second terms of these, and start at zero.
 
     def parts(self) -> dict[str, Part]:
-        return {name: getattr(self, name) for name in ("constant", "draw", "before", "core", "after", "finish")}
+        return {name: part for name, part in vars(self).items() if isinstance(part, Part)}
 
 
 def split(body: Body, device: torch.device, sizes: list[int], is_fused: bool) -> Scan:
@@ -83,7 +85,6 @@ def split(body: Body, device: torch.device, sizes: list[int], is_fused: bool) ->
         # A sum of equal terms gets a node of its own, since its term may be a factor elsewhere.
         sums = [node if node in varying else graphs.emit(graph, spec(node), torch.clone, node) for node in sums]
         terms = [node for node in sources(sums, is_summed_last) if node in varying or node in sums]
-        totals = [graphs.emit(graph, spec(term), batching.sum_over_time, term) for term in terms]
     finish = part(sources(sums, is_summed_last), sums)
 
     early = {node for node in ancestors([*following, *core]) if node in varying and node not in late}
@@ -93,10 +94,20 @@ def split(body: Body, device: torch.device, sizes: list[int], is_fused: bool) ->
     is_stored = (core | ahead | set(draws)).__contains__
 
     def is_after(node: Node) -> bool:
-        return is_free(node) or node in totals or (node in varying and not is_stored(node))
+        return is_free(node) or node.target is batching.sum_over_time or (node in varying and not is_stored(node))
 
-    taken = sources([*ys, *totals], is_after)
-    after = part(taken, [node for node in dict.fromkeys(ys) if node not in taken] + totals)
+    # A product adds itself to its sum, unless that is kept in a wider dtype.
+    products = [term for term in terms if graphs.name(term) == "mm" and not is_stored(term)]
+    products = [term for term in products if spec(term).dtype.itemsize > 2]
+    with graph.inserting_before(graph.output_node()):
+        totals = {
+            term: graphs.emit(graph, spec(term), batching.sum_over_time, term) for term in terms if term not in products
+        }
+    operands = [operand for term in products for operand in cast(Sequence[Node], term.args)]
+    factors = part(sources(operands, is_free), operands)
+    wanted = dict.fromkeys([*ys, *factors.inputs, *totals.values()])
+    taken = sources(wanted, is_after)
+    after = part(taken, [node for node in wanted if node not in taken])
     emitted = [node for node in after.inputs if node in core or node in body.carries]
     given = sources([*following, *emitted], lambda node: node in inline or is_free(node))
     loop = part([*body.carries, *given], [*following, *emitted])
@@ -106,7 +117,7 @@ def split(body: Body, device: torch.device, sizes: list[int], is_fused: bool) ->
     draw = part(sources(draws, lambda node: is_free(node) or node in draws), draws)
     fixed = [node for user in (draw, before, loop, after, finish) for node in user.inputs if node not in varying]
     constant = part(body.constants, [*dict.fromkeys(fixed), *checks])
-    return Scan(body, varying, constant, draw, before, loop, after, finish, totals, terms, halved)
+    return Scan(body, varying, constant, draw, before, loop, after, factors, finish, terms, totals, halved)
 
 
 class _Stages:
@@ -160,7 +171,7 @@ def _items(nodes: Collection[Node]) -> set[Node]:
 
 
 def _cheap_tail(nodes: Collection[Node]) -> set[Node]:
-    """The elementwise nodes that no other kind among `nodes` needs. Computing them again is cheaper than storing them."""
+    """The elementwise nodes that no other kind among `nodes` needs. They are cheaper to compute than to store."""
     tail: set[Node] = set()
     for node in sorted(nodes, reverse=True):
         is_cheap = graphs.is_pointwise(node) or is_free(node) or graphs.name(node) == "_to_copy"

@@ -78,7 +78,7 @@ class Step:
         kinds = {"cpu", self.device.type}
         self.autocast = {kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
         self._places = [[operands.index(node) for node in nodes] for nodes in (sizes, own, xs, given)]
-        self.returned = [node.args[1] for node in body.graph.output_node().all_input_nodes]
+        self.returned: list[Any] = [node.args[1] for node in body.graph.output_node().all_input_nodes]
 
     def arguments(self, operands: Sequence[Any]) -> list[list[Any]]:
         """Sorts the body's operands into sizes, the cell's own tensors, xs and the state."""
@@ -149,7 +149,7 @@ def _cut(
         if node.op == "call_function":
             copy.target = FORMULAS.get(node.target, node.target)
         if getattr(node.target, "__name__", "") == "autograd_function_apply":
-            _allow_second_derivatives(getattr(body, node.all_input_nodes[1].target))
+            _allow_second_derivatives(getattr(body, str(node.all_input_nodes[1].target)))
     graph.output([copies[node] for node in results])
     return GraphModule(body, graph)
 

@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from ..ops._runtime import private
 from ..ops._runtime.backend import choose_backend
-from . import graphs, replay
+from . import batching, graphs, replay
 from .graphs import spec
 from .parts import Launcher
 from .replay import Buffers
@@ -39,17 +39,19 @@ class Results(NamedTuple):
 class Stepped:
     def __init__(self, scan: Scan, device: torch.device, sizes: list[int], room: int, reverse: bool) -> None:
         """`room` is the bytes, for each step of the sequence, that a block may take at these sizes."""
-        self.scan, self.device, self.reverse = scan, device, reverse
+        self.scan, self.device, self._order = scan, device, slice(None, None, -1 if reverse else 1)
         self._ys = scan.body.outputs()[0]
         self.counts = len(self._ys), len(scan.body.carries) - len(scan.halved), len(scan.finish.outputs)
         self.launchers = {
-            name: Launcher(part, scan.varying, name in ("before", "after"), can_fuse(device) and name in _FUSED)
+            name: Launcher(part, scan.varying, name in _BATCHED, can_fuse(device) and name in _FUSED)
             for name, part in scan.parts().items()
         }
         self._fixed = [node for node in scan.constant.outputs if graphs.is_tensor(node)]
         self._emitted = scan.core.outputs[len(scan.body.carries) :]
-        held = [*scan.body.xs, *scan.draw.outputs, *scan.before.outputs, *self._emitted, *self._emitted, *self._ys]
-        self._share = room / max(1, sum(spec(node).bytes(sizes) for node in held))
+        held = [*scan.body.xs, *scan.draw.outputs, *scan.before.outputs, *self._emitted, *self._ys]
+        step_bytes, fixed_bytes = (sum(spec(node).bytes(sizes) for node in nodes) for nodes in (held, self._fixed))
+        # In steps of a block: the room that one step of the sequence gives, and what the constants' copies take
+        self._share, self._overhead = room / max(1, step_bytes), fixed_bytes / max(1, step_bytes)
         # These may wait for the GPU, which a CUDA graph cannot.
         waits = [name for name in map(graphs.name, scan.varying) if "linalg" in name or name.startswith("cholesky")]
         self.without_graphs = f"it calls {min(waits)}" if waits else None
@@ -93,34 +95,40 @@ class Stepped:
         """Writes the ys, adds to the sums, and returns the carries."""
         scan, launchers, steps = self.scan, self.launchers, len(buffers.xs[0])
         values = dict(zip([*self._fixed, *scan.body.xs], [*buffers.fixed, *buffers.xs], strict=True))
-        order = slice(None, None, -1 if self.reverse else 1)
         if scan.draw.outputs:
             draw, given = launchers["draw"].function(sizes), [values[node] for node in scan.draw.inputs]
-            draws = [draw(*given) for _ in range(steps)][order]
+            draws = [draw(*given) for _ in range(steps)][self._order]
             values.update(zip(scan.draw.outputs, map(torch.stack, zip(*draws, strict=True)), strict=True))
         launchers["before"].update(values, sizes, steps)
+        carries, columns = self._loop(sizes, buffers.carries, self._inputs_by_step(values, steps))
 
-        carries, count, emitted = buffers.carries, len(buffers.carries), []
-        if scan.core.outputs:
-            core = launchers["core"].function(sizes)
-            for inputs in self._inputs_by_step(values, steps)[order]:
-                results = core(*carries, *inputs)
-                carries = results[:count]
-                emitted.append(results[count:])
-            del inputs, results
+        # What is no longer needed is let go at once, since the block's length is set by its memory.
         values = {node: values[node] for node in scan.after.inputs if node in values}
-
         targets = dict(zip(self._ys, buffers.ys, strict=True))
-        for node, column in zip(self._emitted, zip(*emitted[order], strict=True), strict=True):
-            values[node] = torch.stack(column, out=targets.get(node))
-        emitted = column = None  # type: ignore[assignment]
+        for node in self._emitted:
+            values[node] = torch.stack(columns.pop(0), out=targets.get(node))
         launchers["after"].update(values, sizes, steps)
         for node, y in zip(self._ys, buffers.ys, strict=True):
             if values[node] is not y:
                 y.copy_(values[node])
-        if buffers.sums:
-            private.add_each(buffers.sums, [values[total] for total in scan.totals])
+        factors = iter(launchers["factors"].function(sizes, steps)(*[values[node] for node in scan.factors.inputs]))
+        for term, total in zip(scan.terms, buffers.sums, strict=True):
+            if term in scan.totals:
+                total.add_(values[scan.totals[term]])
+            else:
+                total.addmm_(*batching.over_all_steps(next(factors), next(factors)))
         return carries
+
+    def _loop(
+        self, sizes: Sequence[int], carries: Sequence[Tensor], steps: list[tuple[Tensor, ...]]
+    ) -> tuple[Sequence[Tensor], list[tuple[Tensor, ...]]]:
+        """Returns the last carries, and each emitted value's steps."""
+        core, count, emitted = self.launchers["core"].function(sizes), len(carries), []
+        for inputs in steps[self._order]:
+            results = core(*carries, *inputs)
+            carries = results[:count]
+            emitted.append(results[count:])
+        return carries, list(zip(*emitted[self._order], strict=True))
 
     def _inputs_by_step(self, values: dict[Node, Tensor], steps: int) -> list[tuple[Tensor, ...]]:
         nodes = self.scan.core.inputs[len(self.scan.body.carries) :]
@@ -132,10 +140,10 @@ class Stepped:
         if self.device.type == "cpu":
             longest = max(SHORTEST_BLOCK, math.ceil(length / CPU_BLOCKS))
         else:
-            longest = min(max(SHORTEST_BLOCK, int(self._share * length)), LONGEST_GRAPH)
+            longest = min(max(SHORTEST_BLOCK, int(self._share * length - self._overhead)), LONGEST_GRAPH)
         count = math.ceil(length / longest)
         blocks = [slice(*ends) for ends in itertools.pairwise(length * i // count for i in range(count + 1))]
-        return blocks[::-1] if self.reverse else blocks
+        return blocks[self._order]
 
     def _is_replayed(self, length: int) -> bool:
         if length == 1 or self.without_graphs or private.count_dispatch_modes():
@@ -153,6 +161,7 @@ class Stepped:
 
 
 _FUSED = "before", "core", "after"
+_BATCHED = "before", "after", "factors"
 
 
 def _apart(gradients: list[Tensor]) -> list[Tensor]:

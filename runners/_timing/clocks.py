@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..._compiler.replay import counting_memory
 from ..._unsupported import Unsupported
 from ...ops._runtime import private
 from .._core.contents import held_tensors
@@ -81,7 +82,8 @@ def peak_mib(instance: Instance, inference: bool) -> dict[str, float]:
         return result
 
     before = torch.cuda.memory_allocated()
-    run_step(instance, inference, watched)
+    with counting_memory():
+        run_step(instance, inference, watched)
     return _by_phase(peaks, inference) | ({"train": max(peaks)} if len(peaks) == 2 else {})
 
 

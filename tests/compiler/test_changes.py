@@ -206,7 +206,7 @@ def test_an_attribute_that_never_stops_changing(monkeypatch):
         (lambda m, x, s: (x, [m.a(x) + (0 if s[0] is None else s[0])]), lambda: (None,), "stepped"),
         (
             lambda m, x, s: (s["a"], {"b": s["a"] * x, "a": s["b"]}),
-            lambda: dict(a=sequence()[1], b=sequence()[1]),
+            lambda: {"a": sequence()[1], "b": sequence()[1]},
             "stepped",
         ),
         (lambda m, x, h: (m.a(h.mean(0)), torch.cat([h, x])), lambda: sequence()[1], "pytorch (the state's shapes"),

@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map
 
 from examples import cells
-from fastrnn._compiler import replay
+from fastrnn._compiler import product, replay
 from fastrnn.nn import Recurrent
 
 from ..helpers import ROOT
@@ -135,11 +135,14 @@ def test_compiling_a_cell_that_needs_the_loop(function):
 
 
 def test_compiling_is_the_first_use():
-    code = (
-        "import torch; from fastrnn.nn import Recurrent; layer = Recurrent(torch.nn.GRUCell(2, 2)); x = torch.randn(9, 3, 2)\n"
-        "import sys; assert 'torch._dynamo' not in sys.modules\n"
-        "y = torch.compile(layer, fullgraph=True, backend='aot_eager')(x)[0]; print(torch.allclose(y, layer(x)[0], atol=1e-6))"
-    )
+    code = """if True:
+        import sys, torch
+        from fastrnn.nn import Recurrent
+        layer, x = Recurrent(torch.nn.GRUCell(2, 2)), torch.randn(9, 3, 2)
+        assert "torch._dynamo" not in sys.modules
+        y, _ = torch.compile(layer, fullgraph=True, backend="aot_eager")(x)
+        print(torch.allclose(y, layer(x)[0], atol=1e-6))
+    """
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).strip() == "True"
 
 
@@ -238,3 +241,14 @@ def test_a_capture_that_fails_is_reported_and_spoils_nothing(monkeypatch):
     cell, _, inputs = on_gpu(cells.Lstm)
     check(cell, *inputs, tolerance=1e-5, calls=3)
     assert torch.rand(2, device="cuda").isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("M", "K", "N", "tile"), [(3, 5, 7, (16, 32)), (33, 300, 65, (32, 32)), (16, 256, 64, (16, 32))]
+)
+def test_the_steps_product(M, K, N, tile, kernel_device):
+    a, weight = torch.randn(M, K, device=kernel_device), torch.randn(N, K, device=kernel_device)
+    assert error(product.launch(a, weight, tile), a.double() @ weight.double().t()) < 4e-4  # Truncating gives 8e-4.
+    a[0, 0], a[1, 1] = torch.nan, torch.inf
+    result = product.launch(a, weight, tile)
+    assert result[0].isnan().all() and result[1].isinf().all() and result[2:].isfinite().all()

@@ -266,7 +266,6 @@ PRIVATE_SWITCHES: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] =
 # The rest serves the cell compiler. Dynamo and Inductor take seconds to import, so they are imported on first use.
 
 to_copy = torch.ops.aten._to_copy.default
-add_each, zero_each = torch._foreach_add_, torch._foreach_zero_
 set_grad_enabled = _C._set_grad_enabled
 python_dispatcher = enable_python_dispatcher
 call_with_graph: Any  # (wrap, body, *args) calls wrap(body)(*args). Dynamo puts body's graph and its inputs there.
@@ -295,6 +294,13 @@ def _keys_of_autograd() -> Any:
 
 def count_python_draws(context: Any) -> int:
     return len(context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.random_calls)
+
+
+def last_assignment(context: Any) -> list[Any]:
+    """The frames of the latest change to a Python object that was there before the trace."""
+    effects = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.side_effects
+    stacks = [stacks[-1] for item, stacks in effects.mutation_user_stacks.items() if item.source]
+    return list(stacks[-1]) if stacks else []
 
 
 def compiling() -> Any:
@@ -340,6 +346,12 @@ def bound_arguments(node: Any) -> list[tuple[Any, Any]]:
         (argument, node.args[i] if i < len(node.args) else node.kwargs.get(argument.name, argument.default_value))
         for i, argument in enumerate(node.target._schema.arguments)
     ]
+
+
+def decompositions(operators: Sequence[Any]) -> Any:
+    from torch._decomp import get_decompositions
+
+    return get_decompositions(operators)
 
 
 def returns(operator: Any) -> bool:
@@ -421,7 +433,8 @@ def compile_with_inductor(
     gpu = current_gpu() if torch.cuda.is_initialized() else -1
 
     def compile_now() -> tuple[Callable[[list[int]], bool], Any]:
-        shapes, symbols = ShapeEnv(), []
+        shapes = ShapeEnv()
+        symbols: list[Any] = []
         for i, number in enumerate(numbers):
             source = ConstantSource(f"n{i}")
             symbol = shapes.create_symbol(number, source, DimDynamic.DYNAMIC)
