@@ -12,12 +12,13 @@ from torch.fx import GraphModule
 
 from ..ops._runtime import private
 from . import function
-from .loop import Steps, outline, tensors
+from .loop import Steps
 from .lower import lower
 from .program import Program
 from .refusal import Refusal, gist
 from .step import Step
 from .trace import in_graph, noted
+from .trees import leaves, map_leaves, map_tensors, outline, tensors
 
 MOST_TRACES = 32  # Of one cell: for its modes, dtypes and attributes
 DYNAMO_OPTIONS = {
@@ -52,7 +53,7 @@ class Captured(NamedTuple):
     def run(self, steps: Steps, state: Any) -> tuple[Any, Any]:
         assert self.program is not None
         results = iter(function.run(self.program, self.sizes, self.own, tensors(steps[:2]), tensors(state)))
-        return private.tree_map(lambda leaf: leaf and next(results), self.layout)
+        return map_leaves(lambda leaf: leaf and next(results), self.layout)
 
 
 class _Found:
@@ -91,6 +92,7 @@ class _Traces:
         name = f"recurrent_{next(self._numbers)}"
         own = types.FunctionType(_traced.__code__.replace(co_name=name), {**globals()}, name)
         self.compiled = torch.compile(own, backend=_backend, fullgraph=True)
+        self.set_options = private.dynamo_options(DYNAMO_OPTIONS)
         # Dynamo would try again at every call. One that is out of date costs only speed.
         self.refusals: dict[object, Refusal] = {}
 
@@ -101,8 +103,8 @@ _traces: weakref.WeakKeyDictionary[nn.Module, _Traces] = weakref.WeakKeyDictiona
 def capture(cell: nn.Module, steps: Steps, state: Any) -> Captured:
     """Runs nothing of the cell. Raises Refusal."""
     # Neither the length nor the values nor the way that they lie in memory should call for another trace.
-    xs = private.tree_map_only(Tensor, _one_step, steps[:2])
-    state = private.tree_map_only(Tensor, lambda x: x.new_empty(x.shape), state)
+    xs = map_tensors(_one_step, steps[:2])
+    state = map_tensors(lambda x: x.new_empty(x.shape), state)
     with private.compiling():
         methods = _methods(cell)
         if cell not in _traces or _traces[cell].methods != methods:
@@ -111,9 +113,12 @@ def capture(cell: nn.Module, steps: Steps, state: Any) -> Captured:
         if traces.refusals and (refusal := traces.refusals.get(_situation(cell, xs, state))):
             raise refusal.with_traceback(None)
         try:
-            with private.dynamo_options(DYNAMO_OPTIONS):
+            restore = traces.set_options()
+            try:
                 layout = traces.compiled(cell, Steps(xs[0], xs[1], steps.reverse), state)
-            found = next((leaf for leaf in private.tree_leaves(layout) if isinstance(leaf, _Found)), None)
+            finally:
+                restore()
+            found = next((leaf for leaf in leaves(layout) if isinstance(leaf, _Found)), None)
             if found is None:
                 raise Refusal("torch.compile is switched off" if layout is None else "the step returns no tensor")
         except Exception as error:

@@ -9,9 +9,11 @@ from .._unsupported import Unsupported
 from ..ops._runtime import private
 from . import explain
 from .capture import Captured, capture
-from .loop import Steps, join, loop, step, tensors
+from .loop import Steps, join, loop, step
 from .refusal import Refusal
+from .torch_cells import traceable
 from .trace import in_graph, is_like
+from .trees import holds_only_tensors, map_tensors, tensors
 
 # Under autocast, or from None, the first step or two change the state's kind. They run on their own.
 MOST_FIRST_STEPS = 2
@@ -25,7 +27,6 @@ class Choice(NamedTuple):
     outcome: Captured | Refusal
 
 
-@torch.compiler.disable
 def choose(cell: nn.Module, steps: Steps, state: Any, backend: str) -> Choice:
     first: list[Any] = []
     try:
@@ -56,8 +57,9 @@ def run_traced(cell: nn.Module, steps: Steps, state: Any, backend: str) -> tuple
     """Inside a caller's torch.compile. Only by running a step can this learn whether the state keeps its kind."""
     first: list[Any] = []
     while len(first) <= MOST_FIRST_STEPS and steps.length() > 1:
-        y, new = step(cell, *steps.first(), state)
-        is_settled = is_like(state, new) and _holds_only_tensors(new)
+        with traceable(cell):
+            y, new = step(cell, *steps.first(), state)
+        is_settled = is_like(state, new) and holds_only_tensors(new)
         first, steps, state = [*first, y], steps.rest(), new
         if is_settled:
             ys, state = in_graph(cell, steps, state, backend)
@@ -68,6 +70,7 @@ def run_traced(cell: nn.Module, steps: Steps, state: Any, backend: str) -> tuple
     return _joined(first, ys, steps.reverse), state
 
 
+@torch.compiler.disable
 def describe(cell: nn.Module, steps: Steps, state: Any, backend: str, in_full: bool) -> str:
     first, steps, state, outcome = choose(cell, steps, state, backend)
     if isinstance(outcome, Refusal):
@@ -80,7 +83,7 @@ def describe(cell: nn.Module, steps: Steps, state: Any, backend: str, in_full: b
 
 def _capture(cell: nn.Module, steps: Steps, state: Any) -> Captured:
     given = tensors((steps[:2], state))
-    if not _holds_only_tensors(state):
+    if not holds_only_tensors(state):
         raise Refusal("the state holds a Python value")
     if not all(x.numel() for x in tensors(steps.xs)):
         raise Refusal("the input is empty")
@@ -101,12 +104,8 @@ def _capture(cell: nn.Module, steps: Steps, state: Any) -> Captured:
         return capture(cell, steps, state)
 
 
-def _holds_only_tensors(state: Any) -> bool:
-    return all(leaf is None or isinstance(leaf, Tensor) for leaf in private.tree_leaves(state))
-
-
 def _joined(first: list[Any], ys: Any, reverse: bool) -> Any:
     if not first:
         return ys
-    pieces = [*(private.tree_map_only(Tensor, lambda leaf: leaf[None], y) for y in first), ys]
+    pieces = [*(map_tensors(lambda leaf: leaf[None], y) for y in first), ys]
     return join(pieces[::-1] if reverse else pieces, torch.cat)

@@ -40,6 +40,7 @@ class RecurrentFunction(torch.autograd.Function):
         results = *ys[: step.y_count], *carries
         ctx.program, ctx.sizes, ctx.described = program, sizes, _describe(tensors)
         ctx.save_for_backward(*tensors, *ys[step.y_count :])
+        ctx.owns_saved = not private.has_saved_tensors_hooks()
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(x for x, flag in zip(results, differentiable, strict=True) if not flag))
         return results
@@ -59,7 +60,8 @@ class RecurrentFunction(torch.autograd.Function):
         if given and (torch.is_grad_enabled() or any(map(private.is_transformed, given.values()))):
             found = _differentiate_loop(program, ctx.sizes, tensors, kept, given, flags)
         elif given:
-            found = _differentiate(program, ctx.sizes, tensors, kept, given, flags)
+            may_overwrite = ctx.owns_saved and private.is_last_backward()
+            found = _differentiate(program, ctx.sizes, tensors, kept, given, flags, may_overwrite)
         return None, None, None, *(found.get(i) if flag else None for i, flag in enumerate(flags))
 
 
@@ -74,12 +76,15 @@ def _differentiate(
     kept: Sequence[Tensor],
     given: dict[int, Tensor],
     flags: tuple[bool, ...],
+    may_overwrite: bool,
 ) -> dict[int, Any]:
     backward, y_count = program.backward(tuple(given), flags), program.step.y_count
     constants, xs, carries = program.step.parts(tensors)
     xs = [*xs, *(kept[i] for i in backward.kept), *(given[i] for i in backward.ys)]
     carries = [given[y_count + i] if y_count + i in given else torch.zeros_like(carries[i]) for i in backward.carries]
-    results = _launch(backward.scan, sizes, constants, xs, carries)
+    if may_overwrite:
+        torch.autograd.graph.increment_version(kept)  # Should this backward be interrupted, another then raises.
+    results = _launch(backward.scan, sizes, constants, xs, carries, kept if may_overwrite else ())
     length = xs[0].shape[0]  # A compiled caller's graph serves any length.
     reached = program.reached(given, length) if isinstance(length, int) else backward.gradients
     return {i: x for i, x in zip(backward.gradients, itertools.chain(*results), strict=True) if i in reached}
@@ -129,11 +134,16 @@ class _Redrawing(private.TorchDispatchMode):
 
 
 def _launch(
-    scan: Stepped, sizes: Sequence[int], constants: Sequence[Tensor], xs: Sequence[Tensor], carries: Sequence[Tensor]
+    scan: Stepped,
+    sizes: Sequence[int],
+    constants: Sequence[Tensor],
+    xs: Sequence[Tensor],
+    carries: Sequence[Tensor],
+    spare: Sequence[Tensor] = (),
 ) -> Results:
     if type(xs[0]) not in private.TRACING_TENSORS:
         with _plainly(scan.device):
-            return scan(sizes, constants, xs, carries)
+            return scan(sizes, constants, xs, carries, spare)
     flat = iter(_scan(_register(scan), list(sizes), list(constants), list(xs), list(carries)))
     return Results(*([next(flat) for _ in range(count)] for count in scan.counts))
 

@@ -1,14 +1,11 @@
-"""The plain loop, which defines what every back end returns.
-
-x, y and the state are trees: tensors, or tuples, lists and dicts of them. Dynamo traces all of this file.
-"""
+"""The plain loop, which defines what every back end returns. Dynamo traces all of this file."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..ops._runtime.private import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from .trees import holds_only_tensors, map_tensors, outline, refill, tensors
 
 
 class Steps(NamedTuple):
@@ -24,23 +21,12 @@ class Steps(NamedTuple):
     def first(self) -> tuple[Any, Tensor | None]:
         """x and valid of the step that runs first."""
         t = -1 if self.reverse else 0
-        return tree_map_only(Tensor, lambda x: x[t], self.xs), None if self.valid is None else self.valid[t]
+        return map_tensors(lambda x: x[t], self.xs), None if self.valid is None else self.valid[t]
 
     def rest(self) -> "Steps":
         times = slice(None, -1) if self.reverse else slice(1, None)
-        xs = tree_map_only(Tensor, lambda x: x[times], self.xs)
+        xs = map_tensors(lambda x: x[times], self.xs)
         return Steps(xs, None if self.valid is None else self.valid[times], self.reverse)
-
-
-def tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
-def refill(tree: Any, values: list[Any]) -> Any:
-    """The tree with `values` in place of its tensors."""
-    leaves, layout = tree_flatten(tree)
-    remaining = iter(values)
-    return tree_unflatten([next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in leaves], layout)
 
 
 def loop(cell: nn.Module, steps: Steps, state: Any) -> tuple[Any, Any]:
@@ -67,11 +53,11 @@ def step(cell: nn.Module, x: Any, valid: Tensor | None, state: Any) -> tuple[Any
             f"{name}.forward must return (y, state), with the state's structure kept; "
             f"it was given the state {outline(state)} and returned the state {outline(new)}"
         )
-    if not all(leaf is None or isinstance(leaf, Tensor) for leaf in tree_leaves(y)):
+    if not holds_only_tensors(y):
         raise TypeError(f"y must hold only tensors, which are stacked over time; {name}.forward returned {outline(y)}")
     if valid is None:
         return y, new
-    return tree_map_only(Tensor, lambda leaf: choose(valid, leaf, leaf.new_zeros(()), "y"), y), _hold(valid, new, state)
+    return map_tensors(lambda leaf: choose(valid, leaf, leaf.new_zeros(()), "y"), y), _hold(valid, new, state)
 
 
 def join(ys: list[Any], how: Any) -> Any:
@@ -90,14 +76,6 @@ def choose(valid: Tensor, x: Tensor, otherwise: Tensor, name: str) -> Tensor:
             f"one has shape {list(x.shape)}"
         )
     return torch.where(valid.reshape(*valid.shape, *[1] * (x.ndim - valid.ndim)), x, otherwise)
-
-
-def outline(tree: Any) -> str:
-    if isinstance(tree, dict):
-        return "{" + ", ".join([f"{key}: {outline(value)}" for key, value in tree.items()]) + "}"
-    if isinstance(tree, (tuple, list)):
-        return "(" + ", ".join([outline(value) for value in tree]) + ")"
-    return "tensor" if isinstance(tree, Tensor) else "None" if tree is None else type(tree).__name__
 
 
 def _fits(new: Any, old: Any) -> bool:

@@ -131,11 +131,17 @@ class _Workspace:
         self._device, self._lock = device, threading.Lock()
         self._slots: collections.OrderedDict[tuple[Any, ...], _Slot] = collections.OrderedDict()
         self._memory: Tensor | None = None
+        self._done = torch.cuda.Event()
+        self._kept: list[torch.cuda.CUDAGraph] = []
+        self._start_pool()
+
+    def _start_pool(self) -> None:
         # Not one of PyTorch's streams, which it hands out in rotation: another thread's work would be captured.
-        self._stream = torch.cuda.ExternalStream(driver.new_stream(device), device)
-        self._done, self._pool = torch.cuda.Event(), torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.ExternalStream(driver.new_stream(self._device), self._device)
+        self._pool = torch.cuda.graph_pool_handle()
         # A pool ends with its last graph, and cuBLAS keeps this stream's scratch memory there.
-        self._keeper = self.capture(lambda: torch.zeros(1, device=device))
+        self._kept.append(graph := torch.cuda.CUDAGraph())
+        self._record(graph, lambda: torch.zeros(1, device=self._device))
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
@@ -171,25 +177,33 @@ class _Workspace:
         return self._slots[key]
 
     def capture(self, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
-        """Unlike torch.cuda.graph, it neither waits for the GPU nor empties the allocator's cache."""
         graph = torch.cuda.CUDAGraph()
+        try:
+            self._record(graph, work)
+        except RuntimeError:
+            # PyTorch's allocators may still refer to the graph and the pool, and its generator raises at every draw
+            # until a capture succeeds.
+            self._kept.append(graph)
+            with contextlib.suppress(RuntimeError):
+                private.end_allocating_to(self._pool)
+            with contextlib.suppress(RuntimeError):  # The next launch may report the failure again.
+                torch.zeros(1, device=self._device).add_(1)
+            self._start_pool()
+            raise
+        return graph
+
+    def _record(self, graph: torch.cuda.CUDAGraph, work: Callable[[], object]) -> None:
+        """Unlike torch.cuda.graph, it neither waits for the GPU nor empties the allocator's cache."""
+        # A capture starts by resetting the random offset that all graphs read, so that must wait for earlier replays.
+        stream = torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(stream)
         with _no_collection(), torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(self._stream):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 work()
             finally:
-                self._end(graph)
-        return graph
-
-    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
-        try:
-            graph.capture_end()
-        except RuntimeError:
-            # PyTorch leaves its allocator and generator as they were in the capture. Another capture resets the latter.
-            with contextlib.suppress(RuntimeError):
-                private.end_allocating_to(self._pool)
-            self._keeper = self.capture(lambda: torch.zeros(1, device=self._device))
-            raise
+                graph.capture_end()
+        stream.wait_stream(self._stream)
 
     def _carve(self, shapes: list[list[Shape]]) -> Buffers:
         sizes = [math.prod(shape) * dtype.itemsize for group in shapes for shape, dtype in group]

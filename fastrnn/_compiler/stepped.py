@@ -64,19 +64,31 @@ class Stepped:
         )
 
     def __call__(
-        self, sizes: Sequence[int], constants: Sequence[Tensor], xs: Sequence[Tensor], carries: Sequence[Tensor]
+        self,
+        sizes: Sequence[int],
+        constants: Sequence[Tensor],
+        xs: Sequence[Tensor],
+        carries: Sequence[Tensor],
+        spare: Sequence[Tensor] = (),
     ) -> Results:
-        """Each result is a new, contiguous tensor."""
+        """Each result is contiguous, and shares no memory with another. Those of xs that are `spare` may be reused."""
         scan, length = self.scan, xs[0].shape[0]
         values = dict(zip(scan.body.constants, constants, strict=True))
         self.launchers["constant"].update(values, sizes)
         fixed = [self._on_device(values[node]) for node in self._fixed]
-        ys = [self._empty(node, sizes, length) for node in self._ys]
+        is_replayed = self._is_replayed(length)
+        # A replay has copied a block's xs before it writes its ys.
+        unused = {(tuple(x.shape), x.dtype): x for x in spare if is_replayed and x.is_contiguous()}
+        keys = [((length, *spec(node).sized(sizes)), spec(node).dtype) for node in self._ys]
+        ys = [
+            unused.pop(key).detach() if key in unused else torch.empty(key[0], dtype=key[1], device=self.device)
+            for key in keys
+        ]
         totals = [
             (spec(term).sized(sizes), torch.promote_types(spec(term).dtype, torch.float32)) for term in scan.terms
         ]
         blocks, carries = self._blocks(length), [*carries, *(torch.zeros_like(carries[i]) for i in scan.halved)]
-        if self._is_replayed(length):
+        if is_replayed:
             carries, sums = replay.run(self, sizes, blocks, Buffers(fixed, carries, [], xs, ys), totals)
         else:
             fixed, carries = [x.contiguous() for x in fixed], [x.contiguous() for x in carries]

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from .._compiler.loop import Steps, choose, outline, tensors
+from .._compiler.loop import Steps, choose
+from .._compiler.trees import map_tensors, outline, tensors
 from ..ops._runtime import private
-from ..ops._runtime.private import tree_leaves, tree_map_only
 from ..ops._runtime.snapshot import snapshot
 
 
@@ -19,8 +19,8 @@ class Layout(NamedTuple):
 
     def restore(self, ys: Any) -> Any:
         if self.packed is not None:
-            return tree_map_only(Tensor, self._pack, ys)
-        return tree_map_only(Tensor, _swap, ys) if self.batch_first else ys
+            return map_tensors(self._pack, ys)
+        return map_tensors(_swap, ys) if self.batch_first else ys
 
     def _pack(self, y: Tensor) -> PackedSequence:
         assert self.packed is not None and self.rows is not None
@@ -28,7 +28,7 @@ class Layout(NamedTuple):
 
 
 def read(xs: Any, state: Any, lengths: Any, batch_first: bool, reverse: bool) -> tuple[Steps, Layout]:
-    leaves = [leaf for leaf in tree_leaves(xs, _is_packed) if leaf is not None]
+    leaves = [leaf for leaf in private.tree_leaves(xs, _is_packed) if leaf is not None]
     if not leaves or not (all(isinstance(x, Tensor) for x in leaves) or all(_is_packed(x) for x in leaves)):
         raise TypeError(
             f"xs must be a tensor or a PackedSequence, or tuples, lists or dicts of one of those; got {outline(xs)}"
@@ -39,7 +39,7 @@ def read(xs: Any, state: Any, lengths: Any, batch_first: bool, reverse: bool) ->
         xs, valid, layout = _unpack(xs, leaves, state)
     else:
         _check_axes(leaves, batch_first, lengths is not None)
-        xs, layout = tree_map_only(Tensor, _swap, xs) if batch_first else xs, Layout(batch_first)
+        xs, layout = map_tensors(_swap, xs) if batch_first else xs, Layout(batch_first)
         if lengths is None:
             return Steps(xs, None, reverse), layout
         valid = _valid(lengths, tensors(xs)[0])
@@ -112,7 +112,7 @@ def _cover_padding(xs: Any, valid: Tensor, reverse: bool) -> Any:
     lengths = valid.sum(0)
     sequences = torch.where(lengths > 0, torch.arange(len(lengths), device=valid.device), lengths.argmax())
     times = (lengths[sequences] - 1).clamp(min=0) if reverse else torch.zeros_like(lengths)
-    return tree_map_only(Tensor, lambda x: choose(valid, x, x[times, sequences], "xs"), xs)
+    return map_tensors(lambda x: choose(valid, x, x[times, sequences], "xs"), xs)
 
 
 def _unpack(xs: Any, leaves: list[PackedSequence], state: Any) -> tuple[Any, Tensor, Layout]:

@@ -308,8 +308,18 @@ def compiling() -> Any:
     return torch._dynamo.convert_frame.compile_lock
 
 
-def dynamo_options(options: dict[str, Any]) -> Any:
-    return torch._dynamo.config.patch(options)
+def dynamo_options(options: dict[str, Any]) -> Callable[[], Callable[[], None]]:
+    """A function that sets them, and returns one that puts them back. It is far quicker than config.patch."""
+    return torch._dynamo.config._make_closure_patcher(**options)
+
+
+def has_saved_tensors_hooks() -> bool:
+    return bool(_C._autograd._top_saved_tensors_default_hooks(True))
+
+
+def is_last_backward() -> bool:
+    """Whether autograd frees each node's saved tensors once its backward has run."""
+    return not _C._autograd._get_current_graph_task_keep_graph()
 
 
 def is_recompile_limit(error: BaseException) -> bool:
@@ -439,7 +449,8 @@ def compile_with_inductor(
             source = ConstantSource(f"n{i}")
             symbol = shapes.create_symbol(number, source, DimDynamic.DYNAMIC)
             symbols.append(shapes.create_symintnode(symbol, hint=number, source=source))
-        with torch.cuda.device(gpu), torch.no_grad(), config.patch(options):
+        with torch.cuda.device(gpu), torch.no_grad(), config.patch(options), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "TensorFloat32")  # Advice about a switch that is the user's
             with faking(shapes) as mode:
                 arguments = [*symbols, *examples(symbols)]
                 module = make_fx(function, select_decomp_table())(*arguments)
