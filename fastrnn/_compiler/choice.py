@@ -11,7 +11,6 @@ from . import explain
 from .capture import Captured, capture
 from .loop import Steps, join, loop, step
 from .refusal import Refusal
-from .torch_cells import traceable
 from .trace import in_graph, is_like
 from .trees import holds_only_tensors, map_tensors, tensors
 
@@ -57,8 +56,7 @@ def run_traced(cell: nn.Module, steps: Steps, state: Any, backend: str) -> tuple
     """Inside a caller's torch.compile. Only by running a step can this learn whether the state keeps its kind."""
     first: list[Any] = []
     while len(first) <= MOST_FIRST_STEPS and steps.length() > 1:
-        with traceable(cell):
-            y, new = step(cell, *steps.first(), state)
+        y, new = step(cell, *steps.first(), state)
         is_settled = is_like(state, new) and holds_only_tensors(new)
         first, steps, state = [*first, y], steps.rest(), new
         if is_settled:

@@ -12,17 +12,18 @@ from ..ops._runtime.tf32 import allows_tf32
 from .graphs import aten, spec
 from .rewrite import is_laid_out
 
-LONGEST_SUM = 1024
-_TILES = (16, 32), (32, 32)
+LONGEST_SUM = 1536
+_TILES = (16, 16), (16, 32), (32, 32)
+_WARPS = 4
 
 
 @torch.library.custom_op("fastrnn::step_product", mutates_args=())
 def step_product(a: Tensor, weight: Tensor) -> Tensor:
     """a @ weight.T, for float32."""
     shape = len(a), len(weight)
-    # A larger tile loads less in all, but only while all tiles run at once is it the latency that counts.
+    # A larger tile loads less in all, and a smaller one ends sooner, so long as all run at once.
     tile = next((tile for tile in _TILES if math.prod(_grid(shape, tile)) <= multiprocessors(a.device)), None)
-    if tile is None or not a.is_cuda or not allows_tf32("matmul") or not a.numel() or not weight.numel():
+    if tile is None or not _is_hopper(a.device) or not allows_tf32("matmul") or not a.numel() or not weight.numel():
         return a @ weight.t()
     return launch(a, weight, tile)
 
@@ -47,8 +48,14 @@ def launch(a: Tensor, weight: Tensor, tile: tuple[int, int]) -> Tensor:
 
     (M, K), N = a.shape, len(weight)
     out = a.new_empty(M, N)
-    product[_grid((M, N), tile)[::-1]](a.contiguous(), weight.contiguous(), out, M, N, K, *tile, 128, num_stages=4)
+    a, weight = a.contiguous(), weight.contiguous()
+    product[_grid((M, N), tile)[::-1]](a, weight, out, M, N, K, *tile, 32, _WARPS, num_warps=_WARPS, num_stages=5)
     return out
+
+
+def _is_hopper(device: torch.device) -> bool:
+    """The kernel rounds with an instruction that older GPUs lack, and its tiles were measured there."""
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def _grid(shape: tuple[int, int], tile: tuple[int, int]) -> tuple[int, ...]:

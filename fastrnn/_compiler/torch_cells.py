@@ -1,14 +1,12 @@
 """The equations of torch.nn's cells. On a GPU, PyTorch's own are single operations that no pass could look into."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import linear
-from torch.overrides import TorchFunctionMode
 
 from ..ops._runtime.private import tree_map_only
 
@@ -43,19 +41,7 @@ def _autocasting(formula: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-_lstm_cell = _autocasting(lstm_cell)
 FORMULAS: dict[Any, Callable[..., Any]] = {
-    torch.lstm_cell: _lstm_cell,
+    torch.lstm_cell: _autocasting(lstm_cell),
     torch.gru_cell: _autocasting(gru_cell),
 }
-
-
-def traceable(cell: nn.Module) -> Any:
-    """On a GPU, PyTorch cannot trace its own LSTMCell without a bias."""
-    is_needed = any(isinstance(module, nn.LSTMCell) and not module.bias for module in cell.modules())
-    return _ByFormula() if is_needed else contextlib.nullcontext()
-
-
-class _ByFormula(TorchFunctionMode):
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (_lstm_cell if function is torch.lstm_cell else function)(*args, **(kwargs or {}))

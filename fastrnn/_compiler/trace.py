@@ -16,7 +16,6 @@ from .loop import Steps, loop, step
 from .program import Program
 from .refusal import Refusal
 from .step import Step, enter, leave
-from .torch_cells import traceable
 from .trees import outline, refill, tensors
 
 private.load_tracing()
@@ -31,8 +30,7 @@ def is_like(state: Any, new: Any) -> bool:
 
 def in_graph(cell: nn.Module, steps: Steps, state: Any, backend: str) -> tuple[Any, Any]:
     """For Dynamo to trace. Its graph gets one node, which holds the step's graph and is given all that it reads."""
-    with traceable(cell):
-        return private.call_with_graph(_repeat, _body, cell, steps, state, backend)
+    return private.call_with_graph(_repeat, _body, cell, steps, state, backend)
 
 
 def _body(cell: nn.Module, steps: Steps, state: Any, backend: str) -> tuple[Any, Any]:

@@ -244,11 +244,26 @@ def test_a_capture_that_fails_is_reported_and_spoils_nothing(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("M", "K", "N", "tile"), [(3, 5, 7, (16, 32)), (33, 300, 65, (32, 32)), (16, 256, 64, (16, 32))]
+    ("M", "K", "N", "tile"), [(3, 5, 7, (16, 32)), (33, 300, 65, (32, 32)), (16, 256, 64, (16, 16))]
 )
 def test_the_steps_product(M, K, N, tile, kernel_device):
+    if kernel_device == "cuda" and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("the kernel is for Hopper")
     a, weight = torch.randn(M, K, device=kernel_device), torch.randn(N, K, device=kernel_device)
     assert error(product.launch(a, weight, tile), a.double() @ weight.double().t()) < 4e-4  # Truncating gives 8e-4.
     a[0, 0], a[1, 1] = torch.nan, torch.inf
     result = product.launch(a, weight, tile)
     assert result[0].isnan().all() and result[1].isinf().all() and result[2:].isfinite().all()
+
+
+def test_the_steps_product_compiles_for_hopper():
+    pytest.importorskip("triton")
+    code = """if True:
+        import torch
+        from fastrnn._compiler import product
+        from tests.ahead_of_time import compiling_for
+        with compiling_for(90) as kernels:
+            product.launch(torch.empty(64, 512), torch.empty(2048, 512), (32, 32))
+        print(*[kernel.metadata.shared for kernel in kernels.values()])
+    """
+    assert int(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)) <= 227 * 1024

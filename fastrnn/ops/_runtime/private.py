@@ -277,6 +277,16 @@ def load_tracing() -> None:
     from torch._dynamo.comptime import comptime as while_tracing
     from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper as call_with_graph
 
+    # PyTorch's check of a fake LSTMCell on a GPU reads the biases' device, even where there are none.
+    shapes: Any = importlib.import_module("torch._meta_registrations")
+    check = shapes.rnn_cell_checkSizes
+
+    def check_without_biases(gates: Tensor, hidden_gates: Tensor, *rest: Any) -> None:
+        biases = [gates.new_empty(gates.shape[1:])] * 2 if rest[0] is None else rest[:2]
+        check(gates, hidden_gates, *biases, *rest[2:])
+
+    shapes.rnn_cell_checkSizes = check_without_biases
+
 
 def below_autograd() -> Any:
     """Without autograd and autocast, and with all else, such as vmap, even inside a dispatch mode's handler."""

@@ -48,6 +48,12 @@ def test_import_compiler():
     assert "torch._dynamo" in sys.modules and private.compiler_is_loaded()
 
 
+def test_the_shapes_of_an_lstm_cell_without_biases():
+    private.load_tracing()  # tests/compiler relies on the rest of what serves the cell compiler.
+    gates, c = torch.empty(3, 8, device="meta"), torch.empty(3, 2, device="meta")
+    assert torch.ops.aten._thnn_fused_lstm_cell(gates, gates, c)[0].shape == (3, 2)
+
+
 def test_dispatch_modes():
     seen = []
 
