@@ -34,6 +34,7 @@ DYNAMO_OPTIONS = {
     "optimize_ddp": False,
     "automatic_dynamic_shapes": True,
 }
+_RETRIES = {16**n for n in range(8)}
 _UNRESTORED = "HOP: Non-nullified side effect"
 _REASONS = {
     "Data-dependent": "the step's control flow depends on a tensor's values",
@@ -65,7 +66,13 @@ class _Found:
 
 def _backend(module: GraphModule, _: Any) -> Callable[..., Any]:
     (node,) = module.graph.find_nodes(op="call_function", target=private.call_with_graph)
-    cut = Step(getattr(module, node.args[1].target))
+    body = getattr(module, node.args[1].target)
+    kinds = [
+        [type(x.meta["example_value"]) for x in xs] for xs in (node.args[2:], body.graph.find_nodes(op="placeholder"))
+    ]
+    if kinds[0] != kinds[1]:  # PyTorch 2.11 mixes them up around a tensor's hook.
+        raise Refusal("torch.compile loses the order of the step's inputs")
+    cut = Step(body)
     if not cut.is_settled:
         lower(cut, [])  # Only to learn that a step may be run without a trace
     program = Program(cut) if cut.is_settled else None
@@ -91,10 +98,18 @@ class _Traces:
         self.methods = methods
         name = f"recurrent_{next(self._numbers)}"
         own = types.FunctionType(_traced.__code__.replace(co_name=name), {**globals()}, name)
-        self.compiled = torch.compile(own, backend=_backend, fullgraph=True)
-        self.set_options = private.dynamo_options(DYNAMO_OPTIONS)
-        # Dynamo would try again at every call. One that is out of date costs only speed.
+        self.compiled = private.compile_privately(own, _backend, DYNAMO_OPTIONS)
+        # Dynamo would try again at every call.
         self.refusals: dict[object, Refusal] = {}
+        self._refused = 0
+
+    def refusal(self, situation: object) -> Refusal | None:
+        """Its cause may have passed, so it is tried again, ever more rarely."""
+        if situation in self.refusals:
+            self._refused += 1
+            if self._refused in _RETRIES:
+                del self.refusals[situation]
+        return self.refusals.get(situation)
 
 
 _traces: weakref.WeakKeyDictionary[nn.Module, _Traces] = weakref.WeakKeyDictionary()
@@ -110,14 +125,10 @@ def capture(cell: nn.Module, steps: Steps, state: Any) -> Captured:
         if cell not in _traces or _traces[cell].methods != methods:
             _traces[cell] = _Traces(methods)
         traces = _traces[cell]
-        if traces.refusals and (refusal := traces.refusals.get(_situation(cell, xs, state))):
+        if traces.refusals and (refusal := traces.refusal(_situation(cell, xs, state))):
             raise refusal.with_traceback(None)
         try:
-            restore = traces.set_options()
-            try:
-                layout = traces.compiled(cell, Steps(xs[0], xs[1], steps.reverse), state)
-            finally:
-                restore()
+            layout = traces.compiled(cell, Steps(xs[0], xs[1], steps.reverse), state)
             found = next((leaf for leaf in leaves(layout) if isinstance(leaf, _Found)), None)
             if found is None:
                 raise Refusal("torch.compile is switched off" if layout is None else "the step returns no tensor")

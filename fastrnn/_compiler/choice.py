@@ -82,7 +82,7 @@ def describe(cell: nn.Module, steps: Steps, state: Any, backend: str, in_full: b
 def _capture(cell: nn.Module, steps: Steps, state: Any) -> Captured:
     given = tensors((steps[:2], state))
     if not holds_only_tensors(state):
-        raise Refusal("the state holds a Python value")
+        raise Refusal("the state holds something other than tensors in tuples, lists and dicts")
     if not all(x.numel() for x in tensors(steps.xs)):
         raise Refusal("the input is empty")
     if not all(type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not x.is_nested for x in given):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..ops._runtime import private
 from . import graphs
-from .program import Program
+from .program import Backward, Program
 from .stepped import Results, Stepped
 
 
@@ -78,16 +78,44 @@ def _differentiate(
     flags: tuple[bool, ...],
     may_overwrite: bool,
 ) -> dict[int, Any]:
-    backward, y_count = program.backward(tuple(given), flags), program.step.y_count
-    constants, xs, carries = program.step.parts(tensors)
-    xs = [*xs, *(kept[i] for i in backward.kept), *(given[i] for i in backward.ys)]
-    carries = [given[y_count + i] if y_count + i in given else torch.zeros_like(carries[i]) for i in backward.carries]
+    step, backward = program.step, program.backward(tuple(given), flags)
+    constants, xs, carries = step.parts(tensors)
+    y_count, first, length = step.y_count, len(constants) + len(xs), xs[0].shape[0]
     if may_overwrite:
         torch.autograd.graph.increment_version(kept)  # Should this backward be interrupted, another then raises.
-    results = _launch(backward.scan, sizes, constants, xs, carries, kept if may_overwrite else ())
-    length = xs[0].shape[0]  # A compiled caller's graph serves any length.
-    reached = program.reached(given, length) if isinstance(length, int) else backward.gradients
-    return {i: x for i, x in zip(backward.gradients, itertools.chain(*results), strict=True) if i in reached}
+
+    def scan(backward: Backward, times: slice | None) -> dict[int, Tensor]:
+        sequences = [*xs, *(kept[i] for i in backward.kept), *(given[i] for i in backward.ys)]
+        last = [given[y_count + i] if y_count + i in given else torch.zeros_like(carries[i]) for i in backward.carries]
+        if times:
+            sequences = [x[times] for x in sequences]
+        results = _launch(backward.scan, sizes, constants, sequences, last, kept if may_overwrite and not times else ())
+        count = sequences[0].shape[0]  # A compiled caller's graph serves any length.
+        reached = program.reached(given, count) if isinstance(count, int) else backward.gradients
+        return {i: x for i, x in zip(backward.gradients, itertools.chain(*results), strict=True) if i in reached}
+
+    if backward.is_exact:
+        return scan(backward, None)
+
+    # The last steps go one by one, each with the gradients that it has, until one scan is right for the rest.
+    pieces: list[tuple[slice, dict[int, Tensor]]] = []
+    while given and length:
+        backward = program.backward(tuple(given), flags)
+        count = length if backward.is_exact else 1
+        start = xs[0].shape[0] - length if step.reverse else length - count
+        times, length = slice(start, start + count), length - count
+        found = scan(backward if backward.is_exact else program.backward(tuple(given), flags, True), times)
+        pieces.append((times, found))
+        given = {i: x for i, x in given.items() if i < y_count} | {
+            i - first + y_count: x for i, x in found.items() if i >= first
+        }
+    total = {i: x for i, x in found.items() if i >= first and not length}
+    for times, found in pieces:
+        for i in (i for i in found if i < first):
+            if i not in total:
+                total[i] = tensors[i].new_zeros(tensors[i].shape)
+            (total[i] if i < len(constants) else total[i][times]).add_(found[i])
+    return total
 
 
 def _differentiate_loop(

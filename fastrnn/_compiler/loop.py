@@ -41,7 +41,8 @@ def loop(cell: nn.Module, steps: Steps, state: Any) -> tuple[Any, Any]:
 
 
 def step(cell: nn.Module, x: Any, valid: Tensor | None, state: Any) -> tuple[Any, Any]:
-    result = cell(x, state)
+    # A cell may update a list or dict of its state, and the old one is needed for the sequences that have ended.
+    result = cell(x, state if valid is None else map_tensors(lambda leaf: leaf, state))
     if isinstance(cell, nn.RNNCellBase) and _fits(result, state):
         result = result if isinstance(result, Tensor) else result[0], result
     name = type(cell).__name__

@@ -1,7 +1,7 @@
 """Traces a step and its backward into one graph, and refuses what such a graph would not do as the cell does."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +17,12 @@ from .graphs import Spec
 from .refusal import Refusal, frames_of, gist
 from .step import Step
 
-# These pass on a buffer that only the CPU's kernels fill.
-_DECOMPOSED = graphs.aten.log_sigmoid_forward, graphs.aten.log_sigmoid_backward
+_WRITES = "updates an input, a parameter or a buffer in place"
+# These pass a buffer that only the CPU's kernels fill.
+_DECOMPOSED = ["log_sigmoid_forward", "log_sigmoid_backward"]
+# Given mixed dtypes, the CPU's kernels for these return others than the trace says.
+_NORMS = ["native_batch_norm", "native_batch_norm_backward"]
+_NORMS += ["_native_batch_norm_legit", "_native_batch_norm_legit_no_training"]
 
 
 @dataclass
@@ -71,13 +75,16 @@ def _lower(step: Step, live: tuple[int, ...]) -> Joint:
         found: list[Tensor | None] = [None] * len(wanted)
         if pairs:
             found[:] = torch.autograd.grad([p[0] for p in pairs], wanted, [p[1] for p in pairs], allow_unused=True)
+        if _writes_to(_traced().nodes, copies):
+            raise Refusal(f"the step's backward {_WRITES}")
         remaining = iter(found)
         return [*results, *(next(remaining) if x.requires_grad else None for x in inputs)]
 
     with private.faking(step.inputs[0]), torch.autograd.set_multithreading_enabled(False):
         inputs = [_like(x).requires_grad_(x.requires_grad and step.has_gradients) for x in step.inputs]
         arguments = [*step.sizes, *inputs, *(_like(step.results[i]) for i in live)]
-        table = private.decompositions(_DECOMPOSED)
+        is_mixed = step.device.type == "cpu" and (step.autocast or any(x.dtype.itemsize == 2 for x in inputs))
+        table = private.decompositions(_DECOMPOSED + _NORMS * bool(is_mixed))
         sizes, count = len(step.sizes), len(step.sizes) + len(inputs)
         module = make_fx(lambda *a: joint(list(a[:sizes]), list(a[sizes:count]), list(a[count:])), table)(*arguments)
         if any(map(_mutates, module.graph.nodes)):
@@ -143,7 +150,7 @@ class _Vetting(_Naming):
     def __init__(self, module: GraphModule, inputs: list[Tensor], device: torch.device) -> None:
         super().__init__(module)
         self.extra_traceback = False
-        self._inputs, self._device = {StorageWeakRef(x.untyped_storage()) for x in inputs}, device
+        self._inputs, self._device = inputs, device
 
     def run_node(self, node: Node) -> Any:
         try:
@@ -155,14 +162,18 @@ class _Vetting(_Naming):
 
     def inspect(self, node: Node, made: list[Node]) -> None:
         for new in made:
-            written = {StorageWeakRef(source.meta["val"].untyped_storage()) for source in _written(new)}
-            reason = "updates an input, a parameter or a buffer in place" if written & self._inputs else None
+            reason = _WRITES if _writes_to([new], self._inputs) else None
             if reason := reason or _obstacle(new, self._device):
                 raise Refusal(f"the step {reason}", frames_of(node))
 
 
 def _mutates(node: Node) -> bool:
     return hasattr(node.target, "overloadpacket") and private.mutates(node.target)
+
+
+def _writes_to(nodes: Iterable[Node], inputs: list[Tensor]) -> bool:
+    written = {StorageWeakRef(source.meta["val"].untyped_storage()) for node in nodes for source in _written(node)}
+    return bool(written) and any(StorageWeakRef(x.untyped_storage()) in written for x in inputs)
 
 
 def _written(node: Node) -> list[Node]:

@@ -1,22 +1,25 @@
 """The scans that a step needs: forward, and backward for whichever gradients are given and wanted."""
 
 import functools
+import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from torch.fx import Node
 
 from ..ops._runtime import private
-from . import graphs, rewrite
+from . import batching, graphs, rewrite
 from .graphs import ancestors, is_free, spec
 from .lower import Joint, lower
+from .refusal import Refusal
 from .split import Body, split
 from .step import Step
-from .stepped import Stepped, can_fuse
+from .stepped import LATE_CHECKS, Stepped, can_fuse
 
 # What we keep for backward may be this share of what the plain loop keeps. The rest is room to work in.
 KEPT_SHARE = 0.8
 ROOMY_DEVICES = ("cpu",)  # There it may be all of it: a product costs far more than the memory for its result.
+_MOVES = "_to_copy", "add", "cat", "clone", "neg", "select_backward", "slice_backward", "sum", "where"
 _PRODUCTS = "mm", "bmm", "convolution"
 
 
@@ -28,6 +31,7 @@ class Backward(NamedTuple):
     ys: list[int]  # Places among the results
     carries: list[int]  # Places among the carries
     gradients: list[int]  # The place among the inputs of each of the scan's results
+    is_exact: bool  # Whether zeros may stand for the gradients that a carry lacks at some steps
 
 
 class Program:
@@ -58,43 +62,60 @@ class Program:
 
     def reached(self, given: Collection[int], length: int) -> set[int]:
         """The inputs that the loop would give a gradient, and not None, if these results have one."""
-        first, ys = sum(self.step.counts[:2]), {i for i in given if i < self.step.y_count}
-        live, found = set(given), set()
+        first, found = sum(self.step.counts[:2]), set[int]()
+        live = frozenset(given)
         for _ in range(length):
             inputs = set().union(*(self.reach[i] for i in live))
             found |= {i for i in inputs if i < first}
-            before, live = live, ys | {i - first + self.step.y_count for i in inputs if i >= first}
-            if live == before:
+            if live == (live := self._live_before(live)):
                 break
         return found | inputs
+
+    def _live_before(self, live: frozenset[int]) -> frozenset[int]:
+        """The results that have a gradient, one step earlier than these."""
+        first, y_count = sum(self.step.counts[:2]), self.step.y_count
+        carries = {i - first + y_count for j in live for i in self.reach[j] if i >= first}
+        return frozenset({i for i in live if i < y_count} | carries)
 
     def _forward(self, keeps: bool) -> Stepped:
         """Its ys are the step's, and then what is kept, draws first."""
         results, _, checks, _ = self._joint.outputs()
         ys, carries = results[: self.step.y_count], results[self.step.y_count :]
         kept = [self._numbered[number] for number in self._kept] if keeps else []
-        outputs: Sequence[Sequence[Node]] = [*ys, *kept], carries, [], checks
+        # A check of each step's values is made on all of them, after the last.
+        _, xs, given = self.step.parts(self._joint.inputs())
+        varying = graphs.descendants([*xs, *given, *self._joint.outputs()[1]])
+        late = [node for node in checks if node in varying]
+        if unknown := [graphs.name(node) for node in late if graphs.name(node) not in LATE_CHECKS]:
+            raise Refusal(f"at each step, {unknown[0]} checks the values")
+        checked, early = [node.all_input_nodes[0] for node in late], [node for node in checks if node not in late]
+        outputs: Sequence[Sequence[Node]] = [*ys, *kept, *checked], carries, [], early
         room = self._plain_bytes - self._bytes(kept) if keeps else self._bytes(ys)
-        return self._scan(self._joint, self.step.parts(self._joint.inputs()), outputs, room, self.step.reverse)
+        return self._scan(self._joint, self.step.parts(self._joint.inputs()), outputs, room, self.step.reverse, late)
 
-    def _backward(self, given: tuple[int, ...], flags: tuple[bool, ...]) -> Backward:
+    def _backward(self, given: tuple[int, ...], flags: tuple[bool, ...], is_one_step: bool = False) -> Backward:
         """`given` are the results that have a gradient, and `flags` say which inputs want one."""
         y_count, (constant_count, x_count, _) = self.step.y_count, self.step.counts
         first = constant_count + x_count
         differentiable, inputs = self.differentiable(flags)
-        live = set(given)
-        while more := {i - first + y_count for j in live for i in self.reach[j] & inputs if i >= first} - live:
-            live |= more
-        ys = sorted(i for i in live if i < y_count and differentiable[i])
-        carries = sorted(i - y_count for i in live if i >= y_count)
+        phases = [frozenset(given)]
+        while (earlier := self._live_before(phases[-1])) not in phases and len(phases) < (
+            2 if is_one_step else math.inf
+        ):
+            phases.append(earlier)
+        ys = [i for i in given if i < y_count and differentiable[i]]
+        carries = sorted(
+            {i - y_count for phase in phases for i in phase if i >= y_count and i - y_count + first in inputs}
+        )
         live = {*ys, *(y_count + i for i in carries if self.reach[y_count + i])}
+        live &= set(given) if is_one_step else live
         # Autograd alone knows what it would skip for a result that has no gradient.
         is_whole = live == {i for i in self._joint.live if self.reach[i]}
         joint, numbered = (self._joint, self._numbered) if is_whole else self._prepare(lower(self.step, sorted(live)))
 
         graph, tangents, nodes, gradients = joint.graph, joint.tangents(), joint.inputs(), joint.outputs()[3]
         with graph.inserting_before(graph.output_node()):
-            # A carry that no input reaches has a gradient only at the first step, and nothing reads it.
+            # Nothing reads the gradient of a carry that is not live.
             carried = [tangents.get(y_count + i) or rewrite.zeros(nodes[first + i]) for i in carries]
             following = [gradients[first + i] or rewrite.zeros(nodes[first + i]) for i in carries]
         wanted = [i for i in range(first) if flags[i] and gradients[i] is not None]
@@ -109,7 +130,9 @@ class Program:
         inputs_of_scan = constants, [*xs, *kept, *(tangents[i] for i in ys)], carried
         scan = self._scan(joint, inputs_of_scan, outputs, room, not self.step.reverse)
         places = [*of_xs, *(first + i for i in carries), *of_constants]
-        return Backward(scan, [stored[node] for node in kept], ys, carries, places)
+        missing = [[tangents[i] for i in live - phase] for phase in phases]
+        is_exact = is_one_step or all(_stays_zero(zeros, tangents.values(), needed) for zeros in missing)
+        return Backward(scan, [stored[node] for node in kept], ys, carries, places, is_exact)
 
     def _scan(
         self,
@@ -118,11 +141,12 @@ class Program:
         outputs: Sequence[Sequence[Node]],
         room: int,
         reverse: bool,
+        checks: Sequence[Node] = (),
     ) -> Stepped:
         body, device = Body.between(inputs, outputs, graphs.size_nodes(joint.graph)), self.step.device
 
         def make() -> Stepped:
-            return Stepped(split(body, device, self.sizes, can_fuse(device)), device, self.sizes, room, reverse)
+            return Stepped(split(body, device, self.sizes, can_fuse(device)), device, self.sizes, room, reverse, checks)
 
         return private.in_new_thread(make)
 
@@ -177,6 +201,13 @@ class Program:
 
     def _bytes(self, nodes: Iterable[Node]) -> int:
         return sum(spec(node).bytes(self.sizes) for node in nodes)
+
+
+def _stays_zero(zeros: list[Node], tangents: Iterable[Node], needed: Collection[Node]) -> bool:
+    """Autograd skips a node with no gradient. Given zeros, a derivative that is infinite there would give NaN."""
+    alone = graphs.descendants(zeros) - graphs.descendants(set(tangents) - set(zeros))
+    nodes = [node for node in alone - set(zeros) if node in needed]
+    return all((is_free(node) or graphs.name(node) in _MOVES) and batching.is_linear(node, alone) for node in nodes)
 
 
 def _sum_with(product: Node) -> Node:

@@ -69,10 +69,8 @@ def split(body: Body, device: torch.device, sizes: list[int], is_fused: bool) ->
     stages.ranks()
     varying, late, core, draws = stages.varying, stages.late, stages.core, stages.draws
     ys, following, sums, checks = body.outputs()
-    for node in varying:
-        if node in checks or (is_tensor(node) and spec(node).device != device):
-            what = "checks the values" if node in checks else "is on another device than the results"
-            raise Refusal(f"at each step, {graphs.name(node) or node.name} {what}")
+    if stray := next((node for node in varying if is_tensor(node) and spec(node).device != device), None):
+        raise Refusal(f"at each step, {graphs.name(stray) or stray.name} is on another device than the results")
 
     def part(inputs: Sequence[Node], outputs: Sequence[Node]) -> Part:
         inputs = [node for node in dict.fromkeys(inputs) if is_tensor(node)]

@@ -1,6 +1,7 @@
 """One step of a cell, cut out of the graph that Dynamo made of it."""
 
 import contextlib
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,8 +11,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..ops._runtime import private
+from .formulas import FORMULAS
 from .refusal import Refusal, frames_of
-from .torch_cells import FORMULAS
 
 
 @torch.compiler.allow_in_graph
@@ -23,7 +24,7 @@ def enter(xs: list[Tensor], state: list[Tensor]) -> list[Tensor]:
 
 @torch.compiler.allow_in_graph
 def leave(
-    xs: list[Tensor], inputs: list[Tensor], y: list[Tensor], state: list[Tensor], options: tuple[bool, bool, str]
+    xs: list[Tensor], inputs: list[Tensor], y: list[Tensor], state: list[Tensor], options: tuple[bool, bool, bool, str]
 ) -> list[Tensor]:
     """Marks where the step ends, and gives stand-ins for the results of the whole sequence."""
     results = [leaf.expand(xs[0].shape[0], *leaf.shape) for leaf in y] + state
@@ -46,7 +47,7 @@ class Step:
         (end,) = body.graph.find_nodes(op="call_function", target=leave)
         arguments: Any = start.args, end.args
         (xs, given), (_, inputs, y, new, options) = arguments
-        self.reverse, self.is_settled, self.backend = options
+        self.reverse, self.is_settled, self._keeps_arguments, self.backend = options
         x, state = inputs[: len(xs)], inputs[len(xs) :]
         self.carried = [i for i, node in enumerate(new) if not self.is_settled or node is not state[i]]
         self.passed_on = [i for i in range(len(state)) if i not in self.carried and self.is_settled]
@@ -124,15 +125,17 @@ class Step:
         return values[:constants], values[constants : constants + x], values[constants + x :]
 
     def check(self) -> None:
+        if not self._keeps_arguments:
+            raise Refusal("the step changes the list or dict that it is given, where it could return a new one")
         for node in self.module.graph.nodes:
-            if isinstance(node.target, private.HigherOrderOperator) and node.target.__name__ not in _TRACED:
+            if (
+                isinstance(node.target, private.HigherOrderOperator)
+                and node.target.__name__ != "autograd_function_apply"
+            ):
                 raise Refusal(f"the step calls {node.target.__name__}", frames_of(node))
         for tensor in self.inputs:
             if type(tensor) not in private.TRACING_TENSORS or tensor.layout != torch.strided:
                 raise Refusal("the step reads a sparse tensor or a tensor subclass")
-
-
-_TRACED = "autograd_function_apply", "tag_activation_checkpoint"
 
 
 def _example(node: Node) -> Any:
@@ -148,6 +151,8 @@ def _cut(
         copies[node] = copy = graph.node_copy(node, copies.__getitem__)
         if node.op == "call_function":
             copy.target = FORMULAS.get(node.target, node.target)
+        if getattr(node.target, "__name__", "") == "tag_activation_checkpoint":
+            copy.target, copy.kwargs = operator.call, {}  # Backward computes most things again in any case.
         if getattr(node.target, "__name__", "") == "autograd_function_apply":
             _allow_second_derivatives(getattr(body, str(node.all_input_nodes[1].target)))
     graph.output([copies[node] for node in results])

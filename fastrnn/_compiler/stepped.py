@@ -5,7 +5,7 @@ Blocks bound the memory that intermediate values take, and on a GPU they are wha
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,6 +23,10 @@ from .split import Scan
 SHORTEST_BLOCK = 16  # Below this, the products over a block's steps are too small to be fast.
 LONGEST_GRAPH = 64
 CPU_BLOCKS = 3
+LATE_CHECKS: dict[str, Callable[..., object]] = {
+    "_assert_async": lambda holds, *message: private.assert_on_device(holds.all(), *message),
+    "_linalg_check_errors": lambda info, name: private.check_linalg(info.flatten(), name, is_matrix=False),
+}
 
 
 def can_fuse(device: torch.device) -> bool:
@@ -37,11 +41,17 @@ class Results(NamedTuple):
 
 
 class Stepped:
-    def __init__(self, scan: Scan, device: torch.device, sizes: list[int], room: int, reverse: bool) -> None:
-        """`room` is the bytes, for each step of the sequence, that a block may take at these sizes."""
+    def __init__(
+        self, scan: Scan, device: torch.device, sizes: list[int], room: int, reverse: bool, checks: Sequence[Node]
+    ) -> None:
+        """`room` is the bytes, for each step of the sequence, that a block may take at these sizes.
+
+        The scan's last ys are what `checks` read, and are not returned.
+        """
+        self._checks = [(LATE_CHECKS[graphs.name(node)], node.args[1:]) for node in checks]
         self.scan, self.device, self._order = scan, device, slice(None, None, -1 if reverse else 1)
         self._ys = scan.body.outputs()[0]
-        self.counts = len(self._ys), len(scan.body.carries) - len(scan.halved), len(scan.finish.outputs)
+        self.counts = len(self._ys) - len(checks), len(scan.body.carries) - len(scan.halved), len(scan.finish.outputs)
         self.launchers = {
             name: Launcher(part, scan.varying, name in _BATCHED, can_fuse(device) and name in _FUSED)
             for name, part in scan.parts().items()
@@ -58,7 +68,7 @@ class Stepped:
 
     def allocate(self, sizes: Sequence[int], length: int) -> Results:
         return Results(
-            [self._empty(node, sizes, length) for node in self._ys],
+            [self._empty(node, sizes, length) for node in self._ys[: self.counts[0]]],
             [self._empty(node, sizes) for node in self.scan.body.carries[: self.counts[1]]],
             [self._empty(node, sizes) for node in self.scan.finish.outputs],
         )
@@ -101,7 +111,11 @@ class Stepped:
             carries[i].add_(rest)
         values |= {term: total.to(spec(term).dtype) for term, total in zip(scan.terms, sums, strict=True)}
         self.launchers["finish"].update(values, sizes)
-        return Results(ys, carries[: self.counts[1]], _apart([values[node] for node in scan.finish.outputs]))
+        for (check, arguments), checked in zip(self._checks, ys[self.counts[0] :], strict=True):
+            check(checked, *arguments)
+        return Results(
+            ys[: self.counts[0]], carries[: self.counts[1]], _apart([values[node] for node in scan.finish.outputs])
+        )
 
     def block(self, sizes: Sequence[int], buffers: Buffers) -> Sequence[Tensor]:
         """Writes the ys, adds to the sums, and returns the carries."""

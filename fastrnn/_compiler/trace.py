@@ -40,7 +40,11 @@ def _body(cell: nn.Module, steps: Steps, state: Any, backend: str) -> tuple[Any,
     private.while_tracing(_note_start)
     y, new = step(cell, x, valid, state)
     private.while_tracing(_note_end)
-    results = leave(xs, inputs, tensors(y), tensors(new), (steps.reverse, is_like(state, new), backend))
+    after = tensors((x, valid, state))
+    keeps_arguments = len(after) == len(inputs) and all(a is b for a, b in zip(after, inputs, strict=True))
+    results = leave(
+        xs, inputs, tensors(y), tensors(new), (steps.reverse, is_like(state, new), keeps_arguments, backend)
+    )
     return refill((y, new), results)
 
 

@@ -114,6 +114,22 @@ def draws_in_python(m, x, h):
     return rnn(m, x * random.uniform(0, 1), h)
 
 
+class Recording(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, total):
+        ctx.total = total
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        ctx.total.add_(grad.abs().sum())
+        return grad, None
+
+
+def records_in_backward(m, x, h):
+    return rnn(m, x, Recording.apply(h, m.calls))
+
+
 def hooks_a_tensor(m, x, h):
     y, h = rnn(m, x, h)
     h.register_hook(lambda grad: m.seen.append(grad))
@@ -134,6 +150,7 @@ def hooks_a_tensor(m, x, h):
         (selects, "values"),
         (draws_in_python, "Python's random"),
         (hooks_a_tensor, ""),
+        (records_in_backward, "backward updates"),
     ],
 )
 def test_the_plain_loop_has_the_same_results_and_effects(function, reason):
@@ -141,7 +158,7 @@ def test_the_plain_loop_has_the_same_results_and_effects(function, reason):
     theirs, layer, (xs, h) = copy.deepcopy(ours), Recurrent(ours), sequence()
     label = layer.backend(xs, h)
     assert label.startswith("pytorch (") and reason in label
-    assert function in (draws_in_python, hooks_a_tensor) or "test_changes.py:" in label
+    assert function in (draws_in_python, hooks_a_tensor, records_in_backward) or "test_changes.py:" in label
     with pytest.raises(RuntimeError, match=f"backend='stepped' cannot be used: .*{reason}"):
         Recurrent(ours, backend="stepped")(xs, h)
     results = []
@@ -157,6 +174,54 @@ def test_a_state_that_is_updated_in_place():
     with torch.no_grad():
         ours, theirs = h.clone(), h.clone()
         assert_same((Recurrent(cell)(xs, ours), ours), (loop(cell, xs, theirs), theirs))
+
+
+def updates_its_dict(m, x, state):
+    state["h"] = rnn(m, x, state["h"])[1]
+    return state["h"], state
+
+
+def test_a_dict_that_is_updated():
+    cell, (xs, h) = Cell(updates_its_dict).double(), sequence()
+    ours, theirs = {"h": h}, {"h": h}
+    assert_same((Recurrent(cell)(xs, ours), ours), (loop(cell, xs, theirs), theirs))
+    for backend in "stepped", "pytorch":
+        last = Recurrent(cell, backend=backend)(xs, {"h": h}, [2, 2, 2])[1]
+        assert_same(last, loop(cell, xs[:2], {"h": h})[1])
+
+
+def test_a_hook_that_only_clips_while_the_batch_changes():
+    def clips(m, x, h):
+        _, h = rnn(m, x, h)
+        h.register_hook(lambda grad: grad.clamp(-0.1, 0.1))
+        return h, h
+
+    cell = Cell(clips).double()
+    for B in 6, 4:
+        check(cell, *sequence(B=B), backend="")
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda m, x, h: (F.one_hot(x.long()[:, 0], 3), h), "range|smaller|one_hot"),
+        (lambda m, x, h: (torch.linalg.inv(torch.diag_embed(x - 3)), h), "singular"),
+    ],
+)
+def test_an_operations_own_check_still_raises(function, message):
+    layer, xs = Recurrent(Cell(function), backend="stepped"), torch.ones(5, 3, H)
+    layer(xs, xs[0])
+    xs[2] = 3
+    with pytest.raises(RuntimeError, match=message):
+        layer(xs, xs[0])
+
+
+def test_a_refusal_does_not_outlast_its_cause():
+    cell = Cell(rnn).double()
+    parametrize.register_parametrization(cell.b, "weight", nn.Tanh())
+    with parametrize.cached():
+        Recurrent(cell)(*sequence())
+    check(cell, *sequence())
 
 
 def test_explain_shows_the_line():

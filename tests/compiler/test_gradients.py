@@ -10,9 +10,11 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from examples import cells
+from fastrnn._compiler import function
 from fastrnn.nn import Recurrent
 
 from .support import Cell, H, assert_same, check, loop, outcome, prepared, rnn, sequence
+from .zoo import ZOO
 
 
 def singular_output(m, x, h):
@@ -173,8 +175,6 @@ def test_second_derivatives_through_weights_that_were_swapped_in():
 
 def test_products_are_hoisted_and_merged():
     """Each further step costs one product forward and one backward, however the cell spells them."""
-    from .zoo import ZOO
-
     for cell in ZOO["linear_for_each_gate"][0](), cells.NormGru(H):
         layer, counts = Recurrent(cell.double()), []
         for T in 200, 400:
@@ -183,3 +183,40 @@ def test_products_are_hoisted_and_merged():
                 outcome(layer, cell, *sequence(T=T))
             counts.append(sum(event.name in ("aten::mm", "aten::addmm", "aten::bmm") for event in profile.events()))
         assert counts[1] - counts[0] == 400
+
+
+class Normalised(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / grad.norm() + 0.1
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("used", [lambda r: r[0], lambda r: r[1][0], lambda r: r[1][2]], ids=["y", "h", "delayed"])
+def test_a_last_state_without_a_gradient_is_not_given_zeros(used, reverse, place):
+    def delays(m, x, state):
+        _, h = rnn(m, x, state[0] * state[2])
+        return h, (h, Normalised.apply(m.a(x)), Normalised.apply(state[1]))
+
+    def looped(xs, state):
+        ys, state = loop(cell, xs.flip(0) if reverse else xs, state)
+        return ys.flip(0) if reverse else ys, state
+
+    cell = Cell(delays).double().to(place)
+    for T in 1, 2, 20:
+        xs, state = sequence(T=T, device=place)[0], tuple(sequence(device=place)[1] for _ in range(3))
+        ours = outcome(Recurrent(cell, reverse=reverse, backend="stepped"), cell, xs, state, used)
+        assert_same(ours, outcome(looped, cell, xs, state, used))
+
+
+@pytest.mark.parametrize("lengths", [None, [5, 1, 2]])
+@pytest.mark.parametrize("kind", cells.Cell.__subclasses__())
+def test_ordinary_cells_need_one_backward_scan(kind, lengths, monkeypatch):
+    launches, cell = [], kind(8).double()
+    monkeypatch.setattr(function, "_launch", lambda *args, run=function._launch: launches.append(1) or run(*args))
+    outcome(functools.partial(Recurrent(cell), lengths=lengths), cell, *prepared(cell.example(5, 3)), lambda r: r[0])
+    assert len(launches) == 2

@@ -48,6 +48,26 @@ def test_low_precision_is_as_accurate_as_the_loop(kind, dtype, autocast, hardwar
         assert error(ours, truth) < 2 * error(theirs, truth)
 
 
+@pytest.mark.parametrize("norm", [nn.GroupNorm(2, H), nn.BatchNorm1d(H).eval()], ids=["group", "batch"])
+def test_norms_under_autocast(norm, hardware):
+    cell = Cell(lambda m, x, h: rnn(m, m.norm(m.a(x)), m.norm(m.b(h))), norm=copy.deepcopy(norm)).to(hardware)
+    casting, inputs = torch.autocast(hardware, torch.bfloat16), sequence(T=4, dtype=torch.float32, device=hardware)
+    ours, theirs = (outcome(casting(Recurrent(cell, backend=name)), cell, *inputs) for name in ("stepped", "pytorch"))
+    assert_same(ours, theirs, 0.1)
+
+
+def test_the_first_call_leaves_distributions_checking_their_arguments():
+    code = """if True:
+        import torch
+        from fastrnn.nn import Recurrent
+        Recurrent(torch.nn.GRUCell(2, 2), backend="stepped")(torch.randn(9, 3, 2))
+        print(torch.distributions.Distribution._validate_args)
+        torch.compile(torch.sin, backend="eager")
+        print(torch.distributions.Distribution._validate_args)
+    """
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True).split() == ["True", "False"]
+
+
 def test_copies_and_pickles_have_their_own_weights():
     layer = check(cell := cells.LiGru(H).double(), *sequence())
     assert [name for name, _ in layer.named_parameters()] == [f"cell.{name}" for name, _ in cell.named_parameters()]

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations
+from torch.utils.checkpoint import checkpoint
 
 from .support import Cell, H, rnn, weight
 
@@ -256,3 +257,15 @@ def stacked_torch_cells(m, x, state):
     g = m.gru(x, state[0])
     h, c = m.lstm(g, state[1:])
     return m.rnn(h, g), (g, h, c)
+
+
+@cell()
+def kalman_gain_and_one_hot(m, x, h):
+    spread = torch.eye(H, dtype=h.dtype, device=h.device) + h[:, :, None] * h[:, None, :]
+    h = torch.tanh((torch.linalg.inv(spread) @ m.a(x)[..., None])[..., 0] + F.one_hot(h.argmax(1), H))
+    return h, h
+
+
+@cell()
+def checkpoints(m, x, h):
+    return checkpoint(lambda x, h: rnn(m, x, h), x, h, use_reentrant=False)

@@ -266,6 +266,7 @@ PRIVATE_SWITCHES: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] =
 # The rest serves the cell compiler. Dynamo and Inductor take seconds to import, so they are imported on first use.
 
 to_copy = torch.ops.aten._to_copy.default
+check_linalg = torch.ops.aten._linalg_check_errors
 set_grad_enabled = _C._set_grad_enabled
 python_dispatcher = enable_python_dispatcher
 call_with_graph: Any  # (wrap, body, *args) calls wrap(body)(*args). Dynamo puts body's graph and its inputs there.
@@ -318,9 +319,25 @@ def compiling() -> Any:
     return torch._dynamo.convert_frame.compile_lock
 
 
-def dynamo_options(options: dict[str, Any]) -> Callable[[], Callable[[], None]]:
-    """A function that sets them, and returns one that puts them back. It is far quicker than config.patch."""
-    return torch._dynamo.config._make_closure_patcher(**options)
+def compile_privately(function: Any, backend: Any, options: dict[str, Any]) -> Callable[..., Any]:
+    """torch.compile, with Dynamo's options set only during a call, and the user's own settings left as they were."""
+    distribution: Any = torch.distributions.Distribution
+    validates = distribution._validate_args
+    compiled = torch.compile(function, backend=backend, fullgraph=True)
+    if validates and not distribution._validate_args:  # The first torch.compile switches that off for good.
+        distribution._validate_args = True
+        torch._dynamo.eval_frame.TorchPatcher.patch.cache_clear()
+    set_options = torch._dynamo.config._make_closure_patcher(**options)  # Far quicker than config.patch
+
+    def call(*args: Any) -> Any:
+        restore, validates, distribution._validate_args = set_options(), distribution._validate_args, False
+        try:
+            return compiled(*args)
+        finally:
+            distribution._validate_args = validates
+            restore()
+
+    return call
 
 
 def has_saved_tensors_hooks() -> bool:
@@ -368,10 +385,10 @@ def bound_arguments(node: Any) -> list[tuple[Any, Any]]:
     ]
 
 
-def decompositions(operators: Sequence[Any]) -> Any:
+def decompositions(names: Sequence[str]) -> Any:
     from torch._decomp import get_decompositions
 
-    return get_decompositions(operators)
+    return get_decompositions([getattr(torch.ops.aten, name) for name in names])
 
 
 def returns(operator: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The equations of torch.nn's cells. On a GPU, PyTorch's own are single operations that no pass could look into."""
+"""What stands in for some of PyTorch's functions in a step. On a GPU its cells are opaque single operations."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ..ops._runtime.private import tree_map_only
+from ..ops._runtime.private import assert_on_device, tree_map_only
 
 
 def lstm_cell(
@@ -29,6 +29,21 @@ def gru_cell(
     return n + torch.sigmoid(x_z + h_z) * (h - n)
 
 
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """With the check that PyTorch 2.11 leaves out of a trace."""
+    if num_classes >= 0:
+        assert_on_device(((tensor >= 0) & (tensor < num_classes)).all(), "one_hot: a class is out of range")
+    return torch.nn.functional.one_hot(tensor, num_classes)
+
+
+def group_norm(input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
+    """Given mixed dtypes, the CPU's kernel returns others than a trace says."""
+    dtype = next((x.dtype for x in (weight, bias) if x is not None and x.is_cpu), input.dtype)
+    if dtype == input.dtype:
+        return torch.nn.functional.group_norm(input, num_groups, weight, bias, eps)
+    return torch.nn.functional.group_norm(input.to(dtype), num_groups, weight, bias, eps).to(input.dtype)
+
+
 def _autocasting(formula: Callable[..., Any]) -> Callable[..., Any]:
     """On a GPU, autocast lowers all of a cell's arguments, and not only those of its products."""
 
@@ -43,5 +58,7 @@ def _autocasting(formula: Callable[..., Any]) -> Callable[..., Any]:
 
 FORMULAS: dict[Any, Callable[..., Any]] = {
     torch.lstm_cell: _autocasting(lstm_cell),
+    torch.nn.functional.one_hot: one_hot,
+    torch.nn.functional.group_norm: group_norm,
     torch.gru_cell: _autocasting(gru_cell),
 }
