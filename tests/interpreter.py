@@ -22,7 +22,7 @@ def load_kernels():
     with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
         for launcher in LAUNCHERS:
             importlib.import_module(f"fastrnn.ops.{launcher}")
-        importlib.import_module("fastrnn._compiler.product_kernels")
+        importlib.import_module("fastrnn._compiler.stepped.product_kernels")
     import triton
     from triton.runtime import interpreter
 

@@ -1,4 +1,4 @@
-"""Compiles a user's cell: capture → trace → step → lower → rewrite → program → split → stepped.
+"""Compiles a user's cell: choice → capture → passes → program → stepped.
 
 Only `loop` is imported with this package, since the rest loads Dynamo.
 """

@@ -13,10 +13,10 @@ from torch.fx import GraphModule
 from ..ops._runtime import private
 from . import function
 from .loop import Steps
-from .lower import lower
+from .passes.lower import lower
+from .passes.step import Step
 from .program import Program
 from .refusal import Refusal, gist
-from .step import Step
 from .trace import in_graph, noted
 from .trees import leaves, map_leaves, map_tensors, outline, tensors
 

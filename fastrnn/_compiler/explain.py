@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import torch
 
 from ..ops._runtime.tf32 import allows_tf32
-from . import NOT_PERSISTENT, graphs
+from . import NOT_PERSISTENT
+from .passes import graphs
 from .program import Program
-from .stepped import Stepped, can_fuse
+from .stepped.blocks import Stepped, can_fuse
 
 _WHEN = {
     "constant": "once for each call",

@@ -1,7 +1,6 @@
-"""Puts a program's scans under autograd, and under torch.compile."""
+"""Puts a program's scans under autograd."""
 
 import contextlib
-import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..ops._runtime import private
-from . import graphs
+from .passes import graphs
 from .program import Backward, Program
-from .stepped import Results, Stepped
+from .stepped.launch import launch
 
 
 def run(
@@ -27,7 +26,7 @@ def run(
         results = RecurrentFunction.apply(program, sizes, differentiable, *tensors)
     else:
         with torch.no_grad():
-            ys, carries, _ = _launch(program.forward(False), sizes, *step.parts(tensors))
+            ys, carries, _ = launch(program.forward(False), sizes, *step.parts(tensors))
         results = [*ys, *carries]
     return step.scatter(results, state)
 
@@ -36,7 +35,7 @@ class RecurrentFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, program: Program, sizes: Sequence[int], differentiable: list[bool], *tensors: Tensor) -> Any:
         step = program.step
-        ys, carries, _ = _launch(program.forward(True), sizes, *step.parts(tensors))
+        ys, carries, _ = launch(program.forward(True), sizes, *step.parts(tensors))
         results = *ys[: step.y_count], *carries
         ctx.program, ctx.sizes, ctx.described = program, sizes, _describe(tensors)
         ctx.save_for_backward(*tensors, *ys[step.y_count :])
@@ -89,7 +88,7 @@ def _differentiate(
         last = [given[y_count + i] if y_count + i in given else torch.zeros_like(carries[i]) for i in backward.carries]
         if times:
             sequences = [x[times] for x in sequences]
-        results = _launch(backward.scan, sizes, constants, sequences, last, kept if may_overwrite and not times else ())
+        results = launch(backward.scan, sizes, constants, sequences, last, kept if may_overwrite and not times else ())
         count = sequences[0].shape[0]  # A compiled caller's graph serves any length.
         reached = program.reached(given, count) if isinstance(count, int) else backward.gradients
         return {i: x for i, x in zip(backward.gradients, itertools.chain(*results), strict=True) if i in reached}
@@ -159,51 +158,3 @@ class _Redrawing(private.TorchDispatchMode):
             x, p, is_training = args
             return x * draw * graphs.dropout_scale(p, is_training), draw
         return args[0].copy_(draw) if private.mutates(operator) else draw
-
-
-def _launch(
-    scan: Stepped,
-    sizes: Sequence[int],
-    constants: Sequence[Tensor],
-    xs: Sequence[Tensor],
-    carries: Sequence[Tensor],
-    spare: Sequence[Tensor] = (),
-) -> Results:
-    if type(xs[0]) not in private.TRACING_TENSORS:
-        with _plainly(scan.device):
-            return scan(sizes, constants, xs, carries, spare)
-    flat = iter(_scan(_register(scan), list(sizes), list(constants), list(xs), list(carries)))
-    return Results(*([next(flat) for _ in range(count)] for count in scan.counts))
-
-
-@contextlib.contextmanager
-def _plainly(device: torch.device) -> Iterator[None]:
-    """The graphs hold autocast's casts already."""
-    gpu = torch.cuda.device(device.index if device.type == "cuda" else -1)
-    with gpu, torch.no_grad(), private.below_autograd():
-        yield
-
-
-_scans: dict[str, Stepped] = {}  # For good, since a compiled graph names them
-
-
-def _register(scan: Stepped) -> str:
-    """The key holds the graph's digest, since PyTorch caches what it compiled around it on disk."""
-    digest = hashlib.sha256("\n".join(graphs.listing(scan.scan.body.graph)).encode()).hexdigest()[:16]
-    for n in itertools.count():
-        if _scans.setdefault(key := f"{digest}-{n}", scan) is scan:
-            break
-    return key
-
-
-@torch.library.custom_op(
-    "fastrnn::scan", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe, torch.Tag.nondeterministic_seeded]
-)
-def _scan(key: str, sizes: list[int], constants: list[Tensor], xs: list[Tensor], carries: list[Tensor]) -> list[Tensor]:
-    with _plainly(_scans[key].device):
-        return list(itertools.chain(*_scans[key](sizes, constants, xs, carries)))
-
-
-@_scan.register_fake
-def _(key: str, sizes: list[int], constants: list[Tensor], xs: list[Tensor], carries: list[Tensor]) -> list[Tensor]:
-    return list(itertools.chain(*_scans[key].allocate(sizes, xs[0].shape[0])))

@@ -2,24 +2,28 @@
 
 import functools
 import math
-from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from torch.fx import Node
 
 from ..ops._runtime import private
-from . import batching, graphs, rewrite
-from .graphs import ancestors, is_free, spec
-from .lower import Joint, lower
+from .passes import batching, graphs, rewrite
+from .passes.graphs import ancestors, is_free, spec
+from .passes.lower import Joint, lower
+from .passes.nodes import zeros_like
+from .passes.products import SPLIT_PRODUCTS
+from .passes.simplify import SIMPLIFY
+from .passes.split import Body, split
+from .passes.step import Step
 from .refusal import Refusal
-from .split import Body, split
-from .step import Step
-from .stepped import LATE_CHECKS, Stepped, can_fuse
+from .stepped.blocks import LATE_CHECKS, Stepped, can_fuse
 
 # What we keep for backward may be this share of what the plain loop keeps. The rest is room to work in.
 KEPT_SHARE = 0.8
 ROOMY_DEVICES = ("cpu",)  # There it may be all of it: a product costs far more than the memory for its result.
 _MOVES = "_to_copy", "add", "cat", "clone", "neg", "select_backward", "slice_backward", "sum", "where"
+_Made = TypeVar("_Made")
 _PRODUCTS = "mm", "bmm", "convolution"
 
 
@@ -42,7 +46,7 @@ class Program:
         self.reach, self.draw_count = self._joint.reach, len(self._joint.outputs()[1])
         self._plain_bytes = self._bytes(self._kept_by_autograd())
         self._kept = self._choose_kept() if any(self.reach) else []
-        self.forward, self.backward = functools.cache(self._forward), functools.cache(self._backward)
+        self.forward, self.backward = _made_once(self._forward), _made_once(self._backward)
         # Whatever would be refused is refused now, while the plain loop can still take over.
         flags = tuple(x.requires_grad and step.has_gradients for x in step.inputs)
         self.forward(any(self.reach))
@@ -116,8 +120,8 @@ class Program:
         graph, tangents, nodes, gradients = joint.graph, joint.tangents(), joint.inputs(), joint.outputs()[3]
         with graph.inserting_before(graph.output_node()):
             # Nothing reads the gradient of a carry that is not live.
-            carried = [tangents.get(y_count + i) or rewrite.zeros(nodes[first + i]) for i in carries]
-            following = [gradients[first + i] or rewrite.zeros(nodes[first + i]) for i in carries]
+            carried = [tangents.get(y_count + i) or zeros_like(nodes[first + i]) for i in carries]
+            following = [gradients[first + i] or zeros_like(nodes[first + i]) for i in carries]
         wanted = [i for i in range(first) if flags[i] and gradients[i] is not None]
         of_xs, of_constants = [i for i in wanted if i >= constant_count], [i for i in wanted if i < constant_count]
         outputs: Sequence[Sequence[Node]]
@@ -155,7 +159,7 @@ class Program:
         _, xs, carries = self.step.parts(joint.inputs())
         given = dict.fromkeys(xs, rewrite.INPUT) | dict.fromkeys(carries, rewrite.STATE)
         given |= dict.fromkeys(joint.tangents().values(), rewrite.GRADIENT)
-        for rules in rewrite.SIMPLIFY, rewrite.SPLIT_PRODUCTS:
+        for rules in SIMPLIFY, SPLIT_PRODUCTS:
             rewrite.rewrite(joint.graph, rules, lambda: rewrite.ranked(joint.graph, given))
         results, draws, _, _ = joint.outputs()
         leaves = [*graphs.size_nodes(joint.graph), *joint.inputs(), *draws]
@@ -201,6 +205,16 @@ class Program:
 
     def _bytes(self, nodes: Iterable[Node]) -> int:
         return sum(spec(node).bytes(self.sizes) for node in nodes)
+
+
+def _made_once(make: Callable[..., _Made]) -> Callable[..., _Made]:
+    """One thread at a time, since making a scan adds to the graph that all of them come from."""
+
+    def locked(*args: Any) -> _Made:
+        with private.compiling():
+            return make(*args)
+
+    return functools.cache(locked)
 
 
 def _stays_zero(zeros: list[Node], tangents: Iterable[Node], needed: Collection[Node]) -> bool:

@@ -13,9 +13,9 @@ from .._unsupported import Unsupported
 from ..ops._runtime import private
 from . import function
 from .loop import Steps, loop, step
+from .passes.step import Step, enter, leave
 from .program import Program
 from .refusal import Refusal
-from .step import Step, enter, leave
 from .trees import outline, refill, tensors
 
 private.load_tracing()

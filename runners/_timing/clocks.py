@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..._compiler.replay import counting_memory
+from ..._compiler.stepped.replay import counting_memory
 from ..._unsupported import Unsupported
 from ...ops._runtime import private
 from .._core.contents import held_tensors

@@ -1,10 +1,13 @@
+import collections
 import contextlib
 import threading
 from types import SimpleNamespace
 
 import pytest
 
-from fastrnn._compiler import parts, program, replay, rewrite, stepped
+from fastrnn._compiler import program
+from fastrnn._compiler.passes import products, split
+from fastrnn._compiler.stepped import blocks, parts, replay
 
 
 class Workspace(replay._Workspace):
@@ -14,7 +17,7 @@ class Workspace(replay._Workspace):
         self._device, self._lock, self._slots, self._memory = (
             device,
             threading.Lock(),
-            replay.collections.OrderedDict(),
+            collections.OrderedDict(),
             None,
         )
         self._done = SimpleNamespace(synchronize=lambda: None)
@@ -34,7 +37,7 @@ def planned_for_gpu(monkeypatch):
     """A GPU's rewrites, split and buffers, but neither Inductor nor CUDA."""
     monkeypatch.setattr(program, "can_fuse", lambda device: True)
     monkeypatch.setattr(program, "ROOMY_DEVICES", ())
-    monkeypatch.setattr(rewrite, "MERGE_PRODUCTS", [*rewrite.MERGE_PRODUCTS, rewrite.lay_out_weight])
+    monkeypatch.setattr(split, "MERGE_PRODUCTS", [*products.MERGE_PRODUCTS, products.lay_out_weight])
     monkeypatch.setattr(replay, "is_possible", lambda device: True)
     monkeypatch.setattr(replay, "_Workspace", Workspace)
     monkeypatch.setattr(replay, "_workspaces", {})
@@ -43,7 +46,7 @@ def planned_for_gpu(monkeypatch):
 @pytest.fixture
 def fused_on_cpu(planned_for_gpu, monkeypatch):
     """With Inductor too, which writes C++ there."""
-    monkeypatch.setattr(stepped, "can_fuse", lambda device: True)
+    monkeypatch.setattr(blocks, "can_fuse", lambda device: True)
     parts._versions.cache_clear()
 
 

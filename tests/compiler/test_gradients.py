@@ -217,6 +217,6 @@ def test_a_last_state_without_a_gradient_is_not_given_zeros(used, reverse, place
 @pytest.mark.parametrize("kind", cells.Cell.__subclasses__())
 def test_ordinary_cells_need_one_backward_scan(kind, lengths, monkeypatch):
     launches, cell = [], kind(8).double()
-    monkeypatch.setattr(function, "_launch", lambda *args, run=function._launch: launches.append(1) or run(*args))
+    monkeypatch.setattr(function, "launch", lambda *args, run=function.launch: launches.append(1) or run(*args))
     outcome(functools.partial(Recurrent(cell), lengths=lengths), cell, *prepared(cell.example(5, 3)), lambda r: r[0])
     assert len(launches) == 2

@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map
 
 from examples import cells
-from fastrnn._compiler import product, replay
+from fastrnn._compiler.stepped import replay, step_product
 from fastrnn.nn import Recurrent
 
 from ..helpers import ROOT
@@ -270,9 +270,9 @@ def test_the_steps_product(M, K, N, tile, kernel_device):
     if kernel_device == "cuda" and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("the kernel is for Hopper")
     a, weight = torch.randn(M, K, device=kernel_device), torch.randn(N, K, device=kernel_device)
-    assert error(product.launch(a, weight, tile), a.double() @ weight.double().t()) < 4e-4  # Truncating gives 8e-4.
+    assert error(step_product.launch(a, weight, tile), a.double() @ weight.double().t()) < 4e-4  # Truncated: 8e-4
     a[0, 0], a[1, 1] = torch.nan, torch.inf
-    result = product.launch(a, weight, tile)
+    result = step_product.launch(a, weight, tile)
     assert result[0].isnan().all() and result[1].isinf().all() and result[2:].isfinite().all()
 
 
@@ -280,10 +280,10 @@ def test_the_steps_product_compiles_for_hopper():
     pytest.importorskip("triton")
     code = """if True:
         import torch
-        from fastrnn._compiler import product
+        from fastrnn._compiler.stepped import step_product
         from tests.ahead_of_time import compiling_for
         with compiling_for(90) as kernels:
-            product.launch(torch.empty(64, 512), torch.empty(2048, 512), (32, 32))
+            step_product.launch(torch.empty(64, 512), torch.empty(2048, 512), (32, 32))
         print(*[kernel.metadata.shared for kernel in kernels.values()])
     """
     assert int(subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)) <= 227 * 1024

@@ -7,9 +7,11 @@ from typing import cast
 import torch
 from torch.fx import Graph, Node
 
+from ..refusal import Refusal
 from . import batching, graphs, rewrite
 from .graphs import ancestors, descendants, is_free, is_random, is_tensor, sources, spec
-from .refusal import Refusal
+from .nodes import sum_of, summands
+from .products import MERGE_PRODUCTS, lay_out_weight
 
 
 @dataclass
@@ -62,7 +64,7 @@ class Scan:
 def split(body: Body, device: torch.device, sizes: list[int], is_fused: bool) -> Scan:
     """`sizes` are typical ones. With `is_fused`, elementwise work costs the core no launch of its own."""
     graph, stages = body.graph, _Stages(body, sizes)
-    rules = rewrite.MERGE_PRODUCTS + [rewrite.lay_out_weight] * (device.type == "cuda")
+    rules = MERGE_PRODUCTS + [lay_out_weight] * (device.type == "cuda")
     for rule in rules:
         rewrite.rewrite(graph, [rule], stages.ranks)
     halved = _defer_sums(body, stages.ranks()) if is_fused else []
@@ -145,7 +147,7 @@ def _defer_sums(body: Body, ranks: rewrite.Ranks) -> list[int]:
     """Where a step ends by adding to a product, both terms are carried, and the next step's first kernel adds them."""
     graph, halved = body.graph, []
     for i, carry in enumerate(list(body.carries)):
-        terms = rewrite.summands(body.outputs()[1][i])
+        terms = summands(body.outputs()[1][i])
         products = [term for term in terms if graphs.name(term) == "mm" and ranks.get(term) == rewrite.STATE]
         if len(terms) == 1 or len(products) != 1 or len(set(terms)) < len(terms):
             continue
@@ -153,9 +155,9 @@ def _defer_sums(body: Body, ranks: rewrite.Ranks) -> list[int]:
             body.carries.append(other := graph.placeholder(f"{carry.name}_rest"))
         other.meta, other.target = dict(carry.meta), other.name
         with graph.inserting_before(graph.output_node()):
-            whole = rewrite.sum_of([carry, other], spec(carry))
+            whole = sum_of([carry, other], spec(carry))
             carry.replace_all_uses_with(whole, lambda user, whole=whole: user is not whole)  # type: ignore[misc]
-            rest = rewrite.sum_of([whole if x is carry else x for x in terms if x not in products], spec(carry))
+            rest = sum_of([whole if x is carry else x for x in terms if x not in products], spec(carry))
         ys, following, *others = body.outputs()
         graph.output_node().args = ([ys, [*following[:i], *products, *following[i + 1 :], rest], *others],)
         graphs.tidy(graph)

@@ -11,10 +11,10 @@ from torch.fx import Graph, GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ..ops._runtime import private
+from ...ops._runtime import private
+from ..refusal import Refusal, frames_of, gist
 from . import graphs
 from .graphs import Spec
-from .refusal import Refusal, frames_of, gist
 from .step import Step
 
 _WRITES = "updates an input, a parameter or a buffer in place"

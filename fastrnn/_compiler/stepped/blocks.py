@@ -1,4 +1,4 @@
-"""The stepped back end: a scan is run in blocks of steps, each of them before, then the core in a loop, then after.
+"""Runs a scan in blocks of steps, each of them before, then the core in a loop, then after.
 
 Blocks bound the memory that intermediate values take, and on a GPU they are what a CUDA graph holds.
 """
@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ..ops._runtime import private
-from ..ops._runtime.backend import choose_backend
-from . import batching, graphs, replay
-from .graphs import spec
+from ...ops._runtime import private
+from ...ops._runtime.backend import choose_backend
+from ..passes import batching, graphs
+from ..passes.graphs import spec
+from ..passes.split import Scan
+from . import replay
 from .parts import Launcher
 from .replay import Buffers
-from .split import Scan
 
 SHORTEST_BLOCK = 16  # Below this, the products over a block's steps are too small to be fast.
 LONGEST_GRAPH = 64

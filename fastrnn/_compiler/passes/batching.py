@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
-from ..ops._runtime import private
+from ...ops._runtime import private
 from . import graphs
 from .graphs import aten, name, spec
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..ops._runtime import private
+from ...ops._runtime import private
+from ..refusal import Refusal, frames_of
 from .formulas import FORMULAS
-from .refusal import Refusal, frames_of
 
 
 @torch.compiler.allow_in_graph

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from ..ops._runtime import private
-from . import batching, graphs, product
-from .graphs import aten, spec
-from .refusal import gist
-from .split import Part
+from ...ops._runtime import private
+from ..passes import batching, graphs
+from ..passes.graphs import aten, spec
+from ..passes.split import Part
+from ..refusal import gist
+from . import step_product
 
 INDUCTOR_OPTIONS = {
     "fallback_random": True,  # The draws stay PyTorch's own.
@@ -116,8 +117,8 @@ def _as_function(graph: Graph, with_own_products: bool = False) -> Callable[...,
     copy = Graph()
     copy.output(copy.graph_copy(graph, {}))
     for node in copy.nodes:
-        if with_own_products and product.suits(node):
-            node.target, node.args = product.OPERATOR, (node.args[0], node.args[1].args[0])
+        if with_own_products and step_product.suits(node):
+            node.target, node.args = step_product.OPERATOR, (node.args[0], node.args[1].args[0])
         node.target = _BINDINGS.get(node.target, node.target)
     return GraphModule(torch.nn.Module(), copy).forward
 

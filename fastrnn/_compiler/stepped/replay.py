@@ -17,8 +17,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..ops._runtime import driver, private
-from .refusal import gist
+from ...ops._runtime import driver, private
+from ..refusal import gist
 
 MOST_GRAPHS = 256
 ALIGNMENT = 512  # As the allocator's, so that libraries choose the same kernels as for any other tensor.

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ..ops._runtime.backend import multiprocessors
-from ..ops._runtime.tf32 import allows_tf32
-from .graphs import aten, spec
-from .rewrite import is_laid_out
+from ...ops._runtime.backend import multiprocessors
+from ...ops._runtime.tf32 import allows_tf32
+from ..passes.graphs import aten, spec
+from ..passes.products import is_laid_out
 
 LONGEST_SUM = 1536
 _TILES = (16, 16), (16, 32), (32, 32)

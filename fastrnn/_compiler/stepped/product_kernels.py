@@ -1,7 +1,7 @@
 import triton
 import triton.language as tl
 
-from ..ops._runtime.triton_math import INTERPRETED
+from ...ops._runtime.triton_math import INTERPRETED
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ..ops._runtime.private import assert_on_device, tree_map_only
+from ...ops._runtime.private import assert_on_device, tree_map_only
 
 
 def lstm_cell(

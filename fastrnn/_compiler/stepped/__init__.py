@@ -1,0 +1,1 @@
+"""The stepped back end, for any core."""

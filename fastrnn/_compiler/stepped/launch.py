@@ -1,0 +1,61 @@
+"""Runs a scan, or stands for it with a custom op while torch.compile traces."""
+
+import contextlib
+import hashlib
+import itertools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ...ops._runtime import private
+from ..passes import graphs
+from .blocks import Results, Stepped
+
+
+def launch(
+    scan: Stepped,
+    sizes: Sequence[int],
+    constants: Sequence[Tensor],
+    xs: Sequence[Tensor],
+    carries: Sequence[Tensor],
+    spare: Sequence[Tensor] = (),
+) -> Results:
+    if type(xs[0]) not in private.TRACING_TENSORS:
+        with _plainly(scan.device):
+            return scan(sizes, constants, xs, carries, spare)
+    flat = iter(_scan(_register(scan), list(sizes), list(constants), list(xs), list(carries)))
+    return Results(*([next(flat) for _ in range(count)] for count in scan.counts))
+
+
+@contextlib.contextmanager
+def _plainly(device: torch.device) -> Iterator[None]:
+    """The graphs hold autocast's casts already."""
+    gpu = torch.cuda.device(device.index if device.type == "cuda" else -1)
+    with gpu, torch.no_grad(), private.below_autograd():
+        yield
+
+
+_scans: dict[str, Stepped] = {}  # For good, since a compiled graph names them
+
+
+def _register(scan: Stepped) -> str:
+    """The key holds the graph's digest, since PyTorch caches what it compiled around it on disk."""
+    digest = hashlib.sha256("\n".join(graphs.listing(scan.scan.body.graph)).encode()).hexdigest()[:16]
+    for n in itertools.count():
+        if _scans.setdefault(key := f"{digest}-{n}", scan) is scan:
+            break
+    return key
+
+
+@torch.library.custom_op(
+    "fastrnn::scan", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe, torch.Tag.nondeterministic_seeded]
+)
+def _scan(key: str, sizes: list[int], constants: list[Tensor], xs: list[Tensor], carries: list[Tensor]) -> list[Tensor]:
+    with _plainly(_scans[key].device):
+        return list(itertools.chain(*_scans[key](sizes, constants, xs, carries)))
+
+
+@_scan.register_fake
+def _(key: str, sizes: list[int], constants: list[Tensor], xs: list[Tensor], carries: list[Tensor]) -> list[Tensor]:
+    return list(itertools.chain(*_scans[key].allocate(sizes, xs[0].shape[0])))
