@@ -20,7 +20,9 @@ def run(
     """Returns the tensors of ys, and then those of the last state."""
     step = program.step
     tensors = step.gather(own, xs, state)
-    differentiable, _ = program.differentiable([x.requires_grad for x in tensors])
+    flags, length = [x.requires_grad for x in tensors], xs[0].shape[0]
+    # A compiled caller's graph serves any length.
+    differentiable = program.requiring(flags, length) if isinstance(length, int) else program.differentiable(flags)[0]
     results: Sequence[Tensor]
     if any(differentiable):
         results = RecurrentFunction.apply(program, sizes, differentiable, *tensors)

@@ -64,6 +64,18 @@ class Program:
                 return results, inputs
             inputs |= carried
 
+    def requiring(self, flags: Sequence[bool], length: int) -> list[bool]:
+        """Which results of the loop require a gradient after so many steps, if these inputs do."""
+        first, y_count = sum(self.step.counts[:2]), self.step.y_count
+        inputs, ys = list(flags), [False] * y_count
+        for _ in range(length):
+            results = [any(inputs[i] for i in reach) for reach in self.reach]
+            ys = [a or b for a, b in zip(ys, results, strict=False)]
+            if inputs[first:] == results[y_count:]:
+                break
+            inputs[first:] = results[y_count:]
+        return ys + inputs[first:]
+
     def reached(self, given: Collection[int], length: int) -> set[int]:
         """The inputs that the loop would give a gradient, and not None, if these results have one."""
         first, found = sum(self.step.counts[:2]), set[int]()

@@ -220,3 +220,10 @@ def test_ordinary_cells_need_one_backward_scan(kind, lengths, monkeypatch):
     monkeypatch.setattr(function, "launch", lambda *args, run=function.launch: launches.append(1) or run(*args))
     outcome(functools.partial(Recurrent(cell), lengths=lengths), cell, *prepared(cell.example(5, 3)), lambda r: r[0])
     assert len(launches) == 2
+
+
+@pytest.mark.parametrize(("T", "expected"), [(1, [False, True, False]), (2, [False, True, True]), (3, [True] * 3)])
+def test_a_state_requires_a_gradient_once_one_has_reached_it(T, expected):
+    cell, xs = Cell(lambda m, x, s: (s[1].sin(), (m.a(x), s[0].sin()))), torch.randn(T, 3, H)
+    ys, state = Recurrent(cell, backend="stepped")(xs, (xs[0], xs[0]))
+    assert [x.requires_grad for x in (ys, *state)] == expected
