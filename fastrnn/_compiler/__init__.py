@@ -1,6 +1,6 @@
 """Compiles a user's cell: choice → capture → passes → program → stepped.
 
-Only `loop` is imported with this package, since the rest loads Dynamo.
+`choice` is imported at the first call, since it loads Dynamo.
 """
 
 from typing import Any

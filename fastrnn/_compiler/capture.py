@@ -49,7 +49,7 @@ class Captured(NamedTuple):
     program: Program | None  # None if the step changes the state's shapes, dtypes or structure
     sizes: list[int]
     own: list[Tensor]
-    layout: Any = None  # (y, state), with a Captured for each tensor
+    layout: Any  # (y, state), with a _Found for each tensor
 
     def run(self, steps: Steps, state: Any) -> tuple[Any, Any]:
         assert self.program is not None
@@ -74,7 +74,7 @@ def _backend(module: GraphModule, _: Any) -> Callable[..., Any]:
         raise Refusal("torch.compile loses the order of the step's inputs")
     cut = Step(body)
     if not cut.is_settled:
-        lower(cut, [])  # Only to learn that a step may be run without a trace
+        lower(cut, [])  # Refuses a step with side effects, which `backend` and `explain` must not run
     program = Program(cut) if cut.is_settled else None
 
     def found(*operands: Any) -> list[_Found]:

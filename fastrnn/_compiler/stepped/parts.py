@@ -54,7 +54,9 @@ class Launcher:
         is_real = not any(graphs.is_tensor(node) and spec(node).dtype.is_complex for node in part.graph.nodes)
         self.is_fused = may_fuse and is_real and any(graphs.name(node) not in ("mm", "bmm") for node in work)
         self.failure: str | None = None
-        self._versions = _versions(repr((graphs.listing(part.graph), self._varies, is_batched, self._devices())))
+        devices = (spec(node).device for node in part.graph.nodes if graphs.is_tensor(node))
+        self._gpu = next((device for device in devices if device.type != "cpu"), None)
+        self._versions = _versions(repr((graphs.listing(part.graph), self._varies, is_batched, self._gpu)))
 
     def update(self, values: dict[Node, Tensor], sizes: Sequence[int], *steps: int) -> None:
         if self.part.outputs:
@@ -104,13 +106,9 @@ class Launcher:
             # Inductor copies an input that is less aligned than its example, as a step of [T,B] often would be.
             offset = int(varies and math.prod(n for n in shape if isinstance(n, int)) * dtype.itemsize % 16 != 0)
             sized = steps * varies + spec(node).sized(sizes)
-            storage = torch.empty(math.prod(sized) + offset, dtype=dtype, device=self._devices()[0] or device)
+            storage = torch.empty(math.prod(sized) + offset, dtype=dtype, device=self._gpu or device)
             examples.append(storage[offset:].view(sized))
         return examples
-
-    def _devices(self) -> list[Any]:
-        devices = [spec(node).device for node in self.part.graph.nodes if graphs.is_tensor(node)]
-        return [next((device for device in devices if device.type != "cpu"), None)]
 
 
 def _as_function(graph: Graph, with_own_products: bool = False) -> Callable[..., Sequence[Tensor]]:

@@ -416,7 +416,7 @@ def faking(like: Any) -> Iterator[FakeTensorMode]:
 
 
 def hint(size: Any) -> int:
-    return size if isinstance(size, int) else int(size.node.hint)
+    return int(size.node.hint)
 
 
 def symbols_of(size: Any) -> set[Any]:
