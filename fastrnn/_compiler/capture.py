@@ -3,7 +3,7 @@
 import itertools
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from .passes.step import Step
 from .program import Program
 from .refusal import Refusal, gist
 from .trace import in_graph, noted
-from .trees import leaves, map_leaves, map_tensors, outline, tensors
+from .trees import Placeholder, leaves, map_tensors, outline, refill, tensors
 
 MOST_TRACES = 32  # Of one cell: for its modes, dtypes and attributes
 DYNAMO_OPTIONS = {
@@ -33,6 +33,7 @@ DYNAMO_OPTIONS = {
     "specialize_int": True,
     "optimize_ddp": False,
     "automatic_dynamic_shapes": True,
+    "record_runtime_overhead": False,
 }
 _RETRIES = {16**n for n in range(8)}
 _UNRESTORED = "HOP: Non-nullified side effect"
@@ -53,11 +54,10 @@ class Captured(NamedTuple):
 
     def run(self, steps: Steps, state: Any) -> tuple[Any, Any]:
         assert self.program is not None
-        results = iter(function.run(self.program, self.sizes, self.own, tensors(steps[:2]), tensors(state)))
-        return map_leaves(lambda leaf: leaf and next(results), self.layout)
+        return refill(self.layout, function.run(self.program, self.sizes, self.own, tensors(steps[:2]), tensors(state)))
 
 
-class _Found:
+class _Found(Placeholder):
     """What the compiled function returns in place of each tensor."""
 
     def __init__(self, cut: Step, program: Program | None, operands: tuple[Any, ...]) -> None:
@@ -117,14 +117,16 @@ _traces: weakref.WeakKeyDictionary[nn.Module, _Traces] = weakref.WeakKeyDictiona
 
 def capture(cell: nn.Module, steps: Steps, state: Any) -> Captured:
     """Runs nothing of the cell. Raises Refusal."""
+    modules = dict(cell.named_modules(prefix="cell"))
+    for name, module in modules.items():
+        if private.is_intercepted(module):
+            raise Refusal(f"a hook, or a forward set on the instance, comes with each call of {name}")
     # Neither the length nor the values nor the way that they lie in memory should call for another trace.
-    xs = map_tensors(_one_step, steps[:2])
-    state = map_tensors(lambda x: x.new_empty(x.shape), state)
+    xs, state = map_tensors(_one_step, steps[:2]), map_tensors(_blank, state)
     with private.compiling():
-        methods = _methods(cell)
-        if cell not in _traces or _traces[cell].methods != methods:
-            _traces[cell] = _Traces(methods)
-        traces = _traces[cell]
+        methods, traces = _methods(modules.values()), _traces.get(cell)
+        if traces is None or traces.methods != methods:
+            traces = _traces[cell] = _Traces(methods)
         if traces.refusals and (refusal := traces.refusal(_situation(cell, xs, state))):
             raise refusal.with_traceback(None)
         try:
@@ -140,9 +142,9 @@ def capture(cell: nn.Module, steps: Steps, state: Any) -> Captured:
     return Captured(found.program, found.sizes, found.own, layout)
 
 
-def _methods(cell: nn.Module) -> list[object]:
+def _methods(modules: Iterable[nn.Module]) -> list[object]:
     """Dynamo would not notice a method that is replaced on its class."""
-    kinds = dict.fromkeys(kind for module in cell.modules() for kind in type(module).__mro__[:-2])
+    kinds = {kind: None for module in modules for kind in type(module).__mro__[:-2]}
     return [value for kind in kinds for value in vars(kind).values() if isinstance(value, _METHOD)]
 
 
@@ -151,6 +153,10 @@ _METHOD = types.FunctionType, staticmethod, classmethod, property
 
 def _one_step(x: Tensor) -> Tensor:
     return x.new_empty(1, *x.shape[1:]).requires_grad_(x.requires_grad and torch.is_grad_enabled())
+
+
+def _blank(x: Tensor) -> Tensor:
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
 
 
 def _situation(cell: nn.Module, xs: Any, state: Any) -> object:

@@ -12,7 +12,7 @@ from .capture import Captured, capture
 from .loop import Steps, join, loop, step
 from .refusal import Refusal
 from .trace import in_graph, is_like
-from .trees import holds_only_tensors, map_tensors, tensors
+from .trees import holds_only_tensors, leaves, map_tensors, tensors
 
 # Under autocast, or from None, the first step or two change the state's kind. They run on their own.
 MOST_FIRST_STEPS = 2
@@ -80,24 +80,29 @@ def describe(cell: nn.Module, steps: Steps, state: Any, backend: str, in_full: b
 
 
 def _capture(cell: nn.Module, steps: Steps, state: Any) -> Captured:
-    given = tensors((steps[:2], state))
-    if not holds_only_tensors(state):
-        raise Refusal("the state holds something other than tensors in tuples, lists and dicts")
-    if not all(x.numel() for x in tensors(steps.xs)):
-        raise Refusal("the input is empty")
-    if not all(type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not x.is_nested for x in given):
-        raise Refusal("an input is sparse, nested or a tensor subclass")
-    if kind := next((x.device.type for x in given if not (x.is_cpu or x.is_cuda)), None):
-        raise Refusal(f"an input is on the {kind} device")
-    for name, module in cell.named_modules(prefix="cell"):
-        if private.is_intercepted(module):
-            raise Refusal(f"a hook, or a forward set on the instance, comes with each call of {name}")
+    xs = tensors(steps.xs)
+    for sequence in xs:
+        if not sequence.numel():
+            raise Refusal("the input is empty")
+    for x in *leaves(state), *xs, steps.valid:
+        if x is None:
+            continue
+        if not isinstance(x, Tensor):
+            raise Refusal("the state holds something other than tensors in tuples, lists and dicts")
+        if type(x) not in (Tensor, nn.Parameter) or x.layout != torch.strided or x.is_nested:
+            raise Refusal("an input is sparse, nested or a tensor subclass")
+        if not (x.is_cuda or x.is_cpu):
+            raise Refusal(f"an input is on the {x.device.type} device")
     if private.is_replica(cell):
         raise Refusal("DataParallel makes a new cell for each call")
     if torch.is_anomaly_enabled():
         raise Refusal("anomaly detection is on")
     if private.has_function_modes():
         raise Refusal("a TorchFunctionMode is active")
+    if private.is_backend_forced():  # Its trace would be found later, in place of ours.
+        raise Refusal("set_stance forces another back end on torch.compile")
+    if not private.has_dispatch_modes():
+        return capture(cell, steps, state)
     with private.disable_dispatch_modes():
         return capture(cell, steps, state)
 

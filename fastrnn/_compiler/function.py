@@ -20,7 +20,7 @@ def run(
     """Returns the tensors of ys, and then those of the last state."""
     step = program.step
     tensors = step.gather(own, xs, state)
-    flags, length = [x.requires_grad for x in tensors], xs[0].shape[0]
+    flags, length = tuple([x.requires_grad for x in tensors]), xs[0].shape[0]
     # A compiled caller's graph serves any length.
     differentiable = program.requiring(flags, length) if isinstance(length, int) else program.differentiable(flags)[0]
     results: Sequence[Tensor]
@@ -43,7 +43,8 @@ class RecurrentFunction(torch.autograd.Function):
         ctx.save_for_backward(*tensors, *ys[step.y_count :])
         ctx.owns_saved = not private.has_saved_tensors_hooks()
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(x for x, flag in zip(results, differentiable, strict=True) if not flag))
+        if not all(differentiable):
+            ctx.mark_non_differentiable(*(x for x, flag in zip(results, differentiable, strict=True) if not flag))
         return results
 
     @staticmethod
@@ -63,7 +64,7 @@ class RecurrentFunction(torch.autograd.Function):
         elif given:
             may_overwrite = ctx.owns_saved and private.is_last_backward()
             found = _differentiate(program, ctx.sizes, tensors, kept, given, flags, may_overwrite)
-        return None, None, None, *(found.get(i) if flag else None for i, flag in enumerate(flags))
+        return None, None, None, *[found.get(i) if flag else None for i, flag in enumerate(flags)]
 
 
 def _describe(tensors: Sequence[Tensor]) -> list[object]:
@@ -86,13 +87,13 @@ def _differentiate(
         torch.autograd.graph.increment_version(kept)  # Should this backward be interrupted, another then raises.
 
     def scan(backward: Backward, times: slice | None) -> dict[int, Tensor]:
-        sequences = [*xs, *(kept[i] for i in backward.kept), *(given[i] for i in backward.ys)]
+        sequences = [*xs, *[kept[i] for i in backward.kept], *[given[i] for i in backward.ys]]
         last = [given[y_count + i] if y_count + i in given else torch.zeros_like(carries[i]) for i in backward.carries]
         if times:
             sequences = [x[times] for x in sequences]
         results = launch(backward.scan, sizes, constants, sequences, last, kept if may_overwrite and not times else ())
         count = sequences[0].shape[0]  # A compiled caller's graph serves any length.
-        reached = program.reached(given, count) if isinstance(count, int) else backward.gradients
+        reached = program.reached(tuple(given), count) if isinstance(count, int) else backward.gradients
         return {i: x for i, x in zip(backward.gradients, itertools.chain(*results), strict=True) if i in reached}
 
     if backward.is_exact:

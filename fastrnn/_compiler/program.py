@@ -47,6 +47,7 @@ class Program:
         self._plain_bytes = self._bytes(self._kept_by_autograd())
         self._kept = self._choose_kept() if any(self.reach) else []
         self.forward, self.backward = _made_once(self._forward), _made_once(self._backward)
+        self.requiring, self.reached = functools.lru_cache(self._requiring), functools.lru_cache(self._reached)
         # Whatever would be refused is refused now, while the plain loop can still take over.
         flags = tuple(x.requires_grad and step.has_gradients for x in step.inputs)
         self.forward(any(self.reach))
@@ -64,7 +65,7 @@ class Program:
                 return results, inputs
             inputs |= carried
 
-    def requiring(self, flags: Sequence[bool], length: int) -> list[bool]:
+    def _requiring(self, flags: tuple[bool, ...], length: int) -> list[bool]:
         """Which results of the loop require a gradient after so many steps, if these inputs do."""
         first, y_count = sum(self.step.counts[:2]), self.step.y_count
         inputs, ys = list(flags), [False] * y_count
@@ -76,7 +77,7 @@ class Program:
             inputs[first:] = results[y_count:]
         return ys + inputs[first:]
 
-    def reached(self, given: Collection[int], length: int) -> set[int]:
+    def _reached(self, given: tuple[int, ...], length: int) -> set[int]:
         """The inputs that the loop would give a gradient, and not None, if these results have one."""
         first, found = sum(self.step.counts[:2]), set[int]()
         live = frozenset(given)

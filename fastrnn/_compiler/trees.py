@@ -11,24 +11,32 @@ from torch import Tensor
 from ..ops._runtime import private
 
 
-def leaves(tree: Any) -> list[Any]:
-    if type(tree) in (tuple, list):
-        return [leaf for branch in tree for leaf in leaves(branch)]
-    return [tree] if tree is None or isinstance(tree, Tensor) else private.tree_leaves(tree)
+class Placeholder:
+    """A leaf that `map_tensors` and `refill` take for a tensor."""
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    if type(tree) in (tuple, list):
-        return type(tree)([map_leaves(function, branch) for branch in tree])
-    return function(tree) if tree is None or isinstance(tree, Tensor) else private.tree_map(function, tree)
+def leaves(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> list[Any]:
+    """`is_leaf` is never asked about a plain tuple or list at the top."""
+    if type(tree) not in (tuple, list):
+        return [tree] if tree is None or isinstance(tree, (Tensor, Placeholder)) else private.tree_leaves(tree, is_leaf)
+    found: list[Any] = []
+    for branch in tree:
+        found += [branch] if isinstance(branch, Tensor) else leaves(branch, is_leaf)
+    return found
 
 
 def tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
+    return [tree] if isinstance(tree, Tensor) else [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
-    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, tree)
+def map_tensors(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, (Tensor, Placeholder)):
+        return function(tree)
+    if type(tree) in (tuple, list):
+        return type(tree)([map_tensors(function, branch) for branch in tree])
+    if tree is None:
+        return None
+    return private.tree_map(lambda leaf: function(leaf) if isinstance(leaf, (Tensor, Placeholder)) else leaf, tree)
 
 
 def refill(tree: Any, values: list[Any]) -> Any:

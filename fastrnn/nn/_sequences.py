@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from .._compiler.loop import Steps, choose
+from .._compiler.trees import leaves as all_leaves
 from .._compiler.trees import map_tensors, outline, tensors
 from ..ops._runtime import private
 from ..ops._runtime.snapshot import snapshot
@@ -28,7 +29,7 @@ class Layout(NamedTuple):
 
 
 def read(xs: Any, state: Any, lengths: Any, batch_first: bool, reverse: bool) -> tuple[Steps, Layout]:
-    leaves = [leaf for leaf in private.tree_leaves(xs, _is_packed) if leaf is not None]
+    leaves = [leaf for leaf in all_leaves(xs, _is_packed) if leaf is not None]
     if not leaves or not (all(isinstance(x, Tensor) for x in leaves) or all(_is_packed(x) for x in leaves)):
         raise TypeError(
             f"xs must be a tensor or a PackedSequence, or tuples, lists or dicts of one of those; got {outline(xs)}"

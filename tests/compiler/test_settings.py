@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map
 
 from examples import cells
-from fastrnn._compiler.stepped import replay, step_product
+from fastrnn._compiler.stepped import blocks, replay, step_product
 from fastrnn.nn import Recurrent
 
 from ..helpers import ROOT
@@ -190,6 +190,58 @@ def test_where_the_compiler_is_off_or_the_device_is_meta():
         check(cell, *sequence(), layer=layer, backend="pytorch (")
     check(cell, *sequence(), layer=layer)
     assert layer.to("meta")(*sequence(device="meta"))[0].shape == (5, 3, H)
+
+
+def test_a_forced_back_end_leaves_no_trace_behind():
+    layer = Recurrent(cell := Cell(rnn).double())
+    for _ in range(2):
+        with torch.compiler.set_stance("default", force_backend="eager"):
+            check(cell, *sequence(), layer=layer, backend="pytorch (set_stance", calls=2)
+        check(cell, *sequence(), layer=layer)
+
+
+def test_only_a_new_trace_goes_through_torch_compile(monkeypatch):
+    calls, compile_ = [], torch.compile
+
+    def counting(*args, **options):
+        compiled = compile_(*args, **options)
+        return lambda *inputs: calls.append(1) or compiled(*inputs)
+
+    monkeypatch.setattr(torch, "compile", counting)
+    layer = check(cell := Cell(rnn).double(), *sequence(), calls=3)
+    assert len(calls) == 1
+    torch.compiler.reset()
+    check(cell, *sequence(), layer=layer, calls=3)
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (torch.backends.cuda.matmul, "allow_fp16_reduced_precision_reduction"),
+        (torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction"),
+        (torch.backends.cuda.matmul, "allow_fp16_accumulation"),
+        (torch.backends.cudnn, "enabled"),
+        (torch.backends.cudnn, "deterministic"),
+    ],
+)
+def test_a_switch_among_kernels_calls_for_other_graphs(owner, name):
+    before, value = replay._settings(), getattr(owner, name)
+    setattr(owner, name, not value)
+    try:
+        assert replay._settings() != before
+    finally:
+        setattr(owner, name, value)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_blocks_of_two_lengths_share_their_carries_and_sums(reverse, place, monkeypatch):
+    monkeypatch.setattr(blocks, "LONGEST_GRAPH", 16)
+    cell = cells.Lstm(H).double().to(place)
+    ours, theirs = (Recurrent(cell, reverse=reverse, backend=name) for name in ("stepped", "pytorch"))
+    for T, B in (35, 3), (35, 3), (35, 5), (19, 4), (35, 4), (35, 3):
+        inputs = prepared(cell.example(T, B), device=place)
+        assert_same(outcome(ours, cell, *inputs), outcome(theirs, cell, *inputs))
 
 
 def on_gpu(kind, T=40, B=8, width=64):

@@ -3,6 +3,7 @@
 Blocks bound the memory that intermediate values take, and on a GPU they are what a CUDA graph holds.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ from ..passes.graphs import spec
 from ..passes.split import Scan
 from . import replay
 from .parts import Launcher
-from .replay import Buffers
+from .replay import Buffers, Plan
 
 SHORTEST_BLOCK = 16  # Below this, the products over a block's steps are too small to be fast.
 LONGEST_GRAPH = 64
@@ -66,6 +67,7 @@ class Stepped:
         # These may wait for the GPU, which a CUDA graph cannot.
         waits = [name for name in map(graphs.name, scan.varying) if "linalg" in name or name.startswith("cholesky")]
         self.without_graphs = f"it calls {min(waits)}" if waits else None
+        self._plan = functools.lru_cache(replay.MOST_GRAPHS)(self._make_plan)
 
     def allocate(self, sizes: Sequence[int], length: int) -> Results:
         return Results(
@@ -84,39 +86,32 @@ class Stepped:
     ) -> Results:
         """Each result is contiguous, and shares no memory with another. Those of xs that are `spare` may be reused."""
         scan, length = self.scan, xs[0].shape[0]
-        values = dict(zip(scan.body.constants, constants, strict=True))
+        plan, values = self._plan(tuple(sizes), length), dict(zip(scan.body.constants, constants, strict=True))
         self.launchers["constant"].update(values, sizes)
         fixed = [self._on_device(values[node]) for node in self._fixed]
-        is_replayed = self._is_replayed(length)
-        # A replay has copied a block's xs before it writes its ys.
-        unused = {(tuple(x.shape), x.dtype): x for x in spare if is_replayed and x.is_contiguous()}
-        keys = [((length, *spec(node).sized(sizes)), spec(node).dtype) for node in self._ys]
-        ys = [
-            unused.pop(key).detach() if key in unused else torch.empty(key[0], dtype=key[1], device=self.device)
-            for key in keys
-        ]
-        totals = [
-            (spec(term).sized(sizes), torch.promote_types(spec(term).dtype, torch.float32)) for term in scan.terms
-        ]
-        blocks, carries = self._blocks(length), [*carries, *(torch.zeros_like(carries[i]) for i in scan.halved)]
-        if is_replayed:
-            carries, sums = replay.run(self, sizes, blocks, Buffers(fixed, carries, [], xs, ys), totals)
+        if self._is_replayed(length):
+            ys, carries, sums = replay.run(self, plan, fixed, carries, xs, spare)
         else:
-            fixed, carries = [x.contiguous() for x in fixed], [x.contiguous() for x in carries]
-            sums = [torch.zeros(shape, dtype=dtype, device=self.device) for shape, dtype in totals]
-            for times in blocks:
-                buffers = Buffers(fixed, carries, sums, [x[times].contiguous() for x in xs], [y[times] for y in ys])
-                carries = self.block(sizes, buffers)
-            carries = [x.clone(memory_format=torch.contiguous_format) for x in carries]
-        for i, rest in zip(scan.halved, carries[self.counts[1] :], strict=True):
-            carries[i].add_(rest)
-        values |= {term: total.to(spec(term).dtype) for term, total in zip(scan.terms, sums, strict=True)}
+            ys, carries, sums = self._launch(plan, fixed, carries, xs)
+        for term, total in zip(scan.terms, sums, strict=True):
+            values[term] = total if total.dtype == spec(term).dtype else total.to(spec(term).dtype)
         self.launchers["finish"].update(values, sizes)
         for (check, arguments), checked in zip(self._checks, ys[self.counts[0] :], strict=True):
             check(checked, *arguments)
-        return Results(
-            ys[: self.counts[0]], carries[: self.counts[1]], _apart([values[node] for node in scan.finish.outputs])
-        )
+        return Results(ys[: self.counts[0]], carries, _apart([values[node] for node in scan.finish.outputs]))
+
+    def _launch(
+        self, plan: Plan, fixed: Sequence[Tensor], carries: Sequence[Tensor], xs: Sequence[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        """As `replay.run`, without graphs."""
+        ys = [torch.empty(shape, dtype=dtype, device=self.device) for shape, dtype in plan.ys]
+        sums = [torch.zeros(shape, dtype=dtype, device=self.device) for shape, dtype in plan.sums]
+        fixed, carries = [x.contiguous() for x in fixed], [x.contiguous() for x in carries]
+        carries += [torch.zeros_like(carries[i]) for i in plan.halved]
+        for times in plan.blocks:
+            buffers = Buffers(fixed, carries, sums, [x[times].contiguous() for x in xs], [y[times] for y in ys])
+            carries = self.block(plan.sizes, buffers)
+        return ys, replay.whole(carries, plan.halved), sums
 
     def block(self, sizes: Sequence[int], buffers: Buffers) -> Sequence[Tensor]:
         """Writes the ys, adds to the sums, and returns the carries."""
@@ -161,6 +156,17 @@ class Stepped:
         nodes = self.scan.core.inputs[len(self.scan.body.carries) :]
         columns = [values[node].unbind() if node in self.scan.varying else [values[node]] * steps for node in nodes]
         return list(zip(*columns, strict=True)) or [()] * steps
+
+    def _make_plan(self, sizes: tuple[int, ...], length: int) -> Plan:
+        blocks, terms = self._blocks(length), map(spec, self.scan.terms)
+        return Plan(
+            sizes,
+            blocks,
+            sorted({times.stop - times.start for times in blocks}, reverse=True),
+            [((length, *y.sized(sizes)), y.dtype) for y in map(spec, self._ys)],
+            [(term.sized(sizes), torch.promote_types(term.dtype, torch.float32)) for term in terms],
+            self.scan.halved,
+        )
 
     def _blocks(self, length: int) -> list[slice]:
         """Nearly equal in length, in the order in which they run."""

@@ -1,9 +1,9 @@
 """Runs a scan, or stands for it with a custom op while torch.compile traces."""
 
-import contextlib
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,18 +22,19 @@ def launch(
     spare: Sequence[Tensor] = (),
 ) -> Results:
     if type(xs[0]) not in private.TRACING_TENSORS:
-        with _plainly(scan.device):
-            return scan(sizes, constants, xs, carries, spare)
+        return _plainly(scan, sizes, constants, xs, carries, spare)
     flat = iter(_scan(_register(scan), list(sizes), list(constants), list(xs), list(carries)))
     return Results(*([next(flat) for _ in range(count)] for count in scan.counts))
 
 
-@contextlib.contextmanager
-def _plainly(device: torch.device) -> Iterator[None]:
+def _plainly(scan: Stepped, *arguments: Any) -> Results:
     """The graphs hold autocast's casts already."""
-    gpu = torch.cuda.device(device.index if device.type == "cuda" else -1)
-    with gpu, torch.no_grad(), private.below_autograd():
-        yield
+    gpu = scan.device.index if scan.device.type == "cuda" else -1
+    with private.below_autograd():
+        if not torch.is_grad_enabled() and (gpu == -1 or gpu == private.current_gpu()):
+            return scan(*arguments)
+        with torch.cuda.device(gpu), torch.no_grad():
+            return scan(*arguments)
 
 
 _scans: dict[str, Stepped] = {}  # For good, since a compiled graph names them
@@ -52,8 +53,7 @@ def _register(scan: Stepped) -> str:
     "fastrnn::scan", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe, torch.Tag.nondeterministic_seeded]
 )
 def _scan(key: str, sizes: list[int], constants: list[Tensor], xs: list[Tensor], carries: list[Tensor]) -> list[Tensor]:
-    with _plainly(_scans[key].device):
-        return list(itertools.chain(*_scans[key](sizes, constants, xs, carries)))
+    return list(itertools.chain(*_plainly(_scans[key], sizes, constants, xs, carries)))
 
 
 @_scan.register_fake

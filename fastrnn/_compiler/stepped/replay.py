@@ -33,6 +33,17 @@ class Buffers(NamedTuple):
     ys: Sequence[Tensor]
 
 
+class Plan(NamedTuple):
+    """What follows from a call's sizes and length."""
+
+    sizes: tuple[int, ...]
+    blocks: list[slice]  # In the order in which they run
+    lengths: list[int]  # Of the blocks, the longer first, so that the buffer does not grow between the two
+    ys: list[Shape]
+    sums: list[Shape]
+    halved: list[int]  # These carries have second terms, which follow the others and start at zero.
+
+
 class Blocks(Protocol):
     device: torch.device
     without_graphs: str | None
@@ -46,58 +57,79 @@ def is_possible(device: torch.device) -> bool:
 
 
 def run(
-    scan: Blocks, sizes: Sequence[int], blocks: list[slice], given: Buffers, sums: Sequence[Shape]
-) -> tuple[list[Tensor], list[Tensor]]:
-    """Writes the ys, and returns the last carries and the sums."""
-    workspace, lengths = _workspace(scan.device), sorted({times.stop - times.start for times in blocks}, reverse=True)
-    key = weakref.ref(scan), tuple(sizes), _settings(), threading.get_ident()
+    scan: Blocks,
+    plan: Plan,
+    fixed: Sequence[Tensor],
+    carries: Sequence[Tensor],
+    xs: Sequence[Tensor],
+    spare: Sequence[Tensor],
+) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+    """Returns the ys, the last carries and the sums."""
+    workspace, ys = _workspace(scan.device), _allocate(plan.ys, scan.device, spare)
+    key = weakref.ref(scan), plan.sizes, _settings(), threading.get_ident()
     with workspace.turn():
-        # The longer goes first, so that the buffer does not grow between the two.
         slots = {
-            steps: workspace.slot((*key, steps), functools.partial(_shapes, given, sums, steps)) for steps in lengths
+            steps: workspace.slot((*key, steps), functools.partial(_shapes, plan, fixed, carries, xs, steps))
+            for steps in plan.lengths
         }
-        head = slots[lengths[0]].buffers
-        for buffer, x in zip((*head.fixed, *head.carries), (*given.fixed, *given.carries), strict=True):
+        head = slots[plan.lengths[0]]
+        given = *head.buffers.fixed, *head.buffers.carries[: len(carries)]
+        for buffer, x in zip(given, (*fixed, *carries), strict=True):
             buffer.copy_(x)
-        for total in head.sums:
-            total.zero_()
-        for times in blocks:
+        if head.zeros is not None:
+            head.zeros.zero_()
+        for times in plan.blocks:
             slot = slots[times.stop - times.start]
-            for buffer, x in zip(slot.buffers.xs, given.xs, strict=True):
+            for buffer, x in zip(slot.buffers.xs, xs, strict=True):
                 buffer.copy_(x[times])
-            slot.launch(scan, sizes, workspace)
-            for buffer, y in zip(slot.buffers.ys, given.ys, strict=True):
+            slot.launch(scan, plan.sizes, workspace)
+            for buffer, y in zip(slot.buffers.ys, ys, strict=True):
                 y[times].copy_(buffer)
-        return [x.clone() for x in head.carries], [x.clone() for x in head.sums]
+        return ys, whole(head.buffers.carries, plan.halved), [x.clone() for x in head.buffers.sums]
 
 
-def _shapes(given: Buffers, sums: Sequence[Shape], steps: int) -> list[list[Shape]]:
-    def of(tensors: Sequence[Tensor], *time: int) -> list[Shape]:
-        return [((*time, *x.shape[len(time) :]), x.dtype) for x in tensors]
+def whole(carries: Sequence[Tensor], halved: list[int]) -> list[Tensor]:
+    """Contiguous copies of the carries, with their second terms added."""
+    count = len(carries) - len(halved)
+    rests = dict(zip(halved, carries[count:], strict=True))
+    return [
+        (x + rests[i]).contiguous() if i in rests else x.clone(memory_format=torch.contiguous_format)
+        for i, x in enumerate(carries[:count])
+    ]
 
-    return [of(given.fixed), of(given.carries), list(sums), of(given.xs, steps), of(given.ys, steps)]
+
+def _allocate(ys: list[Shape], device: torch.device, spare: Sequence[Tensor]) -> list[Tensor]:
+    """A block's xs have been copied before its ys are written, so a y may take the place of an x."""
+    unused: dict[Shape, Tensor] = {(x.shape, x.dtype): x for x in spare if x.is_contiguous()}
+    return [unused.pop(y).detach() if y in unused else torch.empty(y[0], dtype=y[1], device=device) for y in ys]
+
+
+def _shapes(
+    plan: Plan, fixed: Sequence[Tensor], carries: Sequence[Tensor], xs: Sequence[Tensor], steps: int
+) -> list[list[Shape]]:
+    """Of the fixed values, the carries, their second terms, the sums, the xs and the ys."""
+
+    def of(tensors: Sequence[Tensor]) -> list[Shape]:
+        return [(x.shape, x.dtype) for x in tensors]
+
+    def of_block(shapes: list[Shape]) -> list[Shape]:
+        return [((steps, *shape[1:]), dtype) for shape, dtype in shapes]
+
+    rests = [carries[i] for i in plan.halved]
+    return [of(fixed), of(carries), of(rests), plan.sums, of_block(of(xs)), of_block(plan.ys)]
 
 
 def _settings() -> tuple[object, ...]:
     """The switches that choose among kernels, which a graph would go on using."""
-    matmul = torch.backends.cuda.matmul
-    return (
-        private.fp32_precision("cuda", "matmul"),
-        private.fp32_precision("cuda", "conv"),
-        matmul.allow_fp16_reduced_precision_reduction,
-        matmul.allow_bf16_reduced_precision_reduction,
-        matmul.allow_fp16_accumulation,
-        torch.backends.cudnn.enabled,
-        torch.backends.cudnn.deterministic,
-        torch.are_deterministic_algorithms_enabled(),
-    )
+    return tuple([read() for read in private.KERNEL_SWITCHES])
 
 
 class _Slot:
     """A block of one length. Its first run is launched, which compiles it and readies this thread's libraries."""
 
-    def __init__(self, buffers: Buffers) -> None:
-        self.buffers, self._is_warm = buffers, False
+    def __init__(self, buffers: Buffers, zeros: Tensor | None) -> None:
+        """`zeros` are the bytes of the second terms and of the sums, which one launch then clears."""
+        self.buffers, self.zeros, self._is_warm = buffers, zeros, False
         self._graph: Any = None
 
     def launch(self, scan: Blocks, sizes: Sequence[int], workspace: "_Workspace") -> None:
@@ -146,7 +178,7 @@ class _Workspace:
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         with self._lock:
-            stream = torch.cuda.current_stream(self._device)
+            stream = torch.cuda.current_stream(self._device.index)
             self._done.wait(stream)
             try:
                 yield
@@ -169,8 +201,8 @@ class _Workspace:
             for old in [old for old in self._slots if old[0]() is None]:
                 del self._slots[old]
             with torch.inference_mode(False):
-                buffers = self._carve(shapes())
-            self._slots[key] = _Slot(buffers)
+                slot = self._carve(shapes())
+            self._slots[key] = slot
             if len(self._slots) > MOST_GRAPHS:
                 self._slots.popitem(last=False)
         self._slots.move_to_end(key)
@@ -205,7 +237,7 @@ class _Workspace:
                 graph.capture_end()
         stream.wait_stream(self._stream)
 
-    def _carve(self, shapes: list[list[Shape]]) -> Buffers:
+    def _carve(self, shapes: list[list[Shape]]) -> _Slot:
         sizes = [math.prod(shape) * dtype.itemsize for group in shapes for shape, dtype in group]
         starts = [0]
         for size in sizes:
@@ -216,7 +248,12 @@ class _Workspace:
             self._memory = None
             self._memory = torch.empty(starts[-1], dtype=torch.uint8, device=self._device)
         pieces = iter([self._memory[start : start + size] for start, size in zip(starts, sizes, strict=False)])
-        return Buffers(*([next(pieces).view(dtype).view(shape) for shape, dtype in group] for group in shapes))
+        fixed, carries, rests, sums, xs, ys = (
+            [next(pieces).view(dtype).view(shape) for shape, dtype in group] for group in shapes
+        )
+        first = len(fixed) + len(carries)
+        zeros = self._memory[starts[first] : starts[first + len(rests) + len(sums)]]
+        return _Slot(Buffers(fixed, carries + rests, sums, xs, ys), zeros if len(zeros) else None)
 
 
 @contextlib.contextmanager

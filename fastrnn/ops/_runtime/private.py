@@ -269,6 +269,17 @@ to_copy = torch.ops.aten._to_copy.default
 check_linalg = torch.ops.aten._linalg_check_errors
 set_grad_enabled = _C._set_grad_enabled
 python_dispatcher = enable_python_dispatcher
+# Each reads one of torch.backends' switches that choose among a GPU's kernels.
+KERNEL_SWITCHES: tuple[Callable[[], object], ...] = (
+    functools.partial(fp32_precision, "cuda", "matmul"),
+    functools.partial(fp32_precision, "cuda", "conv"),
+    _C._get_cublas_allow_fp16_reduced_precision_reduction,
+    _C._get_cublas_allow_bf16_reduced_precision_reduction,
+    _C._get_cublas_allow_fp16_accumulation,
+    _C._get_cudnn_enabled,
+    _C._get_cudnn_deterministic,
+    _C._get_deterministic_algorithms,
+)
 call_with_graph: Any  # (wrap, body, *args) calls wrap(body)(*args). Dynamo puts body's graph and its inputs there.
 while_tracing: Any  # (function): Dynamo calls it on the spot, with a context, and nothing else does.
 
@@ -320,7 +331,10 @@ def compiling() -> Any:
 
 
 def compile_privately(function: Any, backend: Any, options: dict[str, Any]) -> Callable[..., Any]:
-    """torch.compile, with Dynamo's options set only during a call, and the user's own settings left as they were."""
+    """torch.compile, with Dynamo's options set only during a call, and the user's own settings left as they were.
+
+    Unless it is being traced, `function` must do nothing, and return None. No back end may be forced on it.
+    """
     distribution: Any = torch.distributions.Distribution
     validates = distribution._validate_args
     compiled = torch.compile(function, backend=backend, fullgraph=True)
@@ -328,16 +342,36 @@ def compile_privately(function: Any, backend: Any, options: dict[str, Any]) -> C
         distribution._validate_args = True
         torch._dynamo.eval_frame.TorchPatcher.patch.cache_clear()
     set_options = torch._dynamo.config._make_closure_patcher(**options)  # Far quicker than config.patch
+    frames, set_callback = torch._dynamo.eval_frame, _C._dynamo.eval_frame.set_eval_frame
+
+    def run_earlier_trace(args: Sequence[Any]) -> Any:
+        """Checks the guards, in a fraction of the time that torch.compile's wrapper and the options take."""
+        callback = set_callback(False)  # Dynamo then runs a trace that holds, and makes none.
+        try:
+            return function(*args)
+        finally:
+            set_callback(callback)
 
     def call(*args: Any) -> Any:
-        restore, validates, distribution._validate_args = set_options(), distribution._validate_args, False
+        validates, distribution._validate_args = distribution._validate_args, False
         try:
-            return compiled(*args)
+            is_usual = frames._stance.stance == "default" and not torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+            if is_usual and (result := run_earlier_trace(args)) is not None:
+                return result
+            restore = set_options()
+            try:
+                return compiled(*args)
+            finally:
+                restore()
         finally:
             distribution._validate_args = validates
-            restore()
 
     return call
+
+
+def is_backend_forced() -> bool:
+    """By torch.compiler.set_stance."""
+    return torch._dynamo.eval_frame._stance.backend is not None
 
 
 def has_saved_tensors_hooks() -> bool:
@@ -365,7 +399,14 @@ def is_replica(module: nn.Module) -> bool:
 
 def has_function_modes() -> bool:
     """Other than the default device's."""
-    return any(not isinstance(mode, _device.DeviceContext) for mode in _function_modes())
+    return bool(_C._len_torch_function_stack()) and any(
+        not isinstance(mode, _device.DeviceContext) for mode in _function_modes()
+    )
+
+
+def has_dispatch_modes() -> bool:
+    """Including those that come before autograd."""
+    return bool(count_dispatch_modes() or torch._ops._len_torch_dispatch_stack_pre_dispatch())
 
 
 def is_transformed(x: Tensor) -> bool:
