@@ -1,4 +1,4 @@
-"""Compiles a user's cell: choice → capture → passes → program → stepped.
+"""Compiles a user's cell: choice → capture → passes → programs → persistent or stepped.
 
 `choice` is imported at the first call, since it loads Dynamo.
 """
@@ -13,7 +13,6 @@ from ..ops._runtime import private
 from .loop import Steps, loop
 
 BACKENDS = "auto", "persistent", "stepped", "pytorch"
-NOT_PERSISTENT = "there is no persistent kernel for users' cells"
 
 
 def run(cell: nn.Module, steps: Steps, state: Any, backend: str) -> tuple[Any, Any]:
@@ -37,9 +36,7 @@ def _why_plain(backend: str) -> str | None:
     if backend == "pytorch":
         return "as asked"
     reason = None
-    if backend == "persistent":
-        reason = NOT_PERSISTENT
-    elif private.is_exporting():
+    if private.is_exporting():
         reason = "torch.export is tracing"
     elif private.in_func_transform() or private.in_forward_ad():
         reason = "a torch.func transform or forward-mode autograd is active"

@@ -15,7 +15,7 @@ from . import function
 from .loop import Steps
 from .passes.lower import lower
 from .passes.step import Step
-from .program import Program
+from .programs import Chosen, Programs
 from .refusal import Refusal, gist
 from .trace import in_graph, noted
 from .trees import Placeholder, leaves, map_tensors, outline, refill, tensors
@@ -47,21 +47,22 @@ _REASONS = {
 
 
 class Captured(NamedTuple):
-    program: Program | None  # None if the step changes the state's shapes, dtypes or structure
+    chosen: Chosen | None  # None if the step changes the state's shapes, dtypes or structure
     sizes: list[int]
     own: list[Tensor]
     layout: Any  # (y, state), with a _Found for each tensor
 
     def run(self, steps: Steps, state: Any) -> tuple[Any, Any]:
-        assert self.program is not None
-        return refill(self.layout, function.run(self.program, self.sizes, self.own, tensors(steps[:2]), tensors(state)))
+        assert self.chosen is not None
+        results = function.run(self.chosen.program, self.sizes, self.own, tensors(steps[:2]), tensors(state))
+        return refill(self.layout, results)
 
 
 class _Found(Placeholder):
     """What the compiled function returns in place of each tensor."""
 
-    def __init__(self, cut: Step, program: Program | None, operands: tuple[Any, ...]) -> None:
-        self.program, (self.sizes, self.own, _, _) = program, cut.arguments(operands)
+    def __init__(self, cut: Step, programs: Programs | None, operands: tuple[Any, ...]) -> None:
+        self.programs, (self.sizes, self.own, _, _) = programs, cut.arguments(operands)
 
 
 def _backend(module: GraphModule, _: Any) -> Callable[..., Any]:
@@ -75,10 +76,10 @@ def _backend(module: GraphModule, _: Any) -> Callable[..., Any]:
     cut = Step(body)
     if not cut.is_settled:
         lower(cut, [])  # Refuses a step with side effects, which `backend` and `explain` must not run
-    program = Program(cut) if cut.is_settled else None
+    programs = Programs(cut) if cut.is_settled else None
 
     def found(*operands: Any) -> list[_Found]:
-        return [_Found(cut, program, operands)] * len(cut.returned)
+        return [_Found(cut, programs, operands)] * len(cut.returned)
 
     node.target, node.args = found, node.args[2:]
     module.recompile()
@@ -115,7 +116,7 @@ class _Traces:
 _traces: weakref.WeakKeyDictionary[nn.Module, _Traces] = weakref.WeakKeyDictionary()
 
 
-def capture(cell: nn.Module, steps: Steps, state: Any) -> Captured:
+def capture(cell: nn.Module, steps: Steps, state: Any, backend: str) -> Captured:
     """Runs nothing of the cell. Raises Refusal."""
     modules = dict(cell.named_modules(prefix="cell"))
     for name, module in modules.items():
@@ -139,7 +140,7 @@ def capture(cell: nn.Module, steps: Steps, state: Any) -> Captured:
             if not refusal.cell_raised:
                 traces.refusals[_situation(cell, xs, state)] = refusal
             raise refusal from None
-    return Captured(found.program, found.sizes, found.own, layout)
+    return Captured(found.programs and found.programs.choose(found.sizes, backend), found.sizes, found.own, layout)
 
 
 def _methods(modules: Iterable[nn.Module]) -> list[object]:
@@ -173,8 +174,7 @@ def _as_refusal(error: Exception) -> Refusal:
     """A new one, which keeps no frames alive."""
     cause = getattr(error, "inner_exception", error)
     if isinstance(cause, Refusal):
-        cause.__traceback__ = cause.__cause__ = cause.__context__ = None
-        return cause
+        return cause.alone()
     if private.is_recompile_limit(cause):
         return Refusal(f"the cell or its inputs have changed more than {MOST_TRACES} times")
     frames = [(frame.filename, frame.lineno) for frame in getattr(cause, "real_stack", None) or ()]

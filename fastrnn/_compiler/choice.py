@@ -29,7 +29,7 @@ class Choice(NamedTuple):
 def choose(cell: nn.Module, steps: Steps, state: Any, backend: str) -> Choice:
     first: list[Any] = []
     try:
-        while (captured := _capture(cell, steps, state)).program is None:
+        while (captured := _capture(cell, steps, state, backend)).chosen is None:
             if steps.length() == 1:
                 return Choice(first, steps, state, Refusal("no step is left once the state has its lasting dtypes"))
             if len(first) == MOST_FIRST_STEPS:
@@ -73,13 +73,13 @@ def describe(cell: nn.Module, steps: Steps, state: Any, backend: str, in_full: b
     first, steps, state, outcome = choose(cell, steps, state, backend)
     if isinstance(outcome, Refusal):
         return "\n".join([f"pytorch ({outcome})", *outcome.source * in_full])
-    assert outcome.program is not None
-    flags = [x.requires_grad for x in outcome.program.step.gather(outcome.own, tensors(steps[:2]), tensors(state))]
-    scans = explain.scans(outcome.program, flags)
-    return explain.explanation(outcome.program, scans, len(first)) if in_full else explain.label(scans)
+    assert outcome.chosen is not None
+    given = outcome.chosen.program.step.gather(outcome.own, tensors(steps[:2]), tensors(state))
+    call = explain.Call(*outcome.chosen, outcome.sizes, [x.requires_grad for x in given])
+    return call.explanation(len(first)) if in_full else call.label()
 
 
-def _capture(cell: nn.Module, steps: Steps, state: Any) -> Captured:
+def _capture(cell: nn.Module, steps: Steps, state: Any, backend: str) -> Captured:
     xs = tensors(steps.xs)
     for sequence in xs:
         if not sequence.numel():
@@ -102,9 +102,9 @@ def _capture(cell: nn.Module, steps: Steps, state: Any) -> Captured:
     if private.is_backend_forced():  # Its trace would be found later, in place of ours.
         raise Refusal("set_stance forces another back end on torch.compile")
     if not private.has_dispatch_modes():
-        return capture(cell, steps, state)
+        return capture(cell, steps, state, backend)
     with private.disable_dispatch_modes():
-        return capture(cell, steps, state)
+        return capture(cell, steps, state, backend)
 
 
 def _joined(first: list[Any], ys: Any, reverse: bool) -> Any:

@@ -7,10 +7,13 @@ from collections.abc import Sequence
 import torch
 
 from ..ops._runtime.tf32 import allows_tf32
-from . import NOT_PERSISTENT
 from .passes import graphs
+from .persistent.kernel import CoreKernel
+from .persistent.scan import Persistent
 from .program import Program
-from .stepped.blocks import Stepped, can_fuse
+from .refusal import Refusal
+from .runner import Runner, can_fuse
+from .stepped.blocks import Stepped
 
 _WHEN = {
     "constant": "once for each call",
@@ -21,49 +24,74 @@ _WHEN = {
     "factors": "the operands of the weights' gradients",
     "finish": "once, at the end",
 }
+_OPERANDS = {"tf32": "tf32 as scaled fp16", "fp32": "fp32 as two fp16 parts"}
 
 
-def scans(program: Program, flags: Sequence[bool]) -> dict[str, Stepped]:
-    """Those of a call whose inputs require gradients as `flags` say, if the loss depends on ys."""
-    results = [i for i, flag in enumerate(program.differentiable(flags)[0]) if flag]
-    if not results:
-        return {"forward": program.forward(False)}
-    given = [i for i in results if i < program.step.y_count] or results
-    return {"forward": program.forward(True), "backward": program.backward(tuple(given), tuple(flags)).scan}
+class Call:
+    """One whose inputs require gradients as `flags` say, and whose loss depends on ys."""
+
+    def __init__(self, program: Program, reason: Refusal | None, sizes: Sequence[int], flags: Sequence[bool]) -> None:
+        self._program, self._reason = program, reason
+        results = [i for i, flag in enumerate(program.differentiable(flags)[0]) if flag]
+        self._scans = {"forward": program.forward(bool(results))}
+        if results:
+            given = [i for i in results if i < program.step.y_count] or results
+            self._scans["backward"] = program.backward(tuple(given), tuple(flags)).scan
+        self._kernels: dict[str, CoreKernel] = {}
+        for direction, scan in self._scans.items():
+            kernel = scan.kernel(sizes) if isinstance(scan, Persistent) else None
+            if isinstance(kernel, CoreKernel):
+                self._kernels[direction] = kernel
+            elif isinstance(scan, Persistent) and kernel:
+                self._scans[direction] = scan.stepped()
+                self._scans[direction].reason = str(kernel)
+
+    def label(self) -> str:
+        device = self._program.step.device
+        if self._reason is None:
+            notes = [kernel.layout.describe() for kernel in self._kernels.values()]
+            notes = notes or ["no step waits for another"]
+            notes += [_OPERANDS.get(k.precision, "") for k in self._kernels.values() if k.schedule.products]
+        elif device.type != "cuda" and str(self._reason) in (device.type, "as asked"):
+            return f"stepped ({device.type})"
+        else:
+            notes = [str(self._reason)]
+        notes += ["unfused, since Triton cannot run here"] * (device.type == "cuda" and not can_fuse(device))
+        for direction, scan in self._scans.items():
+            notes += [f"{direction} is stepped: {scan.reason}"] * bool(scan.reason)
+            notes += [f"partly unfused, since {part.failure}" for part in scan.launchers.values() if part.failure]
+            if isinstance(scan, Stepped) and scan.without_graphs:
+                notes.append(f"without CUDA graphs, since {scan.without_graphs}")
+        return f"{'stepped' if self._reason else 'cuda'} ({'; '.join(filter(None, dict.fromkeys(notes)))})"
+
+    def explanation(self, first_steps: int) -> str:
+        summary, code = [self.label(), *(self._reason.source if self._reason else ()), _precision(self._program)], []
+        if first_steps:
+            summary.append(f"Steps that run on their own first, since they change the state's kind: {first_steps}")
+        for direction, scan in self._scans.items():
+            summary.append(f"\n{direction.capitalize()}")
+            for name, launcher in scan.launchers.items():
+                work = _work(scan, name)
+                if work or name not in ("draw", "factors", "finish"):
+                    summary.append(f"  {_WHEN[name]}: {work or 'nothing'}")
+                if work:
+                    lines = "\n".join(graphs.listing(launcher.part.graph))
+                    code.append(f"\n# {direction}, {_WHEN[name]}\n{textwrap.indent(lines, '  ')}")
+            if kernel := self._kernels.get(direction):
+                summary.append(f"  the kernel: {kernel.layout.describe(in_full=True)}")
+                code.append(f"\n# {direction}, in the loop, as CUDA C++\n{kernel.source()}")
+            elif source := scan.launchers["core"].source():
+                code.append(f"\n# {direction}, in the loop, as Inductor wrote it\n{source}")
+        return "\n".join([*summary, "\nGenerated code, with one step's shapes", *code])
 
 
-def label(scans: dict[str, Stepped]) -> str:
-    device = scans["forward"].device
-    if device.type != "cuda":
-        return f"stepped ({device.type})"
-    notes = [NOT_PERSISTENT] + ["unfused, since Triton cannot run here"] * (not can_fuse(device))
-    for scan in scans.values():
-        notes += [f"partly unfused, since {part.failure}" for part in scan.launchers.values() if part.failure]
-        notes += [f"without CUDA graphs, since {scan.without_graphs}"] * bool(scan.without_graphs)
-    return f"stepped ({'; '.join(dict.fromkeys(notes))})"
-
-
-def explanation(program: Program, scans: dict[str, Stepped], first_steps: int) -> str:
-    summary, code = [label(scans), _precision(program)], []
-    if first_steps:
-        summary.append(f"Steps that run on their own first, since they change the state's kind: {first_steps}")
-    for direction, scan in scans.items():
-        summary.append(f"\n{direction.capitalize()}")
-        for name, launcher in scan.launchers.items():
-            nodes = [node for node in launcher.part.graph.nodes if node.op == "call_function"]
-            counts = collections.Counter(graphs.name(node) for node in nodes if not graphs.is_free(node))
-            del counts["getitem"]
-            if name == "after":
-                counts += collections.Counter(mm=len(scan.scan.factors.outputs) // 2)
-            work = ", ".join(f"{operation} ×{n}" if n > 1 else operation for operation, n in counts.items())
-            if work or name not in ("draw", "factors", "finish"):
-                summary.append(f"  {_WHEN[name]}: {work or 'nothing'}")
-            if work:
-                lines = "\n".join(graphs.listing(launcher.part.graph))
-                code.append(f"\n# {direction}, {_WHEN[name]}\n{textwrap.indent(lines, '  ')}")
-        if source := scan.launchers["core"].source():
-            code.append(f"\n# {direction}, in the loop, as Inductor wrote it\n{source}")
-    return "\n".join([*summary, "\nGenerated code, with one step's shapes", *code])
+def _work(scan: Runner, part: str) -> str:
+    nodes = [node for node in scan.launchers[part].part.graph.nodes if node.op == "call_function"]
+    counts = collections.Counter(graphs.name(node) for node in nodes if not graphs.is_free(node))
+    del counts["getitem"]
+    if part == "after":
+        counts += collections.Counter(mm=len(scan.scan.factors.outputs) // 2)
+    return ", ".join(f"{operation} ×{n}" if n > 1 else operation for operation, n in counts.items())
 
 
 def _precision(program: Program) -> str:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..ops._runtime import private
+from .launch import launch
 from .passes import graphs
 from .program import Backward, Program
-from .stepped.launch import launch
 
 
 def run(

@@ -17,20 +17,20 @@ from .passes.simplify import SIMPLIFY
 from .passes.split import Body, split
 from .passes.step import Step
 from .refusal import Refusal
-from .stepped.blocks import LATE_CHECKS, Stepped, can_fuse
+from .runner import LATE_CHECKS, Runner, can_fuse
+from .stepped.blocks import Stepped
 
 # What we keep for backward may be this share of what the plain loop keeps. The rest is room to work in.
 KEPT_SHARE = 0.8
 ROOMY_DEVICES = ("cpu",)  # There it may be all of it: a product costs far more than the memory for its result.
 _MOVES = "_to_copy", "add", "cat", "clone", "neg", "select_backward", "slice_backward", "sum", "where"
 _Made = TypeVar("_Made")
-_PRODUCTS = "mm", "bmm", "convolution"
 
 
 class Backward(NamedTuple):
     """The scan takes the constants; as xs, x, the kept values at `kept` and the ys' gradients; and the carries'."""
 
-    scan: Stepped
+    scan: Runner
     kept: list[int]
     ys: list[int]  # Places among the results
     carries: list[int]  # Places among the carries
@@ -39,20 +39,28 @@ class Backward(NamedTuple):
 
 
 class Program:
+    """For the stepped back end."""
+
+    DECOMPOSED: Sequence[str] = ()
+    PRODUCTS = "mm", "bmm", "convolution"
+
     def __init__(self, step: Step) -> None:
         self.step, self.sizes = step, [private.hint(size) for size in step.sizes]
         self._numbers: dict[object, int] = {}
-        self._joint, self._numbered = self._prepare(lower(step))
+        self._joint, self._numbered = self._prepare(lower(step, None, self.DECOMPOSED))
         self.reach, self.draw_count = self._joint.reach, len(self._joint.outputs()[1])
         self._plain_bytes = self._bytes(self._kept_by_autograd())
         self._kept = self._choose_kept() if any(self.reach) else []
-        self.forward, self.backward = _made_once(self._forward), _made_once(self._backward)
+        self.forward, self.backward = self._once(self._forward), self._once(self._backward)
         self.requiring, self.reached = functools.lru_cache(self._requiring), functools.lru_cache(self._reached)
         # Whatever would be refused is refused now, while the plain loop can still take over.
         flags = tuple(x.requires_grad and step.has_gradients for x in step.inputs)
-        self.forward(any(self.reach))
+        self.is_ready = False
+        self.usual = [self.forward(any(self.reach))]
         if any(self.reach):
-            self.backward(tuple(i for i in range(step.y_count) if self.reach[i]) or self._joint.live, flags)
+            given = tuple(i for i in range(step.y_count) if self.reach[i]) or self._joint.live
+            self.usual.append(self.backward(given, flags).scan)
+        self.is_ready = True
 
     def differentiable(self, flags: Sequence[bool]) -> tuple[list[bool], set[int]]:
         """Given which inputs require a gradient: which results do, and which inputs do at some step."""
@@ -94,7 +102,7 @@ class Program:
         carries = {i - first + y_count for j in live for i in self.reach[j] if i >= first}
         return frozenset({i for i in live if i < y_count} | carries)
 
-    def _forward(self, keeps: bool) -> Stepped:
+    def _forward(self, keeps: bool) -> Runner:
         """Its ys are the step's, and then what is kept, draws first."""
         results, _, checks, _ = self._joint.outputs()
         ys, carries = results[: self.step.y_count], results[self.step.y_count :]
@@ -128,7 +136,9 @@ class Program:
         live &= set(given) if is_one_step else live
         # Autograd alone knows what it would skip for a result that has no gradient.
         is_whole = live == {i for i in self._joint.live if self.reach[i]}
-        joint, numbered = (self._joint, self._numbered) if is_whole else self._prepare(lower(self.step, sorted(live)))
+        joint, numbered = self._joint, self._numbered
+        if not is_whole:
+            joint, numbered = self._prepare(lower(self.step, sorted(live), self.DECOMPOSED))
 
         graph, tangents, nodes, gradients = joint.graph, joint.tangents(), joint.inputs(), joint.outputs()[3]
         with graph.inserting_before(graph.output_node()):
@@ -159,13 +169,13 @@ class Program:
         room: int,
         reverse: bool,
         checks: Sequence[Node] = (),
-    ) -> Stepped:
-        body, device = Body.between(inputs, outputs, graphs.size_nodes(joint.graph)), self.step.device
+    ) -> Runner:
+        body = functools.partial(Body.between, inputs, outputs, graphs.size_nodes(joint.graph))
+        return private.in_new_thread(lambda: self._runner(body, room, reverse, checks))
 
-        def make() -> Stepped:
-            return Stepped(split(body, device, self.sizes, can_fuse(device)), device, self.sizes, room, reverse, checks)
-
-        return private.in_new_thread(make)
+    def _runner(self, body: Callable[[], Body], room: int, reverse: bool, checks: Sequence[Node]) -> Runner:
+        device = self.step.device
+        return Stepped(split(body(), device, self.sizes, can_fuse(device)), device, self.sizes, room, reverse, checks)
 
     def _prepare(self, joint: Joint) -> tuple[Joint, dict[int, Node]]:
         """Rewrites the graph, and numbers its nodes so that a value has the same number in every trace of the step."""
@@ -194,40 +204,42 @@ class Program:
         return list({following.get(node, node) for node in kept if node in varying and graphs.is_tensor(node)})
 
     def _choose_kept(self) -> list[int]:
-        """The draws, the carries, and those products that there is room for. Backward computes the rest again."""
+        """The draws, the carries, and what is dear to compute. Backward computes the rest again."""
         results, draws, _, gradients = self._joint.outputs()
         _, xs, carries = self.step.parts(self._joint.inputs())
-        forward, varying = set(ancestors(results, draws)), graphs.descendants([*xs, *carries, *draws])
-        products = [
-            node for node in self._joint.graph.nodes if node in forward & varying and graphs.name(node) in _PRODUCTS
-        ]
+        forward = set(ancestors(results, draws)) & graphs.descendants([*xs, *carries, *draws])
 
-        def used(kept: list[Node]) -> list[Node]:
+        def used(more: list[Node]) -> list[Node]:
+            kept = dict.fromkeys([*draws, *carries, *more])
             needed = set(ancestors(filter(None, gradients), kept))
-            return [node for node in dict.fromkeys(kept) if node in needed or node in draws]
+            return [node for node in kept if node in needed or node in draws]
 
         room = KEPT_SHARE * self._plain_bytes - self._bytes(x for x in self.step.parts(gradients)[1] if x is not None)
         if self.step.device.type in ROOMY_DEVICES:
             room = self._plain_bytes
-        kept = used([*draws, *carries])
-        for product in reversed(products):
-            if self._bytes(more := used([*kept, _sum_with(product)])) <= room:
-                kept = more
         numbers = {node: number for number, node in self._numbered.items()}
-        return [numbers[node] for node in kept]
+        return [numbers[node] for node in self._worth_keeping(sorted(forward), room, used)]
+
+    def _worth_keeping(self, forward: list[Node], room: float, used: Callable[[list[Node]], list[Node]]) -> list[Node]:
+        """The products that there is room for. `used` adds the draws and the carries, and drops what is not needed."""
+        kept = used([])
+        for node in reversed(forward):
+            if graphs.name(node) in self.PRODUCTS and self._bytes(more := used([*kept, sum_with(node)])) <= room:
+                kept = more
+        return kept
 
     def _bytes(self, nodes: Iterable[Node]) -> int:
         return sum(spec(node).bytes(self.sizes) for node in nodes)
 
+    @staticmethod
+    def _once(make: Callable[..., _Made]) -> Callable[..., _Made]:
+        """One thread at a time, since making a scan adds to the graph that all of them come from."""
 
-def _made_once(make: Callable[..., _Made]) -> Callable[..., _Made]:
-    """One thread at a time, since making a scan adds to the graph that all of them come from."""
+        def locked(*args: Any) -> _Made:
+            with private.compiling():
+                return make(*args)
 
-    def locked(*args: Any) -> _Made:
-        with private.compiling():
-            return make(*args)
-
-    return functools.cache(locked)
+        return functools.cache(locked)
 
 
 def _stays_zero(zeros: list[Node], tangents: Iterable[Node], needed: Collection[Node]) -> bool:
@@ -237,7 +249,7 @@ def _stays_zero(zeros: list[Node], tangents: Iterable[Node], needed: Collection[
     return all((is_free(node) or graphs.name(node) in _MOVES) and batching.is_linear(node, alone) for node in nodes)
 
 
-def _sum_with(product: Node) -> Node:
+def sum_with(product: Node) -> Node:
     """The gates' input, which stands for all the products and biases that it sums."""
     while len(product.users) == 1 and graphs.name(user := next(iter(product.users))) == "add":
         if spec(user) != spec(product):

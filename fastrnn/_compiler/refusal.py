@@ -19,6 +19,11 @@ class Refusal(Exception):
         self.source = [f'File "{file}", line {n}\n  {linecache.getline(file, n).strip()}' for file, n in own]
         self.cell_raised = cell_raised
 
+    def alone(self) -> "Refusal":
+        """Itself, keeping no frames alive."""
+        self.__traceback__ = self.__cause__ = self.__context__ = None
+        return self
+
 
 def frames_of(node: torch.fx.Node) -> list[tuple[str, int]]:
     return [(file, int(line)) for file, line in re.findall(r'File "(.+)", line (\d+)', node.stack_trace or "")]

@@ -14,7 +14,7 @@ from ..ops._runtime import private
 from . import function
 from .loop import Steps, loop, step
 from .passes.step import Step, enter, leave
-from .program import Program
+from .programs import Programs
 from .refusal import Refusal
 from .trees import outline, refill, tensors
 
@@ -62,9 +62,7 @@ def _note_end(context: Any) -> None:
         context.graph_break("a draw from the random module")
 
 
-_programs: weakref.WeakKeyDictionary[GraphModule, dict[object, tuple[Step, Program | Refusal]]] = (
-    weakref.WeakKeyDictionary()
-)
+_programs: weakref.WeakKeyDictionary[GraphModule, dict[object, Programs]] = weakref.WeakKeyDictionary()
 
 
 def _repeat(body: Any) -> Callable[..., Any]:
@@ -80,19 +78,17 @@ def _repeat(body: Any) -> Callable[..., Any]:
         with private.compiling():
             made = _programs.setdefault(body, {})
             if floats not in made:
-                cut = Step(body, floats)
-                try:
-                    made[floats] = cut, Program(cut)
-                except Refusal as refusal:
-                    made[floats] = cut, refusal
-        cut, program = made[floats]
+                made[floats] = Programs(Step(body, floats))
+        cut = made[floats].step
         sizes, own, xs, state = cut.arguments(operands)
-        if isinstance(program, Program):
-            results = function.run(program, sizes, own, xs, state)
-        elif cut.backend != "auto":
-            raise Unsupported(f"backend={cut.backend!r} cannot be used: {program}")
-        else:
+        try:
+            program = made[floats].choose([private.hint(size) for size in sizes], cut.backend).program
+        except Refusal as refusal:
+            if cut.backend != "auto":
+                raise Unsupported(f"backend={cut.backend!r} cannot be used: {refusal}") from None
             results = cut.scatter(cut.loop(sizes, cut.gather(own, xs, state)), state)
+        else:
+            results = function.run(program, sizes, own, xs, state)
         return [results[i] for i in cut.returned]
 
     return captured if isinstance(body, GraphModule) else uncaptured

@@ -13,7 +13,7 @@ import torch
 
 from fastrnn.ops._rnn import chip, costs
 from fastrnn.ops._rnn.tiling import divide_up
-from fastrnn.ops._runtime import cublas, driver
+from fastrnn.ops._runtime import cublas, driver, nvrtc
 
 COMPILER = shutil.which(os.environ.get("CXX", "g++"))
 # Few multiprocessors, so that even a small batch fills tiles and waves.
@@ -54,12 +54,18 @@ class Kernel:
     def __init__(self, source, macros, name, device):
         self.name, self.function = name, getattr(_library(source, macros), f"launch_{name}")
         values = dict(macros)
-        self.team = divide_up(values["HIDDEN"], values["UNITS"]) if name == "recur" else 1
-        self.polls = name == "recur" and values["EXCHANGE"] == "Mailbox"
-        self.warps = values.get("WARPS", 0) + values.get("CELL_WARPS", 0)
+        self.team, self.polls, self.warps = 1, False, values.get("WARPS", 0) + values.get("CELL_WARPS", 0)
+        if name == "recur" and isinstance(source, nvrtc.Generated):
+            self.team = int(re.search(r"TEAM = (\d+)", source.text)[1])
+            self.polls = self.team > 1 and "CLUSTERED = false" in source.text
+        elif name == "recur":
+            self.team, self.polls = divide_up(values["HIDDEN"], values["UNITS"]), values["EXCHANGE"] == "Mailbox"
 
     def registers(self):
         return 2048 // self.warps // 8 * 8
+
+    def spilled_bytes(self):
+        return 0
 
     def launch(self, stream, arguments, blocks, threads, shared=0, cooperative=False):
         assert cooperative == self.polls and blocks % self.team == 0
@@ -70,12 +76,14 @@ class Kernel:
 @functools.cache
 def _library(source, macros):
     with tempfile.TemporaryDirectory() as folder:
-        for path in source, *source.parent.glob("*.cuh"), HERE / "hardware.cuh", HERE / "threads.h":
-            shutil.copyfile(path, Path(folder, path.name))
+        source, text, headers = nvrtc.read(source)
+        own = {name: (HERE / name).read_bytes() for name in ("hardware.cuh", "threads.h")}
+        for name, contents in {source.name: text, **headers, **own}.items():
+            Path(folder, name).write_bytes(contents)
         entries = [
             f'extern "C" int launch_{name}(void* a, int b, int c, int d, int e, int f) '
             f"{{ return launch({name}, a, b, c, d, e, f); }}"
-            for name in re.findall(r"^\w*KERNEL.* (\w+)\(const", source.read_text(), re.MULTILINE)
+            for name in re.findall(r"^\w*KERNEL.* (\w+)\(const", text.decode(), re.MULTILINE)
         ]
         Path(folder, "main.cpp").write_text("\n".join([f'#include "{source.name}"', *entries]))
         defines = [f"-D{name}={value}" for name, value in macros]

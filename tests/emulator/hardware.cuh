@@ -4,6 +4,7 @@
 
 #include "threads.h"
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
@@ -43,12 +44,19 @@ inline float from_bf16(u16 x) { return __uint_as_float((u32)x << 16); }
 
 inline float fast_exp2(float x) { return exp2f(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
+inline float fast_divide(float a, float b) { return a / b; }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float fast_tanh(float x) { return tanhf(x); }
 inline void prefetch(const void*) {}
 inline void pause(u32) {}
 template <class T> T* opaque(T* address) { return address; }
 inline u32 load_bits(const u16* address) { return *address; }
 inline u32 load_bits(const float* address) { return __float_as_uint(*address); }
+template <class T> u64 load_if(bool wanted, const T* address) {
+  u64 bits = 0;
+  if (wanted) memcpy(&bits, address, sizeof(T));
+  return bits;
+}
 template <int COUNT> void lend_registers() {}
 template <int COUNT> void take_registers() {}
 inline void compute_now(float&) {}

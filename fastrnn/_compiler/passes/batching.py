@@ -22,6 +22,8 @@ _SUMMING = {
     "convolution_backward": ((0, 1), True),
     "embedding_dense_backward": ((0, 1), False),
 }
+# These draw each element on its own, in their first argument's shape.
+_DRAWN_LIKE = "dropout_mask", "rand_like", "randn_like", "bernoulli", "uniform", "normal_functional", "exponential"
 
 
 def sum_over_time(x: Tensor) -> Tensor:
@@ -39,6 +41,8 @@ def batched(graph: Graph, varying: Collection[Node]) -> Graph:
         if node.target is sum_over_time:
             with result.inserting_before(copy):
                 _total(copy, node.all_input_nodes[0], varying, copies, steps)
+        elif graphs.is_random(node):
+            copy.target, copy.args = _drawing(node), (steps, *copy.args)
         elif node.op == "call_function" and node in varying and node.target is not operator.getitem:
             copy.target = _over_time(node, varying)
     graphs.tidy(result)
@@ -124,6 +128,20 @@ def _over_time(node: Node, varying: Collection[Node]) -> Callable[..., Any]:
         return [None if result is None else next(remaining) for result in results[0]]
 
     return mapped
+
+
+def _drawing(node: Node) -> Callable[..., Tensor]:
+    target: Any = node.target
+    kind, others = name(node), [x for x in node.all_input_nodes[1:] if graphs.is_tensor(x)]
+
+    def draw(steps: int, first: Any, *args: Any, **kwargs: Any) -> Any:
+        if kind in ("rand", "randn"):
+            return target([steps, *first], *args, **kwargs)
+        if kind in _DRAWN_LIKE and not others:
+            return target(first.expand(steps, *first.shape), *args, **kwargs)
+        return torch.stack([target(first, *args, **kwargs) for _ in range(steps)])
+
+    return draw
 
 
 def _slice(x: Tensor, axis: int = 0, *bounds: Any) -> Any:

@@ -47,20 +47,20 @@ class Joint:
         return self.graph.output_node().args[0]
 
 
-def lower(step: Step, live: Sequence[int] | None = None) -> Joint:
-    """`live` are the results that get a gradient; by default, all that can."""
+def lower(step: Step, live: Sequence[int] | None = None, decomposed: Sequence[str] = ()) -> Joint:
+    """`live` are the results that get a gradient; by default, all that can. `decomposed` names ATen operations."""
     step.check()
     if live is None:
         live = [i for i, result in enumerate(step.results) if result.requires_grad and step.has_gradients]
     try:
-        return private.in_new_thread(lambda: _lower(step, tuple(live)))
+        return private.in_new_thread(lambda: _lower(step, tuple(live), decomposed))
     except Refusal:
         raise
     except Exception as error:
         raise Refusal(f"the step's backward could not be traced: {gist(error)}") from error
 
 
-def _lower(step: Step, live: tuple[int, ...]) -> Joint:
+def _lower(step: Step, live: tuple[int, ...], decomposed: Sequence[str]) -> Joint:
     reach: list[set[int]] = []
     forward_counts: list[int] = []
 
@@ -84,7 +84,7 @@ def _lower(step: Step, live: tuple[int, ...]) -> Joint:
         inputs = [_like(x).requires_grad_(x.requires_grad and step.has_gradients) for x in step.inputs]
         arguments = [*step.sizes, *inputs, *(_like(step.results[i]) for i in live)]
         is_mixed = step.device.type == "cpu" and (step.autocast or any(x.dtype.itemsize == 2 for x in inputs))
-        table = private.decompositions(_DECOMPOSED + _NORMS * bool(is_mixed))
+        table = private.decompositions([*_DECOMPOSED, *_NORMS * bool(is_mixed), *decomposed])
         sizes, count = len(step.sizes), len(step.sizes) + len(inputs)
         module = make_fx(lambda *a: joint(list(a[:sizes]), list(a[sizes:count]), list(a[count:])), table)(*arguments)
         if any(map(_mutates, module.graph.nodes)):
@@ -129,7 +129,7 @@ def _reach(result: Tensor, inputs: list[Tensor]) -> set[int]:
 
 
 class _Naming(Interpreter):
-    """Gives what it traces the names of the graph that it runs, which Dynamo took from the cell's variables."""
+    """Gives what it traces the lines and names of the graph that it runs, which Dynamo took from the cell's variables."""
 
     def run_node(self, node: Node) -> Any:
         last = next(iter(reversed(_traced().nodes)))
@@ -139,6 +139,8 @@ class _Naming(Interpreter):
             made.append(last)
         if made and isinstance(result, Tensor):
             made[-1].meta["name"] = node.meta.get("name", node.name)
+        for new in made:
+            new.meta["frames"] = node.meta.get("frames") or frames_of(node)
         self.inspect(node, made)
         return result
 
@@ -228,7 +230,9 @@ def _describe(module: GraphModule, step: Step) -> None:
         value, name = node.meta.get("val"), node.meta.get("name")
         if node.op == "get_attr":
             value = getattr(module, node.target)
-        node.meta = {"value": value} if isinstance(value, torch.SymInt) else {}
+        node.meta = {"frames": node.meta.get("frames", ())} | {
+            "value": value if isinstance(value, torch.SymInt) else None
+        }
         if isinstance(value, Tensor):
             node.meta["spec"] = Spec(tuple(map(source, value.shape)), value.dtype, value.device)
         if name:

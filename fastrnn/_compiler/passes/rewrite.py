@@ -26,6 +26,9 @@ def rewrite(graph: Graph, rules: Sequence[Rule], rank: Callable[[], Ranks]) -> N
                 with graph.inserting_before(node):
                     replacements = rule(node, ranks) or {}
                 for old, new in replacements.items():
+                    if new not in ranks:  # It takes over the cell's own name and line.
+                        new.meta["frames"] = old.meta.get("frames", ())
+                        new.meta["name"] = old.meta.get("name", old.name)
                     old.replace_all_uses_with(new)
                     is_changed = True
         graphs.tidy(graph)

@@ -6,59 +6,32 @@ Blocks bound the memory that intermediate values take, and on a GPU they are wha
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
 from ...ops._runtime import private
-from ...ops._runtime.backend import choose_backend
 from ..passes import batching, graphs
 from ..passes.graphs import spec
 from ..passes.split import Scan
+from ..runner import Results, Runner
 from . import replay
-from .parts import Launcher
 from .replay import Buffers, Plan
 
 SHORTEST_BLOCK = 16  # Below this, the products over a block's steps are too small to be fast.
 LONGEST_GRAPH = 64
 CPU_BLOCKS = 3
-LATE_CHECKS: dict[str, Callable[..., object]] = {
-    "_assert_async": lambda holds, *message: private.assert_on_device(holds.all(), *message),
-    "_linalg_check_errors": lambda info, name: private.check_linalg(info.flatten(), name, is_matrix=False),
-}
 
 
-def can_fuse(device: torch.device) -> bool:
-    """On a CPU, Inductor would need a C++ compiler."""
-    return device.type == "cuda" and choose_backend(device, torch.float32).kernels
-
-
-class Results(NamedTuple):
-    ys: list[Tensor]
-    carries: list[Tensor]
-    sums: list[Tensor]
-
-
-class Stepped:
+class Stepped(Runner):
     def __init__(
         self, scan: Scan, device: torch.device, sizes: list[int], room: int, reverse: bool, checks: Sequence[Node]
     ) -> None:
-        """`room` is the bytes, for each step of the sequence, that a block may take at these sizes.
-
-        The scan's last ys are what `checks` read, and are not returned.
-        """
-        self._checks = [(LATE_CHECKS[graphs.name(node)], node.args[1:]) for node in checks]
-        self.scan, self.device, self._order = scan, device, slice(None, None, -1 if reverse else 1)
-        self._ys = scan.body.outputs()[0]
-        self.counts = len(self._ys) - len(checks), len(scan.body.carries) - len(scan.halved), len(scan.finish.outputs)
-        self.launchers = {
-            name: Launcher(part, scan.varying, name in _BATCHED, can_fuse(device) and name in _FUSED)
-            for name, part in scan.parts().items()
-        }
-        self._fixed = [node for node in scan.constant.outputs if graphs.is_tensor(node)]
+        """`room` is the bytes, for each step of the sequence, that a block may take at these sizes."""
+        super().__init__(scan, device, checks, ("before", "after", "factors"), ("before", "core", "after"))
+        self._order = slice(None, None, -1 if reverse else 1)
         self._emitted = scan.core.outputs[len(scan.body.carries) :]
         held = [*scan.body.xs, *scan.draw.outputs, *scan.before.outputs, *self._emitted, *self._ys]
         step_bytes, fixed_bytes = (sum(spec(node).bytes(sizes) for node in nodes) for nodes in (held, self._fixed))
@@ -69,13 +42,6 @@ class Stepped:
         self.without_graphs = f"it calls {min(waits)}" if waits else None
         self._plan = functools.lru_cache(replay.MOST_GRAPHS)(self._make_plan)
 
-    def allocate(self, sizes: Sequence[int], length: int) -> Results:
-        return Results(
-            [self._empty(node, sizes, length) for node in self._ys[: self.counts[0]]],
-            [self._empty(node, sizes) for node in self.scan.body.carries[: self.counts[1]]],
-            [self._empty(node, sizes) for node in self.scan.finish.outputs],
-        )
-
     def __call__(
         self,
         sizes: Sequence[int],
@@ -84,21 +50,11 @@ class Stepped:
         carries: Sequence[Tensor],
         spare: Sequence[Tensor] = (),
     ) -> Results:
-        """Each result is contiguous, and shares no memory with another. Those of xs that are `spare` may be reused."""
-        scan, length = self.scan, xs[0].shape[0]
-        plan, values = self._plan(tuple(sizes), length), dict(zip(scan.body.constants, constants, strict=True))
-        self.launchers["constant"].update(values, sizes)
-        fixed = [self._on_device(values[node]) for node in self._fixed]
+        length, values = xs[0].shape[0], self._start(sizes, constants)
+        plan, fixed = self._plan(tuple(sizes), length), list(values.values())
         if self._is_replayed(length):
-            ys, carries, sums = replay.run(self, plan, fixed, carries, xs, spare)
-        else:
-            ys, carries, sums = self._launch(plan, fixed, carries, xs)
-        for term, total in zip(scan.terms, sums, strict=True):
-            values[term] = total if total.dtype == spec(term).dtype else total.to(spec(term).dtype)
-        self.launchers["finish"].update(values, sizes)
-        for (check, arguments), checked in zip(self._checks, ys[self.counts[0] :], strict=True):
-            check(checked, *arguments)
-        return Results(ys[: self.counts[0]], carries, _apart([values[node] for node in scan.finish.outputs]))
+            return self._finish(sizes, values, *replay.run(self, plan, fixed, carries, xs, spare))
+        return self._finish(sizes, values, *self._launch(plan, fixed, carries, xs))
 
     def _launch(
         self, plan: Plan, fixed: Sequence[Tensor], carries: Sequence[Tensor], xs: Sequence[Tensor]
@@ -182,27 +138,3 @@ class Stepped:
         if length == 1 or self.without_graphs or private.count_dispatch_modes():
             return False
         return replay.is_possible(self.device)
-
-    def _empty(self, node: Node, sizes: Sequence[int], *length: int) -> Tensor:
-        return torch.empty([*length, *spec(node).sized(sizes)], dtype=spec(node).dtype, device=self.device)
-
-    def _on_device(self, x: Tensor) -> Tensor:
-        """A kernel may read a number, or indices, from the CPU. A CUDA graph would keep their present values."""
-        if x.device == self.device:
-            return x
-        return x.to(self.device) if x.ndim else torch.full((), x.item(), dtype=x.dtype, device=self.device)
-
-
-_FUSED = "before", "core", "after"
-_BATCHED = "before", "after", "factors"
-
-
-def _apart(gradients: list[Tensor]) -> list[Tensor]:
-    """Autograd may keep a gradient and add to it in place, so no two may share memory."""
-    seen, results = set(), []
-    for x in gradients:
-        storage = x.untyped_storage()
-        is_own = x.is_contiguous() and storage.data_ptr() not in seen and storage.nbytes() == x.nbytes
-        seen.add(storage.data_ptr())
-        results.append(x if is_own else x.clone(memory_format=torch.contiguous_format))
-    return results

@@ -31,8 +31,8 @@ PRICES: dict[str, tuple[float, float, float, float]] = {
     "weight loads": (1.56, 1.72, 1.89, 1.21),
 }
 # The prices were measured on an H100, with this many multiprocessors. cuDNN's in fp32 is from that card's peak rate.
-_MEASURED_ON = 132
-_CUDNN_MULTIPLY = {"fp16": 3e-6, "bf16": 3e-6, "tf32": 1.1e-5, "fp32": 3.3e-5}
+MEASURED_ON = 132
+CUDNN_MULTIPLY = {"fp16": 3e-6, "bf16": 3e-6, "tf32": 1.1e-5, "fp32": 3.3e-5}
 
 
 def step(tiling: Tiling, rows: int, tiles: int, teams: int) -> float:
@@ -94,6 +94,6 @@ def work(tiling: Tiling, rows: int, all_tiles: int) -> dict[str, float]:
 def cudnn_step(problem: Problem, batch: int, directions: int, multiprocessors: int) -> float:
     """Forward: two launches, a product that reads W_hh from L2, and the cell."""
     weights = problem.gates * problem.hidden**2
-    product = weights * (1.9e-4 * problem.stored_bytes + batch * _CUDNN_MULTIPLY[problem.precision])
+    product = weights * (1.9e-4 * problem.stored_bytes + batch * CUDNN_MULTIPLY[problem.precision])
     cells = 1.5e-3 * problem.stored_bytes * batch * problem.hidden
-    return 5300 + directions * (product + cells) * _MEASURED_ON / multiprocessors
+    return 5300 + directions * (product + cells) * MEASURED_ON / multiprocessors

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,10 +14,10 @@ _Pointer = ctypes.c_void_p
 class Kernel:
     """A kernel that takes one structure by value. Its device must be the current one when it is used."""
 
-    def __init__(self, source: Path, macros: nvrtc.Macros, name: str, device: torch.device) -> None:
+    def __init__(self, source: nvrtc.Source, macros: nvrtc.Macros, name: str, device: torch.device) -> None:
         from cuda.bindings import driver
 
-        self._driver, self._name, self._library = driver, f"{source.name}:{name}", _library()
+        self._driver, self._name, self._library = driver, f"{_file(source)}:{name}", _library()
         current_stream(device)
         module = _module(source, macros, device)
         self._function = self._checked(driver.cuModuleGetFunction(module, name.encode()))
@@ -39,6 +38,11 @@ class Kernel:
     def registers(self) -> int:
         """That each thread starts with."""
         key = self._driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NUM_REGS
+        return int(self._checked(self._driver.cuFuncGetAttribute(key, self._function)))
+
+    def spilled_bytes(self) -> int:
+        """Of local memory, for each thread."""
+        key = self._driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
         return int(self._checked(self._driver.cuFuncGetAttribute(key, self._function)))
 
     def resident_clusters(self, size: int, threads: int, shared: int) -> int:
@@ -63,7 +67,7 @@ class Kernel:
 
 
 @functools.cache
-def kernel(source: Path, macros: nvrtc.Macros, name: str, device: torch.device) -> Kernel:
+def kernel(source: nvrtc.Source, macros: nvrtc.Macros, name: str, device: torch.device) -> Kernel:
     return Kernel(source, macros, name, device)
 
 
@@ -106,10 +110,14 @@ def _library() -> ctypes.CDLL:
 
 
 @functools.cache
-def _module(source: Path, macros: nvrtc.Macros, device: torch.device) -> Any:
+def _module(source: nvrtc.Source, macros: nvrtc.Macros, device: torch.device) -> Any:
     from cuda.bindings import driver
 
-    return _checked(driver.cuModuleLoadData(nvrtc.cubin(source, macros, architecture(device))), source.name)
+    return _checked(driver.cuModuleLoadData(nvrtc.cubin(source, macros, architecture(device))), _file(source))
+
+
+def _file(source: nvrtc.Source) -> str:
+    return (source.path if isinstance(source, nvrtc.Generated) else source).name
 
 
 def _checked(result: tuple[Any, ...], subject: str) -> Any:

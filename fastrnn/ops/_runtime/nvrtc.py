@@ -7,12 +7,22 @@ import os
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 Macros = tuple[tuple[str, int | str], ...]
 _DIGEST_BYTES = hashlib.sha256().digest_size
 # 12.3 brought 128-bit loads and stores that cannot tear.
 _OLDEST = 12, 3
+
+
+class Generated(NamedTuple):
+    """Source that is compiled as if it were this file."""
+
+    path: Path
+    text: str
+
+
+Source = Path | Generated
 
 
 @functools.cache
@@ -29,17 +39,22 @@ def obstacle(architecture: int) -> str | None:
     return None
 
 
-def cubin(source: Path, macros: Macros, architecture: int) -> bytes:
-    """`source` may include the .cuh files beside it."""
+def read(source: Source) -> tuple[Path, bytes, dict[str, bytes]]:
+    """Its path and text, and what it may include by name: the .cuh files beside it and in folders there."""
+    path, text = (source.path, source.text.encode()) if isinstance(source, Generated) else (source, source.read_bytes())
+    return path, text, {header.name: header.read_bytes() for header in sorted(path.parent.rglob("*.cuh"))}
+
+
+def cubin(source: Source, macros: Macros, architecture: int) -> bytes:
     # The "a" allows the instructions that Hopper alone has.
     options = [f"-arch=sm_{architecture}{'a' if architecture == 90 else ''}", "-std=c++17", "-default-device"]
     options += [f"-D{name}={value}" for name, value in macros]
-    text, headers = source.read_bytes(), {path.name: path.read_bytes() for path in sorted(source.parent.glob("*.cuh"))}
+    path, text, headers = read(source)
     key = hashlib.sha256(repr((_version(), options, text, headers)).encode()).hexdigest()
-    name = f"{source.stem}-{key[:32]}.bin"
+    name = f"{path.stem}-{key[:32]}.bin"
     code = _read(name)
     if code is None:
-        code = _compile(source.name, text, headers, options)
+        code = _compile(path.name, text, headers, options)
         _write(name, code)
     return code
 

@@ -429,7 +429,7 @@ def bound_arguments(node: Any) -> list[tuple[Any, Any]]:
 def decompositions(names: Sequence[str]) -> Any:
     from torch._decomp import get_decompositions
 
-    return get_decompositions([getattr(torch.ops.aten, name) for name in names])
+    return get_decompositions([getattr(torch.ops.aten, name) for name in names if hasattr(torch.ops.aten, name)])
 
 
 def returns(operator: Any) -> bool:
@@ -457,7 +457,7 @@ def faking(like: Any) -> Iterator[FakeTensorMode]:
 
 
 def hint(size: Any) -> int:
-    return int(size.node.hint)
+    return size if isinstance(size, int) else int(size.node.hint)
 
 
 def symbols_of(size: Any) -> set[Any]:

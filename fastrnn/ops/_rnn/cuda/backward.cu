@@ -87,9 +87,6 @@ DEVICE void fill(const CellThread& me, u16* place, float* unscale, const float (
   }
 }
 
-DEVICE uint4 as_vector(const float (&x)[4]) {
-  return {__float_as_uint(x[0]), __float_as_uint(x[1]), __float_as_uint(x[2]), __float_as_uint(x[3])};
-}
 DEVICE uint4 as_vector(const float (&x)[8]) {
   const float before_last = Exchange::POLLS ? one_bit_shorter(x[6]) : x[6];
   const auto two = [](float low, float high) { return pair(narrow(low), narrow(high)); };

@@ -2,11 +2,9 @@
 // calls sent(); the other receives.
 //
 // An Inbox describes what one block receives in a turn: VECTORS places, of which it fills PER_ROW for each sequence.
-// COMMON means that all blocks receive the same.
-//
-// Two buffers a tile are enough. A block sends for step s + 2 only after it has everyone's message for s + 1, and
-// each of those was sent after its sender had finished with s.
+// COMMON means that all blocks receive the same. Each tile has buffers of its own.
 #pragma once
+#include "messages.cuh"
 #include "team.cuh"
 
 template <class Inbox, int VECTORS> DEVICE void clear(uint4 (&inbox)[VECTORS]) {
@@ -49,47 +47,32 @@ template <class Inbox> struct Local : OwnBlockFirst {
   }
 };
 
-// A cluster, whose blocks write into each other's shared memory. The hardware runs them all at once.
 template <class Inbox> struct Cluster {
   static constexpr bool POLLS = false;
   struct Shared {};
-  struct Tile {
-    uint4 inbox[2][Inbox::VECTORS];
-    u64 arrived[2];
-  };
+  using Tile = ClusterInbox<Inbox::VECTORS>;
   const Thread& me;
 
   DEVICE static void prepare(Shared&, Tile& tile) {
     clear<Inbox>(tile.inbox[0]);
     clear<Inbox>(tile.inbox[1]);
-    if (threadIdx.x < 2) barrier_init(&tile.arrived[threadIdx.x]);
+    tile.prepare();
   }
   DEVICE static void start() { cluster_sync(); }
   // A block's shared memory must outlive the messages to and from it.
   DEVICE static void finish() { cluster_sync_unordered(); }
 
   DEVICE Cluster(Shared&, uint4*, const Thread& me) : me(me) {}
-  DEVICE void send(bool wanted, Tile& tile, Turn turn, int to, int i, uint4 v) {
-    store_in_block(wanted, to, &tile.inbox[turn.step & 1][i], v, &tile.arrived[turn.step & 1]);
-  }
+  DEVICE void send(bool wanted, Tile& tile, Turn turn, int to, int i, uint4 v) { tile.send(wanted, turn.step, to, i, v); }
   DEVICE void sent() const {}
   DEVICE const uint4* receive(Tile& tile, Turn turn) {
-    u64* arrived = &tile.arrived[turn.step & 1];
-    if (me.id == 0) barrier_expect(arrived, me.batch.rows * Inbox::PER_ROW * 16);
-    barrier_wait(arrived, turn.step >> 1 & 1);
-    return tile.inbox[turn.step & 1];
+    return tile.receive(turn.step, me.id == 0, me.batch.rows * Inbox::PER_ROW);
   }
 };
 
-// Any blocks of a cooperative launch, which poll zeroed global memory. Bit 0 of a vector's last word tells it from
-// the one that it replaces, so data and flag arrive in one trip through L2 and no value can be mistaken for a flag.
 template <class Inbox> struct Mailbox : OwnBlockFirst {
   static constexpr bool POLLS = true;
   static constexpr int READERS = Inbox::COMMON ? 1 : BLOCKS;
-  // Tens of seconds. Only a fault could get here, and an error is better than a hung GPU.
-  static constexpr int PATIENCE = 1 << 26;
-  // About what a store takes to reach L2. A poll that gets there first costs a second trip.
-  static constexpr int STORE_CYCLES = 280;
   struct Shared {
     uint4 inbox[Inbox::COMMON ? Inbox::VECTORS : 1];
   };
@@ -109,38 +92,23 @@ template <class Inbox> struct Mailbox : OwnBlockFirst {
     const int box = (turn.tile * 2 + (turn.step & 1)) * READERS + (Inbox::COMMON ? 0 : reader);
     return boxes + (u32)(box * Inbox::VECTORS + i);
   }
-  DEVICE static u32 flag(Turn turn) { return ~turn.step >> 1 & 1; }
 
   DEVICE void send(bool wanted, Tile&, Turn turn, int to, int i, uint4 v) {
-    store_whole(wanted, at(turn, to, i), {v.x, v.y, v.z, (v.w & ~1u) | flag(turn)});
+    mail::send(wanted, turn.step, at(turn, to, i), v);
   }
 
-  // Calls use(j, vector) with the vector at first_place + j·STRIDE, for each j below COUNT that is_sent. Loads
-  // under a condition would wait for one another, so the others read place 0.
+  // Calls use(j, vector) with the vector at first_place + j·STRIDE, for each j below COUNT that is_sent. The
+  // others read place 0.
   template <int COUNT, int STRIDE, class Test, class Use>
   DEVICE void poll(Turn turn, int first_place, Test is_sent, Use use) const {
     const uint4 *zeroth = at(turn, me.rank, 0), *own = opaque(at(turn, me.rank, first_place));
     wait_for_own_block();
-    if (me.batch.tiles == 1) pause(STORE_CYCLES);
-#pragma unroll
-    for (int first = 0; first < COUNT; first += POLLS_AT_ONCE) {
-      uint4 v[POLLS_AT_ONCE];
-#pragma unroll 1
-      for (int tries = 0;; ++tries) {
-        u32 stale = 0;
-#pragma unroll
-        for (int j = 0; j < POLLS_AT_ONCE; ++j)
-          if (first + j < COUNT) v[j] = load_whole(is_sent(first + j) ? own + (first + j) * STRIDE : zeroth);
-#pragma unroll
-        for (int j = 0; j < POLLS_AT_ONCE; ++j)
-          if (first + j < COUNT) stale |= v[j].w ^ flag(turn);
-        if (!warp_any(stale & 1)) break;  // Lanes that left at different times would stay apart.
-        if (tries == PATIENCE) fault();
-      }
-#pragma unroll
-      for (int j = 0; j < POLLS_AT_ONCE; ++j)
-        if (first + j < COUNT && is_sent(first + j)) use(first + j, uint4{v[j].x, v[j].y, v[j].z, v[j].w & ~1u});
-    }
+    if (me.batch.tiles == 1) pause(mail::STORE_CYCLES);
+    mail::poll<COUNT, POLLS_AT_ONCE>(
+        turn.step, [&](int j) { return is_sent(j) ? own + j * STRIDE : zeroth; },
+        [&](int j, uint4 v) {
+          if (is_sent(j)) use(j, v);
+        });
   }
 
   // For multipliers, which copy a common message to shared memory.

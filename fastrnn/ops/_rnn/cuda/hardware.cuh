@@ -1,6 +1,7 @@
 // Every instruction that plain C++ lacks. The tests swap this file for one that emulates them on a CPU.
 #pragma once
 
+using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
@@ -20,6 +21,7 @@ DEVICE float from_fp16(u16 x) { float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "
 
 DEVICE float fast_exp2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
 DEVICE float fast_reciprocal(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
+DEVICE float fast_divide(float a, float b) { asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b)); return a; }
 DEVICE float fast_tanh(float x) { asm("tanh.approx.f32 %0, %0;" : "+f"(x)); return x; }
 
 DEVICE u32 warp_max(u32 x) { return __reduce_max_sync(~0u, x); }
@@ -60,6 +62,24 @@ DEVICE u32 load_bits(const float* address) {
   u32 r;
   asm volatile("ld.global.u32 %0, [%1];" : "=r"(r) : "l"(address));
   return r;
+}
+
+// An element's bits, or 0. Behind a branch, loads would wait for one another.
+template <class T> DEVICE auto load_if(bool wanted, const T* address) {
+#define LOAD_IF(type, kind)                                                                               \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global." type " %0, [%1]; }" : "+" kind(bits) \
+               : "l"(address), "r"((u32)wanted) : "memory")
+  if constexpr (sizeof(T) == 8) {
+    u64 bits = 0;
+    LOAD_IF("u64", "l");
+    return bits;
+  } else {
+    u32 bits = 0;
+    if constexpr (sizeof(T) == 4) LOAD_IF("u32", "r");
+    if constexpr (sizeof(T) == 2) LOAD_IF("u16", "r");
+    if constexpr (sizeof(T) == 1) LOAD_IF("u8", "r");
+    return bits;
+  }
 }
 
 // d += a·b, for a 16×16 tile a and a 16×8 tile b, in mma.sync's layouts.

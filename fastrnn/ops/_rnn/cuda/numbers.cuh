@@ -5,6 +5,8 @@
 #pragma once
 #include "hardware.cuh"
 
+DEVICE constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
+
 enum class Precision { fp16, bf16, tf32, fp32 };
 constexpr bool BF16 = Precision::PRECISION == Precision::bf16;
 constexpr bool EXACT = Precision::PRECISION == Precision::fp32;
@@ -18,6 +20,9 @@ DEVICE float widen(u16 x) { return BF16 ? __uint_as_float((u32)x << 16) : from_f
 DEVICE float widen(float x) { return x; }
 DEVICE float second_part(float x) { return (x - widen(narrow(x))) * SECOND_PART_SCALE; }
 DEVICE u32 pair(u16 low, u16 high) { return low | (u32)high << 16; }
+DEVICE uint4 as_vector(const float (&x)[4]) {
+  return {__float_as_uint(x[0]), __float_as_uint(x[1]), __float_as_uint(x[2]), __float_as_uint(x[3])};
+}
 DEVICE void mma(float (&d)[4], uint4 a, uint2 b) { BF16 ? mma_bf16(d, a, b) : mma_fp16(d, a, b); }
 
 template <bool WIDE> struct Storage { using Type = u16; };

@@ -5,9 +5,7 @@
 // does its loads and stores while the multipliers work. The roles meet once a turn, so with several tiles each works
 // on a different one.
 #pragma once
-#include "hardware.cuh"
-
-DEVICE constexpr int divide_up(int a, int b) { return (a + b - 1) / b; }
+#include "numbers.cuh"
 
 constexpr int MULTIPLIERS = WARPS * 32, CELL_THREADS = CELL_WARPS * 32, THREADS = CELL_THREADS + MULTIPLIERS;
 constexpr int BLOCKS = divide_up(HIDDEN, UNITS);

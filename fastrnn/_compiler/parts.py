@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from ...ops._runtime import private
-from ..passes import batching, graphs
-from ..passes.graphs import aten, spec
-from ..passes.split import Part
-from ..refusal import gist
-from . import step_product
+from ..ops._runtime import private
+from .passes import batching, graphs
+from .passes.graphs import aten, spec
+from .passes.split import Part
+from .refusal import gist
+from .stepped import step_product
 
 INDUCTOR_OPTIONS = {
     "fallback_random": True,  # The draws stay PyTorch's own.

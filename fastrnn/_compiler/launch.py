@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops._runtime import private
-from ..passes import graphs
-from .blocks import Results, Stepped
+from ..ops._runtime import private
+from .passes import graphs
+from .runner import Results, Runner
 
 
 def launch(
-    scan: Stepped,
+    scan: Runner,
     sizes: Sequence[int],
     constants: Sequence[Tensor],
     xs: Sequence[Tensor],
@@ -27,7 +27,7 @@ def launch(
     return Results(*([next(flat) for _ in range(count)] for count in scan.counts))
 
 
-def _plainly(scan: Stepped, *arguments: Any) -> Results:
+def _plainly(scan: Runner, *arguments: Any) -> Results:
     """The graphs hold autocast's casts already."""
     gpu = scan.device.index if scan.device.type == "cuda" else -1
     with private.below_autograd():
@@ -37,12 +37,12 @@ def _plainly(scan: Stepped, *arguments: Any) -> Results:
             return scan(*arguments)
 
 
-_scans: dict[str, Stepped] = {}  # For good, since a compiled graph names them
+_scans: dict[str, Runner] = {}  # For good, since a compiled graph names them
 
 
-def _register(scan: Stepped) -> str:
+def _register(scan: Runner) -> str:
     """The key holds the graph's digest, since PyTorch caches what it compiled around it on disk."""
-    digest = hashlib.sha256("\n".join(graphs.listing(scan.scan.body.graph)).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(repr((type(scan), graphs.listing(scan.scan.body.graph))).encode()).hexdigest()[:16]
     for n in itertools.count():
         if _scans.setdefault(key := f"{digest}-{n}", scan) is scan:
             break

@@ -1,0 +1,102 @@
+"""Estimates of a step's time, in nanoseconds. They only rank choices; no result depends on them."""
+
+import collections
+
+from ..costs import CUDNN_MULTIPLY, MEASURED_ON
+from ..tiling import divide_up
+from .schedule import EARLY, LATE, Schedule
+from .tiling import ExchangeLayout, Layout, ProductLayout
+
+Work = collections.Counter[str]
+
+# For one of each thing that `work` counts. scripts/fit_generated_costs.py gives this table.
+PRICES: dict[str, float] = {
+    "step": 50,
+    "local product": 120,
+    "cluster product": 350,
+    "mailbox product": 750,
+    "local exchange": 120,
+    "cluster exchange": 350,
+    "mailbox exchange": 700,
+    "cluster vectors": 0.3,
+    "mailbox vectors": 0.1,
+    "mailbox vectors sent": 0.15,
+    "cluster messages": 1.0,
+    "mailbox blocks": 3,
+    "trips": 200,
+    "mma": 3.4,
+    "mma of a warp": 1,
+    "weight loads": 1.6,
+    "operand loads": 1.2,
+    "groups": 3,
+    "jobs": 10,
+    "term loads": 2,
+    "staged": 10,
+    "reduced": 20,
+    "late work": 0.6,
+    "late work of a warp": 0.5,
+    "early work": 0.3,
+    "accesses": 2,
+    "spills": 10,
+}
+
+
+def price(work: Work) -> float:
+    return sum(count * PRICES[name] for name, count in work.items())
+
+
+def work(layout: Layout, rows: int) -> Work:
+    """What a block does in a step. Each quarter of a multiprocessor has its own scheduler and tensor core."""
+    schedule, quarter = layout.schedule, layout.tiling.warps // 4
+    total: Work = collections.Counter(step=1)
+    for product in layout.products:
+        total.update(of_product(layout, product, rows))
+    for exchange in layout.exchanges:
+        total.update(_of_message(layout, exchange, rows, "exchange"))
+        reductions = exchange.exchange.places
+        total["reduced"] += quarter * sum(1 + 2 * (reduction.kind == "moments") for reduction in reductions)
+    for (phase, units), count in schedule.work.items():
+        total["early work"] += count * layout.each(units) * quarter * (phase == EARLY)
+        total["late work"] += count * layout.each(units) * quarter * (phase == LATE)
+        total["late work of a warp"] += count * layout.each(units) * (phase == LATE)
+    accesses = sum(layout.each(value.units) for value in (*schedule.fetched, *schedule.stored))
+    total["accesses"] = accesses * divide_up(rows * layout.tiling.lanes, 32) * divide_up(32, layout.segment)
+    total["spills"] = max(0, layout.registers() - 255) * quarter
+    return total
+
+
+def of_product(layout: Layout, product: ProductLayout, rows: int) -> Work:
+    warps, (scatters, _, held) = layout.tiling.warps, product.form
+    mma = product.fragments * product.row_tiles * (3 if layout.parts == 2 else 2) // 2
+    passes = product.jobs // product.together * product.own_groups * product.row_tiles
+    total = _of_message(layout, product, rows, "product")
+    total["mma"], total["mma of a warp"] = mma * warps // 4, mma
+    total["weight loads"] = warps * (product.fragments - held)
+    total["operand loads"] = warps * passes * product.slices * layout.parts // 2
+    total["groups"] = warps // 4 * passes * product.together * layout.is_scaled
+    total["jobs"] = warps // 4 * product.jobs * product.row_tiles
+    total["term loads"] = warps * product.terms * layout.each(product.product.result_units)
+    total["staged"] = warps // 4 * layout.each(product.product.units) * len(product.product.operands) * layout.parts
+    total["mailbox vectors sent"] = total["mailbox vectors"] * scatters
+    return total
+
+
+def _of_message(layout: Layout, stage: ProductLayout | ExchangeLayout, rows: int, kind: str) -> Work:
+    total: Work = collections.Counter({f"{stage.route} {kind}": 1, "trips": max(0, stage.trips - 1)})
+    if stage.route != "local":
+        total[f"{stage.route} vectors"] = rows * stage.received
+    total["cluster messages"] = rows * stage.span * layout.segments * (stage.route == "cluster")
+    total["mailbox blocks"] = stage.span * (stage.route == "mailbox")
+    return total
+
+
+def stepped(schedule: Schedule, precision: str, batch: int, multiprocessors: int) -> float:
+    """The same step as launches in a CUDA graph: for each product, one of cuBLAS's and an elementwise one."""
+    heads, size = schedule.core.heads, 4 if precision in ("tf32", "fp32") else 2
+    weights = sum(
+        heads * (heads if p.is_wide else 1) * p.units * len(p.operands) * p.result_units * len(p.columns)
+        for p in schedule.products
+    )
+    moved = heads * sum(value.units * value.dtype.itemsize for value in (*schedule.fetched, *schedule.stored))
+    busy = weights * (1.9e-4 * size + batch * CUDNN_MULTIPLY[precision]) + 1.5e-3 * batch * moved
+    return 5000 * max(1, len(schedule.products)) + 2000 * len(schedule.exchanges) + busy * MEASURED_ON / multiprocessors

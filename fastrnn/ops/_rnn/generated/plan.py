@@ -1,0 +1,96 @@
+"""Choosing a tiling, and dealing a batch to its teams."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..chip import LARGEST_CLUSTER, Chip
+from ..tiling import divide_up
+from . import costs
+from .schedule import Schedule
+from .tiling import MOST_REGISTERS, Layout, ProductLayout, Tiling, forms
+
+_MOST_SPILLS = 100  # Registers
+_MOST_FRAGMENTS = 160  # Of a warp. Their products are unrolled.
+
+
+class Deal(NamedTuple):
+    rows: int  # Sequences that a block has at once
+    blocks: int  # Of the launch
+    waves: int
+
+
+def deal(chip: Chip, layout: Layout, batch: int) -> Deal:
+    """A cooperative launch must be resident, so its blocks take one wave after another."""
+    most = layout.tiling.rows
+    if not layout.schedule.rounds:
+        return Deal(most, divide_up(batch, most) * layout.all_blocks, 1)
+    teams, each = _resident_teams(chip, layout), layout.all_blocks // layout.team
+    waves = divide_up(divide_up(batch, most) * each, teams)
+    if layout.is_cooperative:
+        waves = divide_up(batch, teams // each * most)
+    rows = divide_up(batch, waves * teams // each)
+    groups = min(divide_up(batch, rows), teams // each if layout.is_cooperative else batch)
+    return Deal(rows, groups * layout.all_blocks, waves)
+
+
+def step_ns(chip: Chip, layout: Layout, batch: int) -> float:
+    rows, _, waves = deal(chip, layout, batch)
+    return waves * costs.price(costs.work(layout, rows))
+
+
+def best(chip: Chip, schedule: Schedule, precision: str, batch: int) -> Layout | None:
+    """None if the chip cannot hold it. Batches up to the same power of two share a kernel."""
+    batch = _power_of_two(batch)
+    if not schedule.rounds:
+        largest = max(schedule.spaces, default=1)
+        lanes = min(128, _power_of_two(largest))
+        return Layout(schedule, precision, Tiling(divide_up(largest, lanes), False, 4, lanes, 128 // lanes))
+    return min(layouts(chip, schedule, precision, batch), key=lambda x: step_ns(chip, x, batch), default=None)
+
+
+def layouts(chip: Chip, schedule: Schedule, precision: str, batch: int) -> Iterator[Layout]:
+    """Those that the chip can run, each with the forms that suit its products."""
+    for bare in _without_forms(chip, schedule, precision, batch):
+        rows = deal(chip, bare, batch).rows
+        choices = []
+        for product in schedule.products:
+            tried = [ProductLayout(bare, product, form) for form in forms(bare, product)]
+            tried.sort(key=lambda x: costs.price(costs.of_product(bare, x, rows)))
+            # The better of each kind, since one may need less memory
+            choices.append(list({x.form.scatters: x.form for x in tried[::-1]}.values())[::-1])
+        for chosen in itertools.islice(itertools.product(*choices), 4):
+            layout = Layout(schedule, precision, bare.tiling._replace(forms=chosen))
+            free = MOST_REGISTERS - layout.registers()
+            if free >= -_MOST_SPILLS and sum(product.fragments for product in layout.products) <= _MOST_FRAGMENTS:
+                layout = layout.holding(free // 4)
+                if layout.shared_bytes() <= chip.shared_bytes:
+                    yield layout
+
+
+def _without_forms(chip: Chip, schedule: Schedule, precision: str, batch: int) -> Iterator[Layout]:
+    largest = max(schedule.spaces)
+    counts = {divide_up(largest, size << shift) for size in (16, 48, 80) for shift in range(10)}
+    for blocks, is_clustered, warps in itertools.product(sorted(counts), (False, True), (4, 8)):
+        for lanes in (lanes for lanes in (8, 16, 32, 64, 128, 256) if lanes <= 32 * warps):
+            layout = Layout(
+                schedule, precision, Tiling(blocks, is_clustered, warps, lanes, min(32 * warps // lanes, 32))
+            )
+            needed = layout.all_blocks // layout.team if layout.is_cooperative else 1
+            if (is_clustered and layout.team == 1) or _resident_teams(chip, layout) < needed:
+                continue
+            if lanes >= 2 * max(16, divide_up(largest, blocks)) + 32:
+                continue
+            most = _power_of_two(deal(chip, layout, batch).rows)
+            for rows in (most, most // 2) if most > 8 else (most,):
+                yield Layout(schedule, precision, layout.tiling._replace(rows=rows))
+
+
+def _resident_teams(chip: Chip, layout: Layout) -> int:
+    if layout.tiling.is_clustered:
+        return chip.clusters[layout.team] if layout.team <= LARGEST_CLUSTER else 0
+    return chip.multiprocessors // layout.team
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
