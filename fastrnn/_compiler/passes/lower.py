@@ -129,7 +129,7 @@ def _reach(result: Tensor, inputs: list[Tensor]) -> set[int]:
 
 
 class _Naming(Interpreter):
-    """Gives what it traces the lines and names of the graph that it runs, which Dynamo took from the cell's variables."""
+    """Gives what it traces the cell's own lines and names, which Dynamo put in the graph that this runs."""
 
     def run_node(self, node: Node) -> Any:
         last = next(iter(reversed(_traced().nodes)))

@@ -37,6 +37,9 @@ class Place(NamedTuple):
         return place if np.array_equal(place.offsets(len(offsets)), offsets) else None
 
 
+SAME = Place(0, 0)  # For all
+
+
 @dataclass(eq=False)
 class Array:
     """Contiguous, as [steps, sequences, width] without the axes that it lacks."""
@@ -112,7 +115,7 @@ class Product:
     units: int
     rows: list[Place]  # Of each operand
     result_units: int
-    matrix: Place = Place(0, 0)
+    matrix: Place = SAME
     is_wide: bool = False
     columns: list[Place] = field(default_factory=list)  # Of each result
 

@@ -79,7 +79,7 @@ def _without_forms(chip: Chip, schedule: Schedule, precision: str, batch: int) -
             needed = layout.all_blocks // layout.team if layout.is_cooperative else 1
             if (is_clustered and layout.team == 1) or _resident_teams(chip, layout) < needed:
                 continue
-            if lanes >= 2 * max(16, divide_up(largest, blocks)) + 32:
+            if lanes >= 2 * divide_up(largest, blocks) + 32 or divide_up(largest, layout.units(largest)) < blocks:
                 continue
             most = _power_of_two(deal(chip, layout, batch).rows)
             for rows in (most, most // 2) if most > 8 else (most,):

@@ -65,10 +65,11 @@ template <class P> class Product {
 
   // of_unit(u) gives the operands.
   template <class OfUnit> DEVICE void send(OfUnit of_unit) {
+    if (P::SENDERS < P::SPAN && member() >= P::SENDERS) return;
     if constexpr (IS_STAGED) {
       stage(of_unit, operands.row(me.safe_row) + me.place / SEGMENT * GROUP_VECTORS);
       if constexpr (SCATTERS) multiply(operands.receive());
-    } else if (P::SENDERS == P::SPAN || member() < P::SENDERS) {
+    } else {
       stage(of_unit, outbox + (me.safe_row * SEGMENTS + me.place / SEGMENT) * GROUP_VECTORS);
       __syncwarp();
       publish();
