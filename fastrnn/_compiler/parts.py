@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from ..ops._runtime import private
+from ..ops._runtime import private, tape
 from .passes import batching, graphs
 from .passes.graphs import aten, spec
 from .passes.split import Part
@@ -42,14 +42,13 @@ _BINDINGS = {
 
 
 class Launcher:
-    def __init__(self, part: Part, varying: Collection[Node], is_batched: bool, may_fuse: bool) -> None:
+    def __init__(
+        self, part: Part, varying: Collection[Node], is_batched: bool, may_fuse: bool, multiply: batching.Multiply
+    ) -> None:
+        """Where it is not fused, `multiply` takes the rows of many steps and a weight."""
         self.part, self._is_batched = part, is_batched
         self._varies = [node in varying for node in part.inputs]
-        graph = part.graph
-        if is_batched:
-            inputs = [node for node in graph.find_nodes(op="placeholder") if graphs.is_tensor(node)]
-            graph = batching.batched(graph, [node for node, flag in zip(inputs, self._varies, strict=True) if flag])
-        self._graph, self._forward = graph, _as_function(graph)
+        self._forward = _as_function(self._graph(multiply))
         work = [node for node in part.graph.nodes if node.op == "call_function" and not graphs.is_free(node)]
         is_real = not any(graphs.is_tensor(node) and spec(node).dtype.is_complex for node in part.graph.nodes)
         self.is_fused = may_fuse and is_real and any(graphs.name(node) not in ("mm", "bmm") for node in work)
@@ -60,7 +59,8 @@ class Launcher:
 
     def update(self, values: dict[Node, Tensor], sizes: Sequence[int], *steps: int) -> None:
         if self.part.outputs:
-            results = self.function(sizes, *steps)(*[values[node] for node in self.part.inputs])
+            inputs = [values[node] for node in self.part.inputs]
+            results = tape.opaque(self._run, sizes, steps, inputs) if self.is_fused else self._run(sizes, steps, inputs)
             if self._is_batched:
                 results = [x.contiguous() for x in results]
             values.update(zip(self.part.outputs, results, strict=True))
@@ -75,6 +75,15 @@ class Launcher:
         """What Inductor has written so far."""
         return "\n".join(compiled.source_code for _, _, compiled in self._versions)
 
+    def _run(self, sizes: Sequence[int], steps: Sequence[int], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return self.function(sizes, *steps)(*inputs)
+
+    def _graph(self, multiply: batching.Multiply) -> Graph:
+        graph = self.part.graph
+        inputs = [node for node in graph.find_nodes(op="placeholder") if graphs.is_tensor(node)]
+        varying = [node for node, flag in zip(inputs, self._varies, strict=True) if flag]
+        return batching.batched(graph, varying, multiply) if self._is_batched else graph
+
     def _fused(self, numbers: list[int]) -> Any:
         is_deterministic = torch.are_deterministic_algorithms_enabled()
         for was_deterministic, fits, compiled in self._versions:
@@ -84,7 +93,7 @@ class Launcher:
             warnings.warn("Recurrent runs unfused in this CUDA graph; call it once before the capture", stacklevel=1)
             return None
         options = INDUCTOR_OPTIONS if self._is_batched else INDUCTOR_OPTIONS | CORE_OPTIONS
-        forward = self._forward if self._is_batched else _as_function(self._graph, with_own_products=True)
+        forward = _as_function(self._graph(torch.mm), with_own_products=not self._is_batched)
 
         def contiguous(*args: Any) -> list[Tensor]:
             return [x.contiguous() for x in forward(*args)]

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ..ops._runtime import private
+from ..ops._runtime import private, tape
 from ..ops._runtime.backend import choose_backend
 from .parts import Launcher
 from .passes import graphs
+from .passes.batching import Multiply
 from .passes.graphs import spec
 from .passes.split import Scan
 
@@ -36,14 +37,20 @@ class Runner(abc.ABC):
     reason = ""  # Why it is not of the same back end as the rest of its program
 
     def __init__(
-        self, scan: Scan, device: torch.device, checks: Sequence[Node], batched: Collection[str], fused: Collection[str]
+        self,
+        scan: Scan,
+        device: torch.device,
+        checks: Sequence[Node],
+        batched: Collection[str],
+        fused: Collection[str],
+        multiply: Multiply = torch.mm,
     ) -> None:
-        """The scan's last ys are what `checks` read, and are not returned. The other two name parts."""
+        """The scan's last ys are what `checks` read, and are not returned. `batched` and `fused` name parts."""
         self._checks = [(LATE_CHECKS[graphs.name(node)], node.args[1:]) for node in checks]
         self.scan, self.device, self._ys = scan, device, scan.body.outputs()[0]
         self.counts = len(self._ys) - len(checks), len(scan.body.carries) - len(scan.halved), len(scan.finish.outputs)
         self.launchers = {
-            name: Launcher(part, scan.varying, name in batched, name in fused and can_fuse(device))
+            name: Launcher(part, scan.varying, name in batched, name in fused and can_fuse(device), multiply)
             for name, part in scan.parts().items()
         }
         self._fixed = [node for node in scan.constant.outputs if graphs.is_tensor(node)]
@@ -94,7 +101,11 @@ class Runner(abc.ABC):
         """A kernel may read a number, or indices, from the CPU. A CUDA graph would keep their present values."""
         if x.device == self.device:
             return x
-        return x.to(self.device) if x.ndim else torch.full((), x.item(), dtype=x.dtype, device=self.device)
+        return x.to(self.device) if x.ndim else tape.opaque(_filled, x, self.device)
+
+
+def _filled(x: Tensor, device: torch.device) -> Tensor:
+    return torch.full((), x.item(), dtype=x.dtype, device=device)
 
 
 def apart(tensors: list[Tensor]) -> list[Tensor]:

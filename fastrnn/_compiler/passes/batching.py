@@ -13,6 +13,7 @@ from ...ops._runtime import private
 from . import graphs
 from .graphs import aten, name, spec
 
+Multiply = Callable[[Tensor, Tensor], Tensor]
 _EQUATIONS = {aten.mm.default: ("ik", "kj", "ij"), aten.bmm.default: ("bik", "bkj", "bij")}
 # The arguments that these take with any number of leading axes.
 _BY_ROWS = {"native_layer_norm": (0,), "native_layer_norm_backward": (0, 1, 3, 4)}
@@ -31,7 +32,7 @@ def sum_over_time(x: Tensor) -> Tensor:
     return x.sum(0, dtype=torch.promote_types(x.dtype, torch.float32))
 
 
-def batched(graph: Graph, varying: Collection[Node]) -> Graph:
+def batched(graph: Graph, varying: Collection[Node], multiply: Multiply) -> Graph:
     """`varying` are the inputs that have a time axis. The number of steps becomes the first input."""
     result, varying = Graph(), graphs.descendants(varying)
     copies: dict[Node, Node] = {}
@@ -44,7 +45,7 @@ def batched(graph: Graph, varying: Collection[Node]) -> Graph:
         elif graphs.is_random(node):
             copy.target, copy.args = _drawing(node), (steps, *copy.args)
         elif node.op == "call_function" and node in varying and node.target is not operator.getitem:
-            copy.target = _over_time(node, varying)
+            copy.target = _over_time(node, varying, multiply)
     graphs.tidy(result)
     return result
 
@@ -94,14 +95,14 @@ def _broadcasts(node: Node, varying: Collection[Node]) -> bool:
     return rank > 0 and all(len(spec(source).shape) == rank for source in node.all_input_nodes if source in varying)
 
 
-def _over_time(node: Node, varying: Collection[Node]) -> Callable[..., Any]:
+def _over_time(node: Node, varying: Collection[Node], multiply: Multiply = torch.mm) -> Callable[..., Any]:
     target: Any = node.target
     places = tuple(i for i, argument in enumerate(node.args) if isinstance(argument, Node) and argument in varying)
     if _broadcasts(node, varying) or (places == _BY_ROWS.get(name(node)) and not _wants_weights(node)):
         return target
     if target in _EQUATIONS:
         a, b, result = _EQUATIONS[target]
-        return _einsum(f"{'t' * (0 in places)}{a},{'t' * (1 in places)}{b}->t{result}")
+        return _einsum(f"{'t' * (0 in places)}{a},{'t' * (1 in places)}{b}->t{result}", multiply)
     if target in _SHIFTED:
         return _SHIFTED[target]
     leaves: list[Any] = []
@@ -165,10 +166,10 @@ def over_all_steps(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return a.transpose(1, 2).flatten(0, 1).t(), b.flatten(0, 1)
 
 
-def _einsum(equation: str) -> Callable[[Tensor, Tensor], Tensor]:
+def _einsum(equation: str, multiply: Multiply = torch.mm) -> Multiply:
     def product(a: Tensor, b: Tensor) -> Tensor:
         if equation == "tik,kj->tij":
-            return (a.flatten(0, 1) @ b).unflatten(0, a.shape[:2])
+            return multiply(a.flatten(0, 1), b).unflatten(0, a.shape[:2])
         if equation == "tik,tkj->ij":
             return torch.mm(*over_all_steps(a, b))
         return torch.einsum(equation, a, b)

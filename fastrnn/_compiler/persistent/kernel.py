@@ -1,7 +1,7 @@
 """A scan's core at given sizes, as a kernel that takes the tensors of the core's inputs."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from ...ops._rnn.chip import Chip
 from ...ops._rnn.generated import costs, launch, plan, source
 from ...ops._rnn.generated.core import Array
 from ...ops._rnn.generated.schedule import Schedule
+from ...ops._runtime import tape
 from ..passes import graphs
 from ..passes.graphs import spec
 from ..passes.split import Scan
@@ -35,6 +36,9 @@ class CoreKernel:
             raise Refusal("the step is too long") from None
         self.schedule = schedule = Schedule(found.core)
 
+        waited = max((schedule.depth[carry.following] for carry in found.core.carries), default=0)
+        self.has_idle_round = len(schedule.rounds) > waited  # One that no carry needs
+
         # Each product's weight, and whether it is the left factor
         pairs: list[Any] = [found.weights[product].args for product in schedule.products]
         self._weights = [(given[a], True) if b in varying else (given[b], False) for a, b in pairs]
@@ -53,7 +57,7 @@ class CoreKernel:
         self._inputs = [(given[found.bindings[a].node], found.bindings[a].outer, a.by_step) for a in schedule.inputs]
         nodes = [*carries, *part.outputs[len(carries) :]]
         self._outputs = [
-            (array, spec(node).sized(sizes), found.bindings[array].outer, self._overwritable(array, found))
+            (array, spec(node).sized(sizes), found.bindings[array].outer, [*self._overwritable(array)])
             for node, array in zip(nodes, schedule.outputs, strict=True)
         ]
 
@@ -64,8 +68,10 @@ class CoreKernel:
     def source(self) -> str:
         return self.compiled.source if "compiled" in vars(self) else source.write(self.layout)
 
-    def __call__(self, values: dict[Node, Tensor], steps: int, reverse: bool, spare: Collection[Node]) -> list[Tensor]:
-        """Returns the last carries, the stored values and the sums. Those may take the memory of what is `spare`."""
+    def __call__(
+        self, values: dict[Node, Tensor], steps: int, reverse: bool, spare: Collection[Node]
+    ) -> tuple[list[Tensor], set[Node]]:
+        """Returns the last carries, the stored values and the sums; and which of `spare` gave them their memory."""
         batch = self.batch
         if steps * batch > launch.MOST_TOKENS:
             raise ValueError(f"{steps} steps of {batch} sequences are more than the kernel can count")
@@ -73,33 +79,32 @@ class CoreKernel:
             values[node].contiguous() if outer == 1 else _swapped(values[node], steps if by_step else 1, outer, batch)
             for node, outer, by_step in self._inputs
         ]
-        unused, outputs = {i for i, (node, *_) in enumerate(self._inputs) if node in spare}, []
-        for array, shape, _, places in self._outputs:
+        outputs, overwritten = [], set()
+        for array, shape, _, nodes in self._outputs:
             sized = [steps, *shape] if array.by_step else shape
-            if reusable := unused & places:
-                unused.remove(place := min(reusable))
-                outputs.append(inputs[place].view(sized).detach())
+            if reused := next((node for node in nodes if node in spare and node not in overwritten), None):
+                overwritten.add(reused)
+                outputs.append(values[reused].view(sized))
             else:
                 outputs.append(torch.empty(sized, dtype=array.dtype, device=self._device))
         matrices = [values[node].mT if is_left else values[node] for node, is_left in self._weights]
-        self.compiled(steps, batch, launch.REVERSED if reverse else launch.FORWARD, matrices, [*inputs, *outputs])
+        order = launch.REVERSED if reverse else launch.FORWARD
+        tape.opaque(self.compiled, steps, batch, order, matrices, [*inputs, *outputs])
         return [
             x if outer == 1 else _swapped(x, steps if array.by_step else 1, batch, outer).view(x.shape)
             for x, (array, _, outer, _) in zip(outputs, self._outputs, strict=True)
-        ]
+        ], overwritten
 
-    def _overwritable(self, output: Array, found: Translation) -> set[int]:
+    def _overwritable(self, output: Array) -> Iterator[Node]:
         """The inputs whose every element is read only by the thread that will write the output's."""
-        schedule, places = self.schedule, set()
+        schedule, nodes = self.schedule, [node for node, _, _ in self._inputs]
         written = {(store.place, store.units) for store in schedule.core.stores if store.array is output}
-        nodes = [found.bindings[array].node for array in schedule.inputs]
-        for i, array in enumerate(schedule.inputs):
+        for array, (node, outer, _) in zip(schedule.inputs, self._inputs, strict=True):
             read = {(value.detail[1], value.units) for value in schedule.fetched if value.detail[0] is array}
-            is_like = all(getattr(array, key) == getattr(output, key) for key in ("dtype", "width"))
-            is_whole = all(x.by_step and x.by_sequence for x in (array, output)) and nodes.count(nodes[i]) == 1
+            is_like = (array.dtype, array.width) == (output.dtype, output.width) and outer == nodes.count(node) == 1
+            is_whole = all(x.by_step and x.by_sequence for x in (array, output))
             if is_like and is_whole and read <= written and all(units for _, units in read):
-                places.add(i)
-        return places
+                yield node
 
 
 def _batch(scan: Scan, sizes: Sequence[int]) -> int:

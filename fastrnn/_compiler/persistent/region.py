@@ -1,5 +1,6 @@
 """Chooses what the kernel does besides the core: whatever is cheaper to compute there than to pass through memory."""
 
+import enum
 import operator
 from typing import Any
 
@@ -14,32 +15,65 @@ from . import rules
 from .elements import PRODUCTS, is_move
 
 
-def region(stages: Stages, is_widened: bool) -> Region:
-    """Widened, it takes in the elementwise work that comes just before and just after the core."""
+class Reach(enum.IntEnum):
+    CORE = 0
+    ELEMENTWISE = 1  # With the elementwise work that comes just before and just after it
+    SUMS = 2  # With later reductions too, which can share the core's messages
+
+
+def reaches(stages: Stages) -> list[Reach]:
+    """Those worth a try, widest first."""
+    has_sums = any(map(_is_within_sequence, stages.core)) and any(map(_is_within_sequence, stages.late - stages.core))
+    return [Reach.SUMS] * has_sums + [Reach.ELEMENTWISE, Reach.CORE]
+
+
+def region(stages: Stages, reach: Reach) -> Region:
     body, varying, late = stages.body, stages.varying, stages.late
     core = stages.core | set(body.carries)
     for node in body.graph.nodes:
         if node in core:
             _check(node, varying)
-        elif is_widened and node in late and (is_move(node) or rules.is_elementwise(node)):
-            inputs = list(filter(is_tensor, node.all_input_nodes))
-            # Joining what has been stored already would only copy it twice.
-            if all(x in core or (x not in late and not is_move(node)) for x in inputs):
-                core.add(node)
+        elif node in late and _follows(node, core, late, reach):
+            core.add(node)
 
     def is_cheap(node: Node) -> bool:
         if not is_tensor(node):
             return is_free(node)
-        is_plain = _is_view(node) or rules.filling(node) is not None or (is_widened and rules.is_elementwise(node))
+        is_plain = _is_view(node) or rules.filling(node) is not None or (bool(reach) and rules.is_elementwise(node))
         return is_plain and spec(node).dtype in TYPES
 
-    needed = graphs.ancestors([*body.outputs()[1], *core])
+    early = (set(graphs.ancestors([*body.outputs()[1], *core])) & varying) - late
     weights = {x for node in core if node.target in PRODUCTS for x in node.all_input_nodes if x not in varying}
-    inline = core | cheap_tail({node for node in needed if node in varying and node not in late}, is_cheap)
-    inline |= {node for node in needed if node not in varying and node not in weights and is_cheap(node)}
+    inline = core | cheap_tail(early, is_cheap)
+    inline |= {node for node in body.graph.nodes if node not in varying and node not in weights and is_cheap(node)}
+    # What needs no state, such as the other factor of a weight's gradient, is stored from there too.
+    shapes = {spec(node).shape for node in body.carries} if reach else set()
+    for node in body.graph.nodes:
+        is_open = node in varying and node not in late and (node not in early or node in inline) and is_cheap(node)
+        if is_open and all(x in inline or x in body.xs or x not in varying for x in node.all_input_nodes):
+            if is_free(node) or spec(node).shape in shapes:
+                inline.add(node)
+            if not is_free(node) and spec(node).shape in shapes:
+                core.add(node)
     ys = set(body.outputs()[0]) & core
     repeated = {node for node in body.graph.nodes if node not in ys and (is_free(node) or name(node) == "clone")}
     return Region(core, inline, repeated, takes_sums=True)
+
+
+def _follows(node: Node, core: set[Node], late: set[Node], reach: Reach) -> bool:
+    inputs = [x for x in node.all_input_nodes if not is_free(x) or is_tensor(x)]
+    if is_move(node) or node.target is operator.getitem:
+        # Joining what has been stored already would only copy it twice.
+        return bool(reach) and all(x in core for x in inputs)
+    is_known = rules.is_elementwise(node) or (reach == Reach.SUMS and _is_within_sequence(node))
+    return bool(reach) and is_known and all(x in core or x not in late for x in inputs)
+
+
+def _is_within_sequence(node: Node) -> bool:
+    if not rules.is_reduction(node):
+        return False
+    axes, rank = rules.options(node).get("dim"), len(spec(node.all_input_nodes[0]).shape)
+    return bool(axes and rank) and all(axis % rank for axis in axes or ())
 
 
 def _is_view(node: Node) -> bool:

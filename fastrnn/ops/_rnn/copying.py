@@ -11,7 +11,7 @@ from .._runtime import driver
 from .._runtime.nvrtc import Macros
 from .tiling import SOURCES, divide_up
 
-_THREADS, _TILE, _MOST = 256, 64, 3
+_THREADS, _TILE, MOST = 256, 64, 3
 _COPY = struct.Struct("2P8i")
 
 
@@ -26,7 +26,7 @@ class Copy(NamedTuple):
 
 
 def macros(precision: str) -> Macros:
-    return ("PRECISION", precision), ("TILE", _TILE), ("COPIES", _MOST)
+    return ("PRECISION", precision), ("TILE", _TILE), ("COPIES", MOST)
 
 
 class Copies:
@@ -36,7 +36,7 @@ class Copies:
         for copy in copies:
             self._fields.append((*copy[:2], *copy.shape, *copy.padded, copy.transposes, self._blocks))
             self._blocks += divide_up(copy.padded[0], _TILE) * divide_up(copy.padded[1], _TILE)
-        self._unused = bytes((_MOST - len(copies)) * _COPY.size)
+        self._unused = bytes((MOST - len(copies)) * _COPY.size)
 
     def __call__(self, stream: ctypes.c_void_p, *addresses: tuple[int, int]) -> None:
         """Takes each copy's source and destination."""

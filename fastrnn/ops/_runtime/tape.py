@@ -1,0 +1,137 @@
+"""Records the operations of a function, and replays them without the Python that chose them.
+
+A chain of views becomes one `as_strided`, and only if something reads it.
+"""
+
+import collections
+import contextvars
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from . import private
+
+_MOST_TAPES = 1024
+# These take half the host time of a call through torch.ops.
+_BINDINGS = {torch.ops.aten.mm.default: torch.mm, torch.ops.aten.empty.memory_format: torch.empty}
+_Result = TypeVar("_Result")
+_recording: contextvars.ContextVar["_Tape | None"] = contextvars.ContextVar("recording", default=None)
+
+
+class Tapes:
+    def __init__(self) -> None:
+        self._replays: dict[Hashable, Callable[..., list[Tensor]] | None] = {}
+
+    def run(self, key: Hashable, function: Callable[..., list[Tensor]], tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The key and the tensors' strides must settle all that the function does, bar what it passes to `opaque`."""
+        if private.has_dispatch_modes():
+            return function(*tensors)
+        key = key, *[x.stride() for x in tensors], *[read() for read in private.KERNEL_SWITCHES]
+        if replay := self._replays.get(key):
+            return replay(*tensors)
+        if key not in self._replays:  # Sizes that come only once are not worth a recording.
+            if len(self._replays) >= _MOST_TAPES:
+                self._replays = {}
+            self._replays[key] = None
+            return function(*tensors)
+        tensors = [x.detach() for x in tensors]  # One may be given twice.
+        tape = _Tape(tensors)
+        token = _recording.set(tape)
+        try:
+            with tape:
+                results = function(*tensors)
+        finally:
+            _recording.reset(token)
+        self._replays[key] = tape.compiled(results)
+        return results
+
+
+def opaque(function: Callable[..., _Result], *args: Any) -> _Result:
+    """A tape calls it anew each time. For what reads addresses or values, or launches kernels by itself."""
+    if (tape := _recording.get()) is None:
+        return function(*args)
+    token = _recording.set(None)
+    try:
+        with private.disable_dispatch_modes():
+            return tape.call(function, args, {})  # type: ignore[no-any-return]
+    finally:
+        _recording.reset(token)
+
+
+class _Root(NamedTuple):
+    name: str
+    layout: tuple[object, object, int]
+
+
+class _Tape(private.TorchDispatchMode):
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._roots: Any = WeakIdKeyDictionary()  # Each tensor's, which is itself or what it is a view of
+        self._lines: list[tuple[str, list[str]]] = []  # With the variables that each reads or sets
+        self._globals: dict[str, object] = {}
+        self._count = 0
+        self._inputs = [self._add_root(x) for x in inputs]
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.call(operator, args, kwargs or {})
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        names: list[str] = []
+        listed = [self._source(x, names) for x in args] + [f"{k}={self._source(x, names)}" for k, x in kwargs.items()]
+        result = function(*args, **kwargs)
+        if getattr(function, "is_view", False) and _is_plain_view(result, args[0]):
+            self._roots[result] = self._roots[args[0]]
+            return result
+        outputs = list(result) if isinstance(result, tuple | list) else [result]
+        targets = [self._add_root(x) if isinstance(x, Tensor) else "_" for x in outputs]
+        target = f"[{', '.join(targets)}]" if isinstance(result, tuple | list) else targets[0]
+        call = f"{self._global(_BINDINGS.get(function, function))}({', '.join(listed)})"
+        self._lines.append((f"{target} = {call}", names + targets))
+        return result
+
+    def compiled(self, results: list[Tensor]) -> Callable[..., list[Tensor]]:
+        returned: list[str] = []
+        last_line = f"return {self._source(results, returned)}"
+        uses = collections.Counter([*(name for _, names in self._lines for name in names), *returned])
+        lines = []
+        for line, names in self._lines:
+            uses.subtract(names)
+            lines += [line, *(f"del {name}" for name in dict.fromkeys(names) if name[0] == "t" and not uses[name])]
+        exec("\n ".join([f"def replay({', '.join(self._inputs)}):", *lines, last_line]), self._globals)
+        return self._globals.pop("replay")  # type: ignore[return-value]
+
+    def _add_root(self, x: Tensor) -> str:
+        self._count += 1
+        self._roots[x] = _Root(f"t{self._count}", _layout(x))
+        return f"t{self._count}"
+
+    def _global(self, value: object) -> str:
+        self._globals[name := f"g{len(self._globals)}"] = value
+        return name
+
+    def _source(self, value: Any, names: list[str]) -> str:
+        if isinstance(value, list | tuple):
+            return f"[{', '.join(self._source(item, names) for item in value)}]"
+        if not isinstance(value, Tensor):
+            return self._global(value)
+        if value not in self._roots:  # What torch.tensor made
+            self._roots[value] = _Root(self._global(value), _layout(value))
+        (name, layout), (shape, strides, offset) = self._roots[value], _layout(value)
+        names.append(name)
+        if layout == (shape, strides, offset):
+            return name
+        start = f", {name}.storage_offset() + {offset - layout[2]}" * (offset != layout[2])
+        return f"{name}.as_strided({shape}, {strides}{start})"
+
+
+def _layout(x: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+    return tuple(x.shape), x.stride(), int(x.storage_offset())
+
+
+def _is_plain_view(result: object, base: Tensor) -> bool:
+    if not isinstance(result, Tensor) or result.untyped_storage() is not base.untyped_storage():
+        return False
+    return (result.dtype, result.is_conj(), result.is_neg()) == (base.dtype, base.is_conj(), base.is_neg())
