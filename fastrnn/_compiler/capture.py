@@ -140,7 +140,9 @@ def capture(cell: nn.Module, steps: Steps, state: Any, backend: str) -> Captured
             if not refusal.cell_raised:
                 traces.refusals[_situation(cell, xs, state)] = refusal
             raise refusal from None
-    return Captured(found.programs and found.programs.choose(found.sizes, backend), found.sizes, found.own, layout)
+    return Captured(
+        found.programs.choose(found.sizes, backend) if found.programs else None, found.sizes, found.own, layout
+    )
 
 
 def _methods(modules: Iterable[nn.Module]) -> list[object]:

@@ -55,10 +55,15 @@ class Program:
         self.requiring, self.reached = functools.lru_cache(self._requiring), functools.lru_cache(self._reached)
         # Whatever would be refused is refused now, while the plain loop can still take over.
         flags = tuple(x.requires_grad and step.has_gradients for x in step.inputs)
+        # The trace gives every state a gradient, where a first state seldom has one.
+        own, first = step.counts[0] - len(step.passed_on), sum(step.counts[:2])
+        usual = tuple(flag and (i < own or step.counts[0] <= i < first) for i, flag in enumerate(flags))
+        flags = usual if any(self.differentiable(usual)[0]) else flags
+        results = [i for i, flag in enumerate(self.differentiable(flags)[0]) if flag]
         self.is_ready = False
         self.usual = [self.forward(any(self.reach))]
-        if any(self.reach):
-            given = tuple(i for i in range(step.y_count) if self.reach[i]) or self._joint.live
+        if results:
+            given = tuple([i for i in results if i < step.y_count] or results)
             self.usual.append(self.backward(given, flags).scan)
         self.is_ready = True
 

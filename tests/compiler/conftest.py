@@ -4,10 +4,11 @@ import threading
 from types import SimpleNamespace
 
 import pytest
+import torch
 
-from fastrnn._compiler import program
+from fastrnn._compiler import parts, program, runner
 from fastrnn._compiler.passes import products, split
-from fastrnn._compiler.stepped import blocks, parts, replay
+from fastrnn._compiler.stepped import replay
 
 
 class Workspace(replay._Workspace):
@@ -32,6 +33,14 @@ class Workspace(replay._Workspace):
         return SimpleNamespace(replay=work)
 
 
+@pytest.fixture(autouse=True)
+def matmul_precision():
+    """A test may set it. monkeypatch cannot put this switch back."""
+    before = torch.backends.cuda.matmul.fp32_precision
+    yield
+    torch.backends.cuda.matmul.fp32_precision = before
+
+
 @pytest.fixture
 def planned_for_gpu(monkeypatch):
     """A GPU's rewrites, split and buffers, but neither Inductor nor CUDA."""
@@ -46,7 +55,7 @@ def planned_for_gpu(monkeypatch):
 @pytest.fixture
 def fused_on_cpu(planned_for_gpu, monkeypatch):
     """With Inductor too, which writes C++ there."""
-    monkeypatch.setattr(blocks, "can_fuse", lambda device: True)
+    monkeypatch.setattr(runner, "can_fuse", lambda device: True)
     parts._versions.cache_clear()
 
 

@@ -115,6 +115,12 @@ def rms_norm_and_std(m, x, h):
     return F.normalize(h), h
 
 
+@core(norm=lambda: nn.BatchNorm1d(H).eval(), act=lambda: nn.PReLU(H), b=(H, 2 * H))
+def batch_norm_in_eval_and_glu(m, x, h):
+    h = m.act(m.norm(F.glu(m.b(h)))) + x
+    return h, h.log_softmax(1) / 4
+
+
 @core(gate=(H, 1))
 def softmax_and_a_gate_for_the_sequence(m, x, h):
     h = torch.lerp(h, (m.b(h) + x).softmax(1) * 9, m.gate(h).sigmoid())
@@ -151,13 +157,13 @@ def heads_on_the_first_axis(m, x, h):
 @core(
     lambda T, B: (
         torch.randn(T, B, H),
-        (torch.randn(B, H), torch.rand(B, H), torch.zeros(B, dtype=torch.long), torch.zeros(())),
+        (torch.randn(B, H), torch.rand(B, H), torch.zeros(B, dtype=torch.long), torch.tensor(3)),
     )
 )
 def a_mask_and_counters_in_the_state(m, x, state):
     h, mask, count, time = state
     h = torch.tanh(m.b(h * mask) + x + time.cos()) / (1 + count[:, None])
-    return (h, x, h > 0), (h, mask, count + (x[:, 0] > 0), time + 0.5)
+    return (h, x, h > 0), (h, mask, count + (x[:, 0] > 0), time + 1)
 
 
 @core(lambda T, B: (torch.randn(T, B, H), torch.randn(B, 1)), a=(H, 2), b=(1, 2))

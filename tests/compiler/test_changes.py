@@ -288,7 +288,7 @@ def test_a_state_that_changes_its_kind(function, state, backend):
 
 def test_many_shapes_take_few_traces(place, monkeypatch):
     made = []
-    monkeypatch.setattr(capture, "Program", lambda step, make=capture.Program: made.append(step) or make(step))
+    monkeypatch.setattr(capture, "Programs", lambda step, make=capture.Programs: made.append(step) or make(step))
     cell = Cell(rnn).double().to(place)
     layer = Recurrent(cell, batch_first=True)
     for T in range(1, 51):

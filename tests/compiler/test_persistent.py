@@ -18,8 +18,13 @@ from examples import cells
 from fastrnn._compiler.persistent import hoisted
 from fastrnn._unsupported import Unsupported
 from fastrnn.nn import Recurrent
-from fastrnn.ops._rnn.generated import launch, plan
+from fastrnn.ops._rnn import chip
+from fastrnn.ops._rnn.generated import costs, launch, plan
+from fastrnn.ops._rnn.tiling import SOURCES
+from fastrnn.ops._runtime import nvrtc
 
+from ..helpers import load_script
+from ..ops.test_rnn_plan import A100, H100
 from .cores import CORES, ONE, H
 from .support import Cell, assert_same, loop, outcome, prepared, weight
 
@@ -32,7 +37,6 @@ DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 def device(cuda_kernel_device, monkeypatch):
     """Whatever a kernel leaves unwritten is NaN."""
     monkeypatch.setattr(launch.Kernel, "__call__", _poisoning(launch.Kernel.__call__))
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "ieee")
     return cuda_kernel_device
 
 
@@ -88,10 +92,10 @@ def spread(monkeypatch, seed, is_clustered):
     """A tiling at random, with several blocks and often several waves."""
     draw = random.Random(seed)
 
-    def best(chip, schedule, precision, batch):
-        found = plan.layouts(chip, schedule, precision, draw.choice([1, batch, 4 * batch]))
-        found = [x for x in found if x.team > 1 and x.tiling.is_clustered == (is_clustered and chip.architecture >= 90)]
-        return draw.choice(found)
+    def best(found, schedule, precision, batch):
+        layouts = plan.layouts(found, schedule, precision, draw.choice([1, batch, 4 * batch]))
+        wanted = is_clustered and found.architecture >= 90
+        return draw.choice([x for x in layouts if x.team > 1 and x.tiling.is_clustered == wanted])
 
     monkeypatch.setattr(plan, "best", best)
 
@@ -244,6 +248,21 @@ def test_what_the_kernels_cannot_take_is_stepped_with_the_reason(change, reason,
         Recurrent(cell, backend="persistent")(xs, h)
 
 
+def test_a_backward_that_sums_over_the_batch_is_stepped_alone(device):
+    def timed(m, x, state):
+        h, time = state
+        h = torch.tanh(m.b(h) + x * time.cos())
+        return h, (h, time + 0.5)
+
+    cell = Cell(timed, b=nn.Linear(H, H)).to(device)
+    layer, (xs, h) = Recurrent(cell), prepared(ONE(3, 3), torch.float32, device)
+    for wanted in False, True:
+        state = h, torch.zeros((), device=device, requires_grad=wanted)
+        assert_same(outcome(layer, cell, xs, state), outcome(functools.partial(loop, cell), cell, xs, state), 2e-5)
+        label = layer.backend(xs, state)
+        assert label.startswith("cuda") and ("backward is stepped: the step mixes" in label) == wanted
+
+
 def test_weights_that_do_not_fit_are_stepped(device):
     width = 4096 if device == "cuda" else 1024
     layer = Recurrent(nn.LSTMCell(8, width, device=device))
@@ -274,6 +293,34 @@ def test_the_source_has_the_cells_names_as_plain_text(device):
     layer = check(cell, lambda: ONE(3, 3), device)
     source = layer.explain(*prepared(ONE(3, 3), torch.float32, device)).partition("as CUDA C++")[2]
     assert "me_, sigmoid(float_[u])" in source and "shared_, me_[u] * tanh_[u]" in source
+
+
+@pytest.mark.parametrize(
+    ("found", "case"),
+    [(H100, ("NormGru", 16, 512, "tf32")), (A100, ("SLstm", 16, 512, "bf16")), (A100, ("Spiking", 8, 100, "fp16"))],
+)
+def test_the_kernels_compile_for_real_gpus(found, case, monkeypatch):
+    if reason := nvrtc.obstacle(found.architecture):
+        pytest.skip(reason)
+    monkeypatch.setattr(chip, "describe", lambda device: found)
+    for kernel in load_script("fit_generated_costs", monkeypatch).kernels(case, "cpu"):
+        text = nvrtc.Generated(SOURCES / "core.cu", kernel.source())
+        assert nvrtc.cubin(text, (), found.architecture).startswith(b"\x7fELF")
+
+
+def test_a_batch_that_would_take_many_waves_is_stepped(monkeypatch):
+    monkeypatch.setattr(chip, "describe", lambda device: H100)
+    layer = Recurrent(nn.LSTMCell(8, 1536, dtype=torch.float16))
+    labels = [layer.backend(torch.zeros(2, B, 8, dtype=torch.float16)) for B in (8, 256)]
+    assert labels == ["cuda (cooperative)", "stepped (it suits a batch of 256 better at this size)"]
+
+
+def test_the_fit_recovers_the_prices_behind_its_timings(monkeypatch):
+    draw = random.Random(0)
+    works = [{name: draw.random() for name in costs.PRICES} for _ in range(99)]
+    rows = [{"case": i % 4, "work": work, "ns": 3 * costs.price(work)} for i, work in enumerate(works)]
+    fitted = load_script("fit_generated_costs", monkeypatch).fit(rows)
+    assert fitted == pytest.approx({name: 3 * price for name, price in costs.PRICES.items()}, abs=1e-6)
 
 
 UNARY = [

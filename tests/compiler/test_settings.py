@@ -267,12 +267,12 @@ def test_inside_a_callers_cuda_graph():
 
 
 @pytest.mark.gpu
-def test_the_graphs_follow_the_precision_switch(monkeypatch):
+def test_the_graphs_follow_the_precision_switch():
     cell, layer, inputs = on_gpu(cells.Lstm)
     exact = copy.deepcopy(cell).double()
     truth = outcome(functools.partial(loop, exact), exact, *prepared(inputs, device="cuda"))
     for precision, lowest, highest in ("tf32", 1e-5, 1e-2), ("ieee", 0, 5e-6), ("tf32", 1e-5, 1e-2):
-        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+        torch.backends.cuda.matmul.fp32_precision = precision
         assert all(lowest < error(outcome(layer, cell, *inputs), truth) < highest for _ in range(3))
 
 

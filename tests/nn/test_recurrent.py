@@ -152,5 +152,5 @@ def test_explain():
     assert "before the loop, on many steps at once: mm, native_layer_norm\n" in text
     assert "Backward" in text and "weight_hh: float32[24, 6]" in text
     assert Recurrent(cell, backend="pytorch").backend(*cell.example(3, 2)) == "pytorch (as asked)"
-    with pytest.raises(RuntimeError, match="backend='persistent' cannot be used: there is no persistent kernel"):
+    with pytest.raises(RuntimeError, match="backend='persistent' cannot be used: cpu"):
         Recurrent(cell, backend="persistent")(*cell.example(3, 2))

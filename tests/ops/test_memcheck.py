@@ -1,6 +1,7 @@
 """The kernels under compute-sanitizer, where that is installed."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,8 +9,10 @@ import sys
 import pytest
 import torch
 from torch.nn.utils.rnn import pack_padded_sequence
+from torch.utils._pytree import tree_map
 
-from fastrnn.nn import GRU, LSTM
+from examples import cells
+from fastrnn.nn import GRU, LSTM, Recurrent
 from fastrnn.ops import gla
 
 from ..helpers import ROOT
@@ -32,6 +35,19 @@ def recurrent_layers():
         layer(packed)[0].data.sum().backward()
 
 
+def generated_kernels():
+    """One block, clusters, mailboxes and no team, with ragged sizes."""
+    for name, width, batch, dtype in (
+        ("ResetFirstGru", 30, 5, torch.float32),
+        ("LayerNormLstm", 200, 13, torch.float16),
+        ("NormGru", 900, 19, torch.bfloat16),
+        ("Spiking", 77, 3, torch.float32),
+    ):
+        cell = getattr(cells, name)(width).to("cuda", dtype)
+        xs, state = tree_map(lambda x, dtype=dtype: x.to("cuda", dtype).requires_grad_(), cell.example(4, batch))
+        Recurrent(cell, backend="persistent")(xs, state)[0].sum().backward()
+
+
 def chunked_gla():
     gates = -torch.rand(1, 150, 2, 8) / 16
     gates[:, 70:90] *= 500
@@ -44,14 +60,23 @@ def chunked_gla():
 
 @pytest.mark.gpu
 @pytest.mark.skipif(shutil.which("compute-sanitizer") is None, reason="needs compute-sanitizer")
-@pytest.mark.parametrize("work", [recurrent_layers, chunked_gla])
-def test_no_access_is_out_of_bounds(work):
+@pytest.mark.parametrize(
+    ("work", "tool"),
+    [
+        *[(work, "memcheck") for work in (recurrent_layers, generated_kernels, chunked_gla)],
+        (generated_kernels, "racecheck"),
+    ],
+)
+def test_the_sanitizer_finds_nothing(work, tool):
     # PyTorch's allocator would hide an overrun inside one of its large blocks.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    sanitizer = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no"]
+    sanitizer = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no", "--tool", tool]
+    sanitizer += ["--kernel-name", "regex=^(recur|gather)$"] * (tool == "racecheck")
     command = [*sanitizer, sys.executable, "-m", __name__, work.__name__]
-    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=150)
-    assert result.returncode == 0 and "ERROR SUMMARY: 0 errors" in result.stdout, result.stdout + result.stderr
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=240)
+    assert result.returncode == 0 and re.search("SUMMARY: 0 (errors|hazards)", result.stdout), (
+        result.stdout + result.stderr
+    )
 
 
 if __name__ == "__main__":

@@ -40,8 +40,18 @@ def group_norm(input: Tensor, num_groups: int, weight: Any = None, bias: Any = N
     """Given mixed dtypes, the CPU's kernel returns others than a trace says."""
     dtype = next((x.dtype for x in (weight, bias) if x is not None and x.is_cpu), input.dtype)
     if dtype == input.dtype:
-        return torch.nn.functional.group_norm(input, num_groups, weight, bias, eps)
-    return torch.nn.functional.group_norm(input.to(dtype), num_groups, weight, bias, eps).to(input.dtype)
+        return _group_norm(input, num_groups, weight, bias, eps)
+    return _group_norm(input.to(dtype), num_groups, weight, bias, eps).to(input.dtype)
+
+
+def _group_norm(x: Tensor, groups: int, weight: Any, bias: Any, eps: float) -> Tensor:
+    """Of a vector, it is a layer norm for each head."""
+    if any(size != 1 for size in x.shape[2:]):
+        return torch.nn.functional.group_norm(x, groups, weight, bias, eps)
+    heads = x.flatten(1).unflatten(1, (groups, -1))
+    y = torch.nn.functional.layer_norm(heads, heads.shape[2:], eps=eps).flatten(1)
+    y = y if weight is None else y * weight
+    return (y if bias is None else y + bias).reshape(x.shape)
 
 
 def _autocasting(formula: Callable[..., Any]) -> Callable[..., Any]:

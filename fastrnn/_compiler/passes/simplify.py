@@ -16,7 +16,7 @@ from .rewrite import Ranks, Rule
 def drop_copy(node: Node, ranks: Ranks) -> dict[Node, Node] | None:
     """Nothing is updated in place, and autograd has had its say."""
     is_copy = name(node) == "clone" and node.kwargs.get("memory_format") != torch.contiguous_format
-    if is_copy or name(node) in ("alias", "detach", "lift_fresh", "lift_fresh_copy"):
+    if is_copy or name(node) in ("alias", "detach", "lift_fresh", "lift_fresh_copy", "copy_strided"):
         return {node: arguments_of(node)[0]}
     if name(node) == name(node.args[0] if node.args else None) == "t":
         return {node: arguments_of(arguments_of(node)[0])[0]}

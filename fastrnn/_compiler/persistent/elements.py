@@ -14,7 +14,17 @@ from . import rules
 
 PRODUCTS = aten.mm.default, aten.bmm.default
 _IN_ORDER = "reshape", "clone", "squeeze", "unsqueeze"
-_MOVES = *_IN_ORDER, "cat", "stack", "slice", "select", "slice_backward", "select_backward", "repeat", "flip"
+_MOVES: tuple[str, ...] = (
+    *_IN_ORDER,
+    "cat",
+    "stack",
+    "slice",
+    "select",
+    "slice_backward",
+    "select_backward",
+    "repeat",
+    "flip",
+)
 _MOVES += "t", "transpose", "permute", "expand", "slice_scatter", "select_scatter", "constant_pad_nd"
 
 
@@ -67,7 +77,7 @@ class Elements:
             return torch.arange(*bounds[source], dtype=torch.int32, device="cpu").view(self.shape(source))
 
         target: Any = node.target
-        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), numbered)  # type: ignore[misc]
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), numbered)
         found = target(*args, **kwargs).take(torch.from_numpy(at)).long().numpy()
         masks = {source: (start <= found) & (found < stop) for source, (start, stop) in bounds.items()}
         return [(source, mask, found[mask] - bounds[source][0]) for source, mask in masks.items() if mask.any()]

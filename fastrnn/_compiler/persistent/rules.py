@@ -15,7 +15,7 @@ from ..passes import graphs
 from ..passes.graphs import name, spec
 
 _WITH_BACKWARD = "elu gelu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu logit mish silu softplus softshrink"
-_WITH_BACKWARD += " threshold native_layer_norm native_group_norm native_batch_norm _fused_rms_norm _prelu_kernel"
+_WITH_BACKWARD += " threshold native_layer_norm native_batch_norm _fused_rms_norm _prelu_kernel"
 # PyTorch breaks these into the operations below.
 DECOMPOSED = [
     *(f"{operation}{end}" for operation in _WITH_BACKWARD.split() for end in ("", "_backward")),

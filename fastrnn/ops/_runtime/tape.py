@@ -56,7 +56,7 @@ def opaque(function: Callable[..., _Result], *args: Any) -> _Result:
     token = _recording.set(None)
     try:
         with private.disable_dispatch_modes():
-            return tape.call(function, args, {})  # type: ignore[no-any-return]
+            return tape.call(function, args, {})
     finally:
         _recording.reset(token)
 

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .core import Array, Core, Product, Reduction, Value, in_order
+from .core import Array, Core, Product, Reduction, Store, Value, in_order
 from .operations import OPERATIONS
 
 CONSTANT, EARLY, LATE = range(3)  # A late value needs the state, or other units.
@@ -52,8 +52,8 @@ class Schedule:
         self.prepared = self._used(EARLY, self.in_phase(LATE), [*following, *self.stored])
         self.inputs: list[Array] = list(dict.fromkeys(value.detail[0] for value in self.values if value.op == "load"))
         self.outputs = list(dict.fromkeys(store.array for store in core.stores))
-        units = [x.units for x in (*self.values, *core.stores, *stages)]
-        self.spaces = sorted(set(units) - {0})
+        sized: list[Value | Store | Product | Reduction] = [*self.values, *core.stores, *stages]
+        self.spaces = sorted({x.units for x in sized} - {0})
 
         # For each space: the instructions for one unit in each phase, and the registers that it holds between steps
         self.work: collections.Counter[tuple[int, int]] = collections.Counter()

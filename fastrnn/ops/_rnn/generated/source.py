@@ -143,7 +143,7 @@ class _Writer:
             for value in schedule.fetched:
                 self._assign("fetched", value, self._load(value, "step"))
             for value in schedule.fetched * bool(schedule.rounds):
-                wanted, address = self._access(*value.detail, value.units, "step + AHEAD")
+                wanted, address = self._access(value.detail, value.units, "step + AHEAD")
                 self._for_units(value.units, f"if ({wanted}) prefetch({address});")
             self._add("return fetched;")
         with self._part("prepare", "const Fetched& fetched"):
@@ -239,8 +239,9 @@ class _Writer:
         text = operation.source.format(*map(self._use, value.args))
         return kind.rounded.format(text) if operation.rounds else text
 
-    def _access(self, array: Array, place: Place, units: int, step: str) -> tuple[str, str]:
+    def _access(self, where: tuple[Array, Place], units: int, step: str) -> tuple[str, str]:
         """Whether this thread has the element, and its address."""
+        array, place = where
         wanted = f"sequence.has({step})" if array.by_step else "sequence.is_real"
         row = "sequence.index" if array.by_sequence else "0"
         if array.by_step:
@@ -249,12 +250,12 @@ class _Writer:
         return wanted + f" && {_space(units)}::has(me, u)" * bool(units), f"a.{self._name(array)}({row}, {at})"
 
     def _load(self, value: Value, step: str = "") -> str:
-        return "load_if({}, {})".format(*self._access(*value.detail, value.units, step))
+        return "load_if({}, {})".format(*self._access(value.detail, value.units, step))
 
     def _store(self, when: str) -> None:
         for store in self.core.stores:
             if store.when == when:
-                wanted, address = self._access(store.array, store.place, store.units, "step")
+                wanted, address = self._access((store.array, store.place), store.units, "step")
                 text = TYPES[store.array.dtype].write.format(self._use(store.value))
                 self._for_units(store.units, f"if ({' && '.join([wanted, *_sole_writer(store)])}) *{address} = {text};")
 
