@@ -106,7 +106,7 @@ def spread(monkeypatch, seed, is_clustered):
     [
         ("Lstm", "fp16"),
         ("LayerNormLstm", "fp32"),
-        ("SLstm", "tf32"),
+        ("heads_a_norm_and_a_reset", "tf32"),
         ("ResetFirstGru", "bf16"),
         ("projection", "tf32"),
         ("heads_and_a_norm_across_them", "fp32"),
@@ -198,7 +198,7 @@ def test_backward_may_run_twice_and_after_another_forward(device):
 
 @pytest.mark.parametrize("name", ["NormGru", "weight_on_the_left"])
 def test_products_over_all_steps_on_turned_copies(name, device, monkeypatch):
-    monkeypatch.setattr(hoisted, "LEAST_TOKENS", 0)
+    monkeypatch.setattr(hoisted, "LEAST_ROWS", 0)
     monkeypatch.setattr(hoisted, "LEAST_WORK", 0)
     cell, example = build(name)
     check(cell, lambda: example(4, 3), device, "tf32", calls=3)

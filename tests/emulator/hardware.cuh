@@ -57,6 +57,10 @@ template <class T> u64 load_if(bool wanted, const T* address) {
   if (wanted) memcpy(&bits, address, sizeof(T));
   return bits;
 }
+template <class T, class Value> void store_if(bool wanted, T* address, Value value) {
+  if (wanted) *address = value;
+}
+inline void prefetch_if(bool, const void*) {}
 template <int COUNT> void lend_registers() {}
 template <int COUNT> void take_registers() {}
 inline void compute_now(float&) {}

@@ -1,5 +1,6 @@
 """Traces a step and its backward into one graph, and refuses what such a graph would not do as the cell does."""
 
+import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -131,14 +132,23 @@ def _reach(result: Tensor, inputs: list[Tensor]) -> set[int]:
 class _Naming(Interpreter):
     """Gives what it traces the cell's own lines and names, which Dynamo put in the graph that this runs."""
 
+    def __init__(self, module: GraphModule) -> None:
+        super().__init__(module)
+        self._items: dict[object, list[Node]] = {}  # The tracer takes a tuple apart as soon as it is made.
+
     def run_node(self, node: Node) -> Any:
         last = next(iter(reversed(_traced().nodes)))
         result = super().run_node(node)
         made = []
         while (last := last.next).op != "root":
             made.append(last)
-        if made and isinstance(result, Tensor):
-            made[-1].meta["name"] = node.meta.get("name", node.name)
+        named = made[-1:] if isinstance(result, Tensor) else []
+        if isinstance(result, tuple | list):
+            self._items[node] = [new for new in made if new.target is operator.getitem][-len(result) :]
+        elif node.target is operator.getitem and node.args[0] in self._items:
+            named = [item for item in self._items[node.args[0]] if item.args[1] == node.args[1]]
+        for new in named:
+            new.meta["name"] = node.meta.get("name", node.name)
         for new in made:
             new.meta["frames"] = node.meta.get("frames") or frames_of(node)
         self.inspect(node, made)

@@ -17,17 +17,17 @@ from ..passes.nodes import arguments_of, cat, mm, transposed, widths
 from ..passes.rewrite import CONSTANT, Ranks
 
 # Below these, a copy takes as long as it saves.
-LEAST_TOKENS, LEAST_WORK = 1024, 1 << 31
+LEAST_ROWS, LEAST_WORK = 1536, 1 << 31
 _VECTOR, _LINE = 4, 32  # Floats
 
 
 def multiply(a: Tensor, weight: Tensor) -> Tensor:
-    return torch.mm(a, _joined([weight]) if _gains(a, [weight], len(a)) else weight)
+    return torch.mm(a, _joined([weight]) if _gains(a, [weight]) else weight)
 
 
 def multiply_each(a: Tensor, factors: Sequence[Tensor]) -> Sequence[Tensor]:
     """As one product, since each alone may have too few tiles to fill the GPU."""
-    if len(factors) > copying.MOST or not _gains(a, factors, a.shape[1]):
+    if len(factors) > copying.MOST or not _gains(a, factors):
         return [torch.mm(a, factor) for factor in factors]
     product, ends = torch.mm(a, _joined(factors)), itertools.accumulate((x.shape[1] for x in factors), initial=0)
     return [product[:, start:stop] for start, stop in itertools.pairwise(ends)]
@@ -54,7 +54,7 @@ def _pieces(node: Node) -> list[Node]:
     return pieces if is_plain and widths(pieces, 1) else []
 
 
-def _gains(a: Tensor, factors: Sequence[Tensor], tokens: int) -> bool:
+def _gains(a: Tensor, factors: Sequence[Tensor]) -> bool:
     if (
         a.dtype != torch.float32
         or not allows_tf32("matmul")
@@ -63,7 +63,7 @@ def _gains(a: Tensor, factors: Sequence[Tensor], tokens: int) -> bool:
         return False
     work = a.numel() * sum(factor.shape[1] for factor in factors)
     is_whole = all(x.stride(1) == 1 and x.shape[0] % _VECTOR == x.shape[1] % _VECTOR == 0 for x in factors)
-    return is_whole and tokens >= LEAST_TOKENS and work >= LEAST_WORK
+    return is_whole and len(a) >= LEAST_ROWS and work >= LEAST_WORK
 
 
 def _joined(factors: Sequence[Tensor]) -> Tensor:

@@ -14,15 +14,15 @@ from ...ops._runtime import private
 from ..passes import graphs
 from ..passes.graphs import name, spec
 
-_WITH_BACKWARD = "elu gelu glu hardshrink hardsigmoid hardswish hardtanh leaky_relu logit mish silu softplus softshrink"
-_WITH_BACKWARD += " threshold native_layer_norm native_batch_norm _fused_rms_norm _prelu_kernel"
-# PyTorch breaks these into the operations below.
-DECOMPOSED = [
-    *(f"{operation}{end}" for operation in _WITH_BACKWARD.split() for end in ("", "_backward")),
-    *(f"{operation}{end}" for operation in ("_softmax", "_log_softmax") for end in ("", "_backward_data")),
-    *("sigmoid_backward", "tanh_backward", "addcdiv", "addcmul", "celu", "lerp", "logaddexp", "logsumexp", "frac"),
-    *("_native_batch_norm_legit_no_training", "cudnn_batch_norm", "heaviside", "nan_to_num", "xlogy", "mv", "addmv"),
-]
+# PyTorch breaks these, and their backward, into the operations below.
+_COMPOSITE = """
+    addcdiv addcmul addmv celu elu frac gelu glu hardshrink hardsigmoid hardswish hardtanh heaviside leaky_relu lerp
+    logaddexp logit logsumexp mish mv nan_to_num silu softplus softshrink threshold xlogy _prelu_kernel
+    _softmax _log_softmax native_layer_norm _fused_rms_norm
+    cudnn_batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training
+"""
+DECOMPOSED = [f"{operation}{end}" for operation in _COMPOSITE.split() for end in ("", "_backward", "_backward_data")]
+DECOMPOSED += "sigmoid_backward", "tanh_backward", "native_dropout_backward"
 REDUCTIONS = "sum", "mean", "amax", "amin", "var", "std", "var_mean", "std_mean", "linalg_vector_norm"
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0, "zero": 0, "full": "fill_value", "fill": "value", "scalar_tensor": "s"}
 

@@ -82,6 +82,21 @@ template <class T> DEVICE auto load_if(bool wanted, const T* address) {
   }
 }
 
+// Behind a branch, each of these would compute its own address, one after another.
+template <class T, class Value> DEVICE void store_if(bool wanted, T* address, Value value) {
+#define STORE_IF(type, operand)                                                              \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global." type " [%1], %0; }" \
+               ::operand, "l"(address), "r"((u32)wanted) : "memory")
+  const T x = value;
+  if constexpr (sizeof(T) == 8) STORE_IF("u64", "l"(x));
+  if constexpr (sizeof(T) == 4) STORE_IF("u32", "r"(*(const u32*)&x));
+  if constexpr (sizeof(T) == 2) STORE_IF("u16", "r"((u32)x));
+  if constexpr (sizeof(T) == 1) STORE_IF("u8", "r"((u32)x));
+}
+DEVICE void prefetch_if(bool wanted, const void* address) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(address), "r"((u32)wanted));
+}
+
 // d += a·b, for a 16×16 tile a and a 16×8 tile b, in mma.sync's layouts.
 #define MMA(type)                                                                                              \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, "    \

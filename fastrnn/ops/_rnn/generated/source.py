@@ -144,7 +144,7 @@ class _Writer:
                 self._assign("fetched", value, self._load(value, "step"))
             for value in schedule.fetched * bool(schedule.rounds):
                 wanted, address = self._access(value.detail, value.units, "step + AHEAD")
-                self._for_units(value.units, f"if ({wanted}) prefetch({address});")
+                self._for_units(value.units, f"prefetch_if({wanted}, {address});")
             self._add("return fetched;")
         with self._part("prepare", "const Fetched& fetched"):
             self._define(schedule.in_phase(EARLY))
@@ -246,8 +246,15 @@ class _Writer:
         row = "sequence.index" if array.by_sequence else "0"
         if array.by_step:
             row = f"sequence.{'token' if array.by_sequence else 'time'}({step})"
-        at = _offset(place, f"{_space(units)}::unit(me, u)" if units else "me.head")
-        return wanted + f" && {_space(units)}::has(me, u)" * bool(units), f"a.{self._name(array)}({row}, {at})"
+        # What is known when compiling stands apart, so that a thread's accesses to an array share one address.
+        unit, known = f"{_space(units)}::unit(me, u)" if units else "me.head", Place(place.start, 0)
+        if units and not place.period and place.stride > 0:
+            unit, known = f"{_space(units)}::unit(me, 0)", place
+        if min(place.stride, place.jump) < 0:
+            known = Place(0, 0)
+        at, rest = _offset(place._replace(start=place.start - known.start), unit), _offset(known, "u * LANES")
+        address = f"a.{self._name(array)}({row}, {at})" + f" + {rest}" * (rest != "0")
+        return wanted + f" && {_space(units)}::has(me, u)" * bool(units), address
 
     def _load(self, value: Value, step: str = "") -> str:
         return "load_if({}, {})".format(*self._access(value.detail, value.units, step))
@@ -257,7 +264,9 @@ class _Writer:
             if store.when == when:
                 wanted, address = self._access((store.array, store.place), store.units, "step")
                 text = TYPES[store.array.dtype].write.format(self._use(store.value))
-                self._for_units(store.units, f"if ({' && '.join([wanted, *_sole_writer(store)])}) *{address} = {text};")
+                self._for_units(
+                    store.units, f"store_if({' && '.join([wanted, *_sole_writer(store)])}, {address}, {text});"
+                )
 
     def _return(self, structure: str, values: Sequence[Value], at_once: bool = False) -> None:
         self._add(f"{structure} result;")

@@ -77,7 +77,7 @@ template <int COUNT, int IN_BLOCK> struct Space {
 // Contiguous rows: one for each token, time or sequence, or just one.
 template <class Element, int WIDTH> struct Array {
   Element* first;
-  DEVICE Element* operator()(u32 row, int at) const { return first + (u64)row * WIDTH + at; }
+  DEVICE Element* operator()(u32 row, int at) const { return first + ((u64)row * WIDTH + (u32)at); }
 };
 
 // Combines a value among WIDTH neighbouring lanes. Each gets the same bits.
