@@ -106,10 +106,10 @@ def spread(monkeypatch, seed, is_clustered):
     [
         ("Lstm", "fp16"),
         ("LayerNormLstm", "fp32"),
-        ("heads_a_norm_and_a_reset", "tf32"),
+        ("heads_a_norm_and_a_reset", "fp32"),
         ("ResetFirstGru", "bf16"),
         ("projection", "tf32"),
-        ("heads_and_a_norm_across_them", "fp32"),
+        ("heads_and_a_norm_across_them", "tf32"),
     ],
 )
 def test_any_tiling_gives_the_same(name, precision, is_clustered, device, monkeypatch):

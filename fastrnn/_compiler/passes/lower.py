@@ -142,7 +142,7 @@ class _Naming(Interpreter):
         made = []
         while (last := last.next).op != "root":
             made.append(last)
-        named = made[-1:] if isinstance(result, Tensor) else []
+        named = [new for new in made if graphs.name(new) != "detach"][-1:] if isinstance(result, Tensor) else []
         if isinstance(result, tuple | list):
             self._items[node] = [new for new in made if new.target is operator.getitem][-len(result) :]
         elif node.target is operator.getitem and node.args[0] in self._items:
