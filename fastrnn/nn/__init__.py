@@ -4,6 +4,6 @@ from ._convert import convert
 from ._hgru import BiHgru1d, Hgru1d, HgruReal1d
 from ._poly_norm import PolyNorm
 from ._recurrent import Recurrent
-from ._rnn import GRU, LSTM
+from ._rnn import GRU, LSTM, RNN
 
-__all__ = ["GRU", "LSTM", "BiHgru1d", "Hgru1d", "HgruReal1d", "PolyNorm", "Recurrent", "convert"]
+__all__ = ["GRU", "LSTM", "RNN", "BiHgru1d", "Hgru1d", "HgruReal1d", "PolyNorm", "Recurrent", "convert"]

@@ -6,14 +6,14 @@ from typing import TypeVar
 from torch import nn
 from torch.nn.utils import parametrize
 
-from ._rnn import GRU, LSTM
+from ._rnn import GRU, LSTM, RNN
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_REPLACEMENTS: dict[type, type[nn.Module]] = {nn.LSTM: LSTM, nn.GRU: GRU}
+_REPLACEMENTS: dict[type, type[nn.Module]] = {nn.LSTM: LSTM, nn.GRU: GRU, nn.RNN: RNN}
 
 
 def convert(model: _Model) -> _Model:
-    """Turns each torch.nn.LSTM and GRU in `model`, or `model` itself, into ours, in place. Returns `model`.
+    """Turns each torch.nn.LSTM, GRU and RNN in `model`, or `model` itself, into ours, in place. Returns `model`.
 
     Only a layer's class changes, so its parameters, mode and hooks stay, as does every reference to it. Subclasses are
     left alone, with a warning, since they would lose their own methods.
@@ -23,10 +23,10 @@ def convert(model: _Model) -> _Model:
     for name, module in model.named_modules():
         replacement = _REPLACEMENTS.get(parametrize.type_before_parametrizations(module))
         if replacement is None:
-            if isinstance(module, (nn.LSTM, nn.GRU)):
+            if base := next((kind.__name__ for kind in _REPLACEMENTS if isinstance(module, kind)), None):
                 warnings.warn(
                     f"{name or 'the model'} is not converted: {type(module).__name__} is a subclass of "
-                    f"torch.nn.{module.mode}. Base it on fastrnn.nn.{module.mode} instead.",
+                    f"torch.nn.{base}. Base it on fastrnn.nn.{base} instead.",
                     stacklevel=2,
                 )
             continue

@@ -1,11 +1,11 @@
-"""LSTM and GRU with torch.nn's interface. The equations are at the top of fastrnn.ops._rnn.
+"""LSTM, GRU and RNN with torch.nn's interface. The equations are at the top of fastrnn.ops._rnn and its `written`.
 
 The kernels read raw pointers, so they get only calls that were checked here. PyTorch's own `forward` gets the others,
-and raises its own errors.
+and raises its own errors; with `reset`, a plain loop gets them.
 """
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, overload
 
 import torch
@@ -14,34 +14,45 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import PackedSequence
 
 from ..ops import _rnn
+from ..ops._rnn import loop, written
 from ..ops._runtime import private
 from ..ops._runtime.backend import Backend, fallback
 from ..ops._runtime.snapshot import snapshot
-from . import _rnn_opaque
+from . import _reset, _rnn_opaque
 
 _PLAIN = Tensor, nn.Parameter
 _AUTOCAST_DTYPES = torch.float32, torch.float16, torch.bfloat16
 _BATCH_UNKNOWN = Backend(False, "chosen at run time (the compiler cannot see the batch size)")
-# Arguments that agree with one another and with the layer: x, state, weights, batch_sizes, order and autocast's dtype.
-_Call = tuple[Tensor, tuple[Tensor, ...] | None, list[Tensor], Tensor | None, Tensor | None, torch.dtype | None]
+_Layer = Callable[..., tuple[Tensor, tuple[Tensor, ...]]]
+_State = tuple[Tensor, ...] | None
+# What runs each layer; then arguments that agree with one another and with the module: x, state, weights, batch_sizes,
+# order, reset as [T, B], and autocast's dtype.
+_Call = tuple[_Layer, Tensor, _State, list[Tensor], Tensor | None, Tensor | None, Tensor | None, torch.dtype | None]
 
 
-# torch.compile refuses subclasses of nn.LSTM and nn.GRU, so these borrow methods instead of inheriting them.
+# torch.compile refuses subclasses of torch.nn's layers, so these borrow methods instead of inheriting them.
 class _Recurrent(nn.RNNBase):
-    _cell: ClassVar[str]
+    _cell: str
     _pytorch_class: ClassVar[type[nn.RNNBase]]
+    _pytorch_forward: Any
 
-    def backend(self, input: Tensor | PackedSequence, hx: Tensor | tuple[Tensor, Tensor] | None = None) -> str:
+    def backend(
+        self,
+        input: Tensor | PackedSequence,
+        hx: Tensor | tuple[Tensor, Tensor] | None = None,
+        reset: Tensor | None = None,
+    ) -> str:
         """What `forward` runs for these arguments: the kind of kernel, or "pytorch" and the reason."""
-        return self._plan(input, hx)[0].label
+        backend = self._plan(input, hx, reset)[0]
+        return backend.label if backend.kernels or reset is None else f"{backend.label[:-1]}; a plain loop, for reset)"
 
     def __prepare_scriptable__(self) -> nn.RNNBase:
         """torch.jit.script compiles the result instead of this layer, and also stores it in the parent module."""
-        original = self._pytorch_class
-        if type(self) not in (LSTM, GRU):
-            raise TypeError(f"TorchScript cannot compile {type(self).__name__}; base it on torch.nn.{self.mode}")
+        original, name = self._pytorch_class, self._pytorch_class.__name__
+        if type(self) not in (LSTM, GRU, RNN):
+            raise TypeError(f"TorchScript cannot compile {type(self).__name__}; base it on torch.nn.{name}")
         warnings.warn(
-            f"TorchScript cannot run fastrnn's kernels, so torch.nn.{self.mode} replaces this layer, in the model "
+            f"TorchScript cannot run fastrnn's kernels, so torch.nn.{name} replaces this layer, in the model "
             "being scripted too. fastrnn.nn.convert(model) changes it back.",
             stacklevel=2,
         )
@@ -49,8 +60,8 @@ class _Recurrent(nn.RNNBase):
         twin.__setstate__(self.__getstate__())
         return twin
 
-    def _plan(self, input: Any, hx: Any) -> tuple[Backend, _Call | None]:
-        """The path, and its arguments unless it is PyTorch's own `forward`."""
+    def _plan(self, input: Any, hx: Any, reset: Any) -> tuple[Backend, _Call | None]:
+        """The path, and its arguments unless it is PyTorch's own `forward` or the plain loop."""
         compiling = torch.compiler.is_dynamo_compiling()
         if reason := _reason_for_pytorch(compiling):
             return fallback(reason), None
@@ -60,7 +71,7 @@ class _Recurrent(nn.RNNBase):
             x, batch_sizes, order = input.data, input.batch_sizes, input.sorted_indices
         if type(x) not in _PLAIN or x.ndim not in (2, 3) or x.shape[-1] != self.input_size:
             return fallback("irregular input"), None
-        state = None if hx is None else (hx,) if self._cell == "gru" else hx
+        state = None if hx is None else hx if self._cell == "lstm" else (hx,)
         if state is not None and not self._is_state(state):
             return fallback("irregular hx"), None
 
@@ -79,18 +90,30 @@ class _Recurrent(nn.RNNBase):
             if batch < 1 or (order is not None and order.shape[0] != batch):
                 return fallback("irregular packing"), None
 
+        if reset is not None:
+            reset = _reset.time_first(reset, input, batch, self.batch_first)
+            batch = reset.shape[1]
+            if type(reset) not in _PLAIN:
+                return fallback("irregular reset"), None
+
         device, directions = x.device, 2 if self.bidirectional else 1
         autocast = _autocast_dtype(x)
-        if self.proj_size:
-            backend = fallback("proj_size")
-        elif x.numel() == 0:
+        layer: _Layer = _rnn.layer
+        if x.numel() == 0:
             backend = fallback("empty input")
         elif batch is None:
             backend = _BATCH_UNKNOWN
-        else:
+        elif reset is None and not self.proj_size and self._cell in _rnn.CELLS:
             backend = _rnn.backend(self._cell, device, autocast or x.dtype, self.hidden_size, batch, directions)
-        if not (backend.kernels or compiling):
-            return backend, None
+        else:
+            sizes = self.hidden_size, self.proj_size, directions
+            flags = bool(self.bias), reset is not None, batch_sizes is not None
+            spec = written.Spec(self._cell, autocast or x.dtype, *sizes, *flags)
+            backend, layer = written.backend(spec, device, batch), written.layer
+        if not backend.kernels:
+            if not compiling or (reset is not None and x.numel() == 0):
+                return backend, None
+            layer = _rnn_opaque.layer
 
         dtypes = (x.dtype,) if autocast is None else _AUTOCAST_DTYPES
         if state is not None:
@@ -102,7 +125,18 @@ class _Recurrent(nn.RNNBase):
         weights = self._current_weights(compiling)
         if not _fit(weights, self._weight_shapes(), dtypes, device):
             return fallback("irregular weights"), None
-        return backend, (x, None if state is None else tuple(state), weights, batch_sizes, order, autocast)
+        state = None if state is None else tuple(state)
+        return backend, (layer, x, state, weights, batch_sizes, order, reset, autocast)
+
+    def _loop_call(self, input: Any, hx: Any, reset: Any) -> _Call:
+        x, batch_sizes, order = input, None, None
+        if isinstance(input, PackedSequence):
+            x, batch_sizes, order = input.data, input.batch_sizes, input.sorted_indices
+        autocast = _autocast_dtype(x) if isinstance(x, Tensor) else None
+        state = _reset.check_call(self, x, hx, batch_sizes, autocast is not None)
+        reset = _reset.time_first(reset, input, None if batch_sizes is None else int(batch_sizes[0]), self.batch_first)
+        weights = self._current_weights(torch.compiler.is_dynamo_compiling())
+        return loop.layer, x, state, weights, batch_sizes, order, reset, autocast
 
     def _current_weights(self, compiling: bool) -> list[Any]:
         """By name, since `_flat_weights` misses parametrisations and functional_call."""
@@ -122,7 +156,7 @@ class _Recurrent(nn.RNNBase):
 
     def _weight_shapes(self) -> list[tuple[int, ...]]:
         """In the order of `rnn_weight_names`."""
-        gates = (4 if self._cell == "lstm" else 3) * self.hidden_size
+        gates = written.GATES[self._cell] * self.hidden_size
         width, directions = self.proj_size or self.hidden_size, 2 if self.bidirectional else 1
         rest: list[tuple[int, ...]] = [(gates, width), (gates,), (gates,)] if self.bias else [(gates, width)]
         if self.proj_size:
@@ -130,43 +164,53 @@ class _Recurrent(nn.RNNBase):
         first, later = [(gates, self.input_size), *rest], [(gates, directions * width), *rest]
         return (first * directions) + later * (directions * (self.num_layers - 1))
 
-    def _run(self, input: Any, backend: Backend, call: _Call) -> tuple[Any, tuple[Tensor, ...]]:
-        x, state, weights, batch_sizes, order, autocast = call
+    def _forward(self, input: Any, hx: Any, reset: Any) -> Any:
+        call = self._plan(input, hx, reset)[1]
+        if call is None:
+            if reset is None:
+                return self._pytorch_forward(input, hx)
+            call = self._loop_call(input, hx, reset)
+        y, final = self._run(input, call)
+        return y, final if self._cell == "lstm" else final[0]
+
+    def _run(self, input: Any, call: _Call) -> tuple[Any, tuple[Tensor, ...]]:
+        layer, x, state, weights, batch_sizes, order, reset, autocast = call
         if autocast is not None:
             x, weights = x.to(autocast), [weight.to(autocast) for weight in weights]
             state = None if state is None else tuple([part.to(autocast) for part in state])
 
         if batch_sizes is not None:
             packing = batch_sizes, order
-            if torch.is_grad_enabled():  # Backward reads them again.
+            if torch.is_grad_enabled() and layer is not loop.layer:  # Backward reads them again.
                 packing = snapshot(batch_sizes), snapshot(order) if order is not None and order.is_cpu else order
-            y, final = self._stack(backend, x, state, weights, *packing)
+            y, final = self._stack(layer, x, state, weights, reset, *packing)
             return PackedSequence(y, batch_sizes, order, input.unsorted_indices), final
         if x.ndim == 2:
             state = None if state is None else tuple([part.unsqueeze(1) for part in state])
-            y, final = self._stack(backend, x.unsqueeze(1), state, weights)
+            y, final = self._stack(layer, x.unsqueeze(1), state, weights, reset)
             return y.squeeze(1), tuple([part.squeeze(1) for part in final])
         if self.batch_first:
-            y, final = self._stack(backend, x.transpose(0, 1), state, weights)
+            y, final = self._stack(layer, x.transpose(0, 1), state, weights, reset)
             return y.transpose(0, 1), final
-        return self._stack(backend, x, state, weights)
+        return self._stack(layer, x, state, weights, reset)
 
     def _stack(
         self,
-        backend: Backend,
+        layer: _Layer,
         x: Tensor,
         state: tuple[Tensor, ...] | None,
         weights: list[Tensor],
+        reset: Tensor | None,
         batch_sizes: Tensor | None = None,
         order: Tensor | None = None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         """All layers, on x [T, B, I] or [tokens, I]."""
-        layer = _rnn.layer if backend.kernels else _rnn_opaque.layer
+        rest = (batch_sizes, order) if reset is None else (batch_sizes, order, reset)
         layers, directions = self.num_layers, 2 if self.bidirectional else 1
         count = len(weights) // (layers * directions)
         if layers == 1:
             groups = [weights[:count], weights[count:]] if directions == 2 else [weights]
-            return layer(self._cell, x, state, groups, batch_sizes, order)
+            return layer(self._cell, x, state, groups, *rest)
         groups = [weights[start : start + count] for start in range(0, len(weights), count)]
 
         # One split has one node in backward, where each slice would fill a whole gradient with zeros.
@@ -177,13 +221,16 @@ class _Recurrent(nn.RNNBase):
                 x = F.dropout(x, self.dropout)
             initial = None if splits is None else tuple([split[index] for split in splits])
             own = groups[index * directions : (index + 1) * directions]
-            x, final = layer(self._cell, x, initial, own, batch_sizes, order)
+            x, final = layer(self._cell, x, initial, own, *rest)
             finals.append(final)
         return x, tuple([torch.cat(parts) for parts in zip(*finals, strict=True)])
 
 
 class LSTM(_Recurrent):
-    """torch.nn.LSTM on faster kernels: the same constructor, call and state_dict."""
+    """torch.nn.LSTM on faster kernels: the same constructor, call and state_dict.
+
+    The call also takes `reset`, a boolean [T, B]. Where it is true, every layer's state is zero before that step.
+    """
 
     _cell = "lstm"
     _pytorch_class = nn.LSTM
@@ -197,21 +244,37 @@ class LSTM(_Recurrent):
 
     @overload
     def forward(
-        self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None
+        self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None, reset: Tensor | None = None
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]: ...
 
     @overload
     def forward(
-        self, input: PackedSequence, hx: tuple[Tensor, Tensor] | None = None
+        self, input: PackedSequence, hx: tuple[Tensor, Tensor] | None = None, reset: Tensor | None = None
     ) -> tuple[PackedSequence, tuple[Tensor, Tensor]]: ...
 
-    def forward(self, input: Tensor | PackedSequence, hx: tuple[Tensor, Tensor] | None = None) -> Any:
-        backend, call = self._plan(input, hx)
-        return self._pytorch_forward(input, hx) if call is None else self._run(input, backend, call)
+    def forward(
+        self, input: Tensor | PackedSequence, hx: tuple[Tensor, Tensor] | None = None, reset: Tensor | None = None
+    ) -> Any:
+        return self._forward(input, hx, reset)
 
 
-class GRU(_Recurrent):
-    """torch.nn.GRU on faster kernels: the same constructor, call and state_dict."""
+class _OneState(_Recurrent):
+    @overload
+    def forward(
+        self, input: Tensor, hx: Tensor | None = None, reset: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]: ...
+
+    @overload
+    def forward(
+        self, input: PackedSequence, hx: Tensor | None = None, reset: Tensor | None = None
+    ) -> tuple[PackedSequence, Tensor]: ...
+
+    def forward(self, input: Tensor | PackedSequence, hx: Tensor | None = None, reset: Tensor | None = None) -> Any:
+        return self._forward(input, hx, reset)
+
+
+class GRU(_OneState):
+    """torch.nn.GRU on faster kernels: the same constructor, call and state_dict. `reset` is as in LSTM."""
 
     _cell = "gru"
     _pytorch_class = nn.GRU
@@ -222,18 +285,32 @@ class GRU(_Recurrent):
             raise ValueError("a GRU has no proj_size; only an LSTM has")
         super().__init__("GRU", *args, **kwargs)
 
-    @overload
-    def forward(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]: ...
 
-    @overload
-    def forward(self, input: PackedSequence, hx: Tensor | None = None) -> tuple[PackedSequence, Tensor]: ...
+class RNN(_OneState):
+    """torch.nn.RNN on faster kernels: the same constructor, call and state_dict. `reset` is as in LSTM."""
 
-    def forward(self, input: Tensor | PackedSequence, hx: Tensor | None = None) -> Any:
-        backend, call = self._plan(input, hx)
-        if call is None:
-            return self._pytorch_forward(input, hx)
-        y, (h,) = self._run(input, backend, call)
-        return y, h
+    _pytorch_class = nn.RNN
+    _pytorch_forward: Any = nn.RNN.forward
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        if "proj_size" in kwargs:
+            raise ValueError("an RNN has no proj_size; only an LSTM has")
+        if nonlinearity not in ("tanh", "relu"):
+            raise ValueError(f"nonlinearity is {nonlinearity!r}; expected 'tanh' or 'relu'")
+        super().__init__(f"RNN_{nonlinearity.upper()}", input_size, hidden_size, num_layers, *args, **kwargs)
+        self.nonlinearity = nonlinearity
+
+    @property
+    def _cell(self) -> str:  # type: ignore[override]
+        return "rnn_tanh" if self.mode == "RNN_TANH" else "rnn_relu"
 
 
 def _reason_for_pytorch(compiling: bool) -> str | None:

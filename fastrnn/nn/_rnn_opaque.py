@@ -1,4 +1,4 @@
-"""One layer of PyTorch's LSTM or GRU as an operation that torch.compile does not look into.
+"""One layer of PyTorch's LSTM, GRU or RNN as an operation that torch.compile does not look into.
 
 Left to itself, the compiler unrolls the time loop, which loses cuDNN and compiles again for each length. It also fails
 on packed input, and on CPU on an LSTM whose input needs no gradient. An operation cannot hand an autograd graph to its
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..ops import _rnn
+from ..ops._rnn import loop, written
 
 
 def layer(
@@ -23,37 +24,55 @@ def layer(
     weights: list[list[Tensor]],
     batch_sizes: Tensor | None = None,
     order: Tensor | None = None,
+    reset: Tensor | None = None,
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
-    """Like `ops._rnn.layer`, but on any device and dtype, and a direction's weights may end with w_hr."""
+    """Like `written.layer`, but on any device and dtype."""
     if state is None:
-        batch: Any = x.shape[1] if batch_sizes is None else batch_sizes[0].item() if order is None else order.shape[0]
-        gates, width = weights[0][1].shape
-        widths = (width, gates // 4) if cell == "lstm" else (width,)
-        state = tuple([x.new_zeros(len(weights), batch, size) for size in widths])
-    y, *final = _forward([x, *state, *[weight for group in weights for weight in group]], batch_sizes, order, cell)
+        if reset is not None:
+            batch: Any = reset.shape[1]
+        else:
+            batch = x.shape[1] if batch_sizes is None else batch_sizes[0].item() if order is None else order.shape[0]
+        state = loop.zero_state(cell, x, batch, weights)
+    tensors = [x, *state, *[weight for group in weights for weight in group]]
+    y, *final = _forward(tensors, batch_sizes, order, reset, cell)
     return y, tuple(final)
 
 
 def _evaluate(
-    tensors: Sequence[Tensor], batch_sizes: Tensor | None, order: Tensor | None, cell: str, train: bool
+    tensors: Sequence[Tensor],
+    batch_sizes: Tensor | None,
+    order: Tensor | None,
+    reset: Tensor | None,
+    cell: str,
+    train: bool,
 ) -> list[Tensor]:
     """[x, *state, *weights] to [y, *final state]."""
     parts = 2 if cell == "lstm" else 1
     x, state, weights = tensors[0], tuple(tensors[1 : 1 + parts]), list(tensors[1 + parts :])
     directions, batch, hidden = state[-1].shape
     count = len(weights) // directions
+    groups = [weights[start : start + count] for start in range(0, len(weights), count)]
+    if reset is not None:
+        with _single_layer_on(x.device):
+            y, final = loop.layer(cell, x, state, groups, batch_sizes, order, reset)
+        return [y, *final]
     if batch_sizes is not None:
         if batch_sizes[0] != batch:
             raise RuntimeError(f"hx or sorted_indices is for {batch} sequences; the input has {int(batch_sizes[0])}")
         # The compiler may not have known the batch size, and so could not choose the kernels.
-        if count in (2, 4) and _rnn.backend(cell, x.device, x.dtype, hidden, batch, directions).kernels:
-            groups = [weights[start : start + count] for start in range(0, len(weights), count)]
-            y, final = _rnn.layer(cell, x, state, groups, batch_sizes, order)
+        projection, is_plain = state[0].shape[2] if count % 2 else 0, count % 2 == 0 and cell in _rnn.CELLS
+        if is_plain:
+            backend = _rnn.backend(cell, x.device, x.dtype, hidden, batch, directions)
+        else:
+            spec = written.Spec(cell, x.dtype, hidden, projection, directions, count >= 4, False, True)
+            backend = written.backend(spec, x.device, batch)
+        if backend.kernels:
+            y, final = (_rnn.layer if is_plain else written.layer)(cell, x, state, groups, batch_sizes, order)
             return [y, *final]
 
     if order is not None:
         state = tuple(part.index_select(1, order) for part in state)
-    function: Any = torch.lstm if cell == "lstm" else torch.gru
+    function: Any = getattr(torch, cell)
     arguments = state if cell == "lstm" else state[0], weights, count >= 4, 1, 0.0, train, directions == 2
     with _single_layer_on(x.device):
         y, *final = function(x, *arguments, False) if batch_sizes is None else function(x, batch_sizes, *arguments)
@@ -78,23 +97,32 @@ def _owned(results: Sequence[Tensor]) -> list[Tensor]:
 
 
 @torch.library.custom_op("fastrnn::pytorch_rnn", mutates_args=())
-def _forward(tensors: list[Tensor], batch_sizes: Tensor | None, order: Tensor | None, cell: str) -> list[Tensor]:
-    return _owned(_evaluate(tensors, batch_sizes, order, cell, train=False))
+def _forward(
+    tensors: list[Tensor], batch_sizes: Tensor | None, order: Tensor | None, reset: Tensor | None, cell: str
+) -> list[Tensor]:
+    return _owned(_evaluate(tensors, batch_sizes, order, reset, cell, train=False))
 
 
 @torch.library.custom_op("fastrnn::pytorch_rnn_backward", mutates_args=())
 def _backward(
-    grads: list[Tensor], tensors: list[Tensor], batch_sizes: Tensor | None, order: Tensor | None, cell: str
+    grads: list[Tensor],
+    tensors: list[Tensor],
+    batch_sizes: Tensor | None,
+    order: Tensor | None,
+    reset: Tensor | None,
+    cell: str,
 ) -> list[Tensor]:
     # An operation runs below autograd, where enable_grad alone has no effect.
     with torch.inference_mode(False), torch.enable_grad():
         leaves = [tensor.detach().requires_grad_() for tensor in tensors]
-        found = torch.autograd.grad(_evaluate(leaves, batch_sizes, order, cell, train=True), leaves, grads)
+        found = torch.autograd.grad(_evaluate(leaves, batch_sizes, order, reset, cell, train=True), leaves, grads)
     return _owned(found)
 
 
 @_forward.register_fake
-def _allocate(tensors: list[Tensor], batch_sizes: Tensor | None, order: Tensor | None, cell: str) -> list[Tensor]:
+def _allocate(
+    tensors: list[Tensor], batch_sizes: Tensor | None, order: Tensor | None, reset: Tensor | None, cell: str
+) -> list[Tensor]:
     x, *state = tensors[: 3 if cell == "lstm" else 2]
     directions, _, width = state[0].shape
     return [x.new_empty(*x.shape[:-1], directions * width), *[part.new_empty(part.shape) for part in state]]
@@ -106,13 +134,13 @@ def _allocate_grads(grads: list[Tensor], tensors: list[Tensor], *_: Any) -> list
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: list[Tensor]) -> None:
-    tensors, batch_sizes, order, ctx.cell = inputs
-    ctx.save_for_backward(*tensors, batch_sizes, order)
+    tensors, *indices, ctx.cell = inputs
+    ctx.save_for_backward(*tensors, *indices)
 
 
-def _gradients(ctx: Any, grads: list[Tensor]) -> tuple[list[Tensor], None, None, None]:
-    *tensors, batch_sizes, order = ctx.saved_tensors
-    return _backward(grads, tensors, batch_sizes, order, ctx.cell), None, None, None
+def _gradients(ctx: Any, grads: list[Tensor]) -> tuple[list[Tensor], None, None, None, None]:
+    *tensors, batch_sizes, order, reset = ctx.saved_tensors
+    return _backward(grads, tensors, batch_sizes, order, reset, ctx.cell), None, None, None, None
 
 
 _forward.register_autograd(_gradients, setup_context=_save)

@@ -1,4 +1,4 @@
-"""What the tests of LSTM and GRU share."""
+"""What the tests of LSTM, GRU and RNN share."""
 
 import copy
 
@@ -23,7 +23,7 @@ cells = pytest.mark.parametrize("kind", [LSTM, GRU])
 def original(layer):
     """torch.nn's layer on the same parameters."""
     twin = copy.copy(layer)
-    twin.__class__ = nn.LSTM if layer.mode == "LSTM" else nn.GRU
+    twin.__class__ = getattr(nn, layer.mode.partition("_")[0])
     return twin
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
-from fastrnn.nn import GRU, LSTM, convert
+from fastrnn.nn import GRU, LSTM, RNN, convert
 
 from .rnn_helpers import FP32, H, I, assert_same
 
@@ -29,7 +29,7 @@ def test_results_parameters_and_mode_stay(rnn_device):
     model.first.weight_ih_l0.requires_grad_(False)
     expected, parameters, keys = model(x), list(model.parameters()), list(model.state_dict())
     assert convert(model) is model
-    assert [type(layer) for layer in (model.first, *model.others)] == [LSTM, GRU, nn.RNN]
+    assert [type(layer) for layer in (model.first, *model.others)] == [LSTM, GRU, RNN]
     assert model.shared is model.others[0]
     assert all(new is old for new, old in zip(model.parameters(), parameters, strict=True))
     assert list(model.state_dict()) == keys

@@ -48,11 +48,9 @@ class Tagged(torch.Tensor):
     pass
 
 
-@pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize(
     ("options", "prepare", "reason"),
     [
-        ({"proj_size": 4}, lambda x: x, "proj_size"),
         ({"dtype": torch.float64}, lambda x: x.double(), "float64"),
         ({}, lambda x: x[:, :0], "empty input"),
         ({}, lambda x: x.as_subclass(Tagged), "irregular input"),

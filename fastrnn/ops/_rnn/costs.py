@@ -91,9 +91,11 @@ def work(tiling: Tiling, rows: int, all_tiles: int) -> dict[str, float]:
     }
 
 
-def cudnn_step(problem: Problem, batch: int, directions: int, multiprocessors: int) -> float:
-    """Forward: two launches, a product that reads W_hh from L2, and the cell."""
-    weights = problem.gates * problem.hidden**2
+def cudnn_step(
+    problem: Problem, batch: int, directions: int, multiprocessors: int, weights: int = 0, launches: int = 2
+) -> float:
+    """Forward: a product that reads W_hh from L2, and the cell. Other cells give their own weights and launches."""
+    weights = weights or problem.gates * problem.hidden**2
     product = weights * (1.9e-4 * problem.stored_bytes + batch * CUDNN_MULTIPLY[problem.precision])
     cells = 1.5e-3 * problem.stored_bytes * batch * problem.hidden
-    return 5300 + directions * (product + cells) * MEASURED_ON / multiprocessors
+    return 2650 * launches + directions * (product + cells) * MEASURED_ON / multiprocessors

@@ -19,8 +19,7 @@ def upload_kernel(device: torch.device) -> driver.Kernel:
     return driver.kernel(SOURCES / "upload.cu", MACROS, "upload", device)
 
 
-def layout(batch_sizes: Tensor, tokens: int, sequences: int, device: torch.device) -> Tensor:
-    """Each sequence's length, longest first, and then the first token of each time."""
+def checked(batch_sizes: Tensor, tokens: int, sequences: int) -> list[int]:
     sizes: list[int] = batch_sizes.tolist()
     if sizes[0] != sequences:
         raise RuntimeError(f"hx or sorted_indices is for {sequences} sequences; the input has {sizes[0]}")
@@ -28,7 +27,12 @@ def layout(batch_sizes: Tensor, tokens: int, sequences: int, device: torch.devic
         raise RuntimeError("batch_sizes must be positive, and must not rise")
     if sum(sizes) != tokens:
         raise RuntimeError(f"batch_sizes adds up to {sum(sizes)}; the packed data has {tokens} rows")
+    return sizes
 
+
+def layout(batch_sizes: Tensor, tokens: int, sequences: int, device: torch.device) -> Tensor:
+    """Each sequence's length, longest first, and then the first token of each time."""
+    sizes = checked(batch_sizes, tokens, sequences)
     values: list[int] = []
     for length in range(len(sizes), 0, -1):
         values += [length] * (sizes[length - 1] - len(values))
