@@ -1,7 +1,7 @@
 """A case: sizes, options, dtype, device and seed."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
@@ -64,6 +64,19 @@ class Case:
     @property
     def directions(self) -> int:
         return 2 if self.options.get("bidirectional") else 1
+
+    @property
+    def projection(self) -> int:
+        """An LSTM's proj_size, or 0."""
+        return int(self.options.get("proj_size", 0))
+
+    def resized(self, **sizes: Any) -> "Case":
+        """A projection keeps its share of hiddenSize, which it must stay below."""
+        case = replace(self, **sizes)
+        if not self.projection:
+            return case
+        projection = max(1, self.projection * case.hiddenSize // self.hiddenSize)
+        return replace(case, options={**self.options, "proj_size": projection})
 
     def reseed(self) -> None:
         if self.seed is not None:

@@ -33,8 +33,8 @@ class Regime:
     inferred: bool = False
 
     def case(self, small: Case) -> Case:
-        sizes: dict[str, Any] = dict(self.sizes)
-        return replace(small, **sizes, options={**small.options, **self.options})
+        case = small.resized(**self.sizes)
+        return replace(case, options={**case.options, **self.options})
 
 
 # 131 steps cross the borders of chunks of up to 128, and leave a ragged last one.
@@ -70,7 +70,7 @@ def few_tokens(case: Case) -> Case:
 
 
 def few_tokens_and_weights(case: Case) -> Case:
-    return replace(few_tokens(case), inputSize=min(case.inputSize, 512), hiddenSize=min(case.hiddenSize, 512))
+    return few_tokens(case).resized(inputSize=min(case.inputSize, 512), hiddenSize=min(case.hiddenSize, 512))
 
 
 def shrunk(tensors: Tensors, by: float, seed: int) -> Tensors:

@@ -54,8 +54,8 @@ def to_15_bits(x: Tensor) -> Tensor:
 
 
 def rnn_reference(tensors: Tensors, case: Case, cell: Cell, form: Form = "plain") -> Tensors:
-    """Parameters follow the data, by layer and then by direction: w_ih, w_hh, then whatever else `cell` takes.
-    A tensor named "dropout" multiplies what each layer hands to the next.
+    """Parameters follow the data, by layer and then by direction: w_ih, w_hh, then whatever else `cell` takes,
+    then any projection. A tensor named "dropout" multiplies what each layer hands to the next.
 
     The forms differ only in rounding. "plain" rounds just the operands of products to the tensors' dtype.
     "stepwise" rounds states and sums too, as a loop of eager operations does. "library" takes the parameters'
@@ -75,7 +75,8 @@ def rnn_reference(tensors: Tensors, case: Case, cell: Cell, form: Form = "plain"
             index = layer * case.directions + direction
             states = [state[index] for state in initial.values()]
             own = parameters[index * count : (index + 1) * count]
-            y, final = _sweep(cell, form, x, lengths, states, own, reverse=direction == 1)
+            step = partial(_projected, cell, own.pop(), x.dtype) if case.projection else cell
+            y, final = _sweep(step, form, x, lengths, states, own, reverse=direction == 1)
             ys.append(y)
             finals.append(final)
         x = torch.cat(ys, -1)
@@ -102,6 +103,11 @@ class Forms:
     def with_sigmoid_from_tanh(self, tensors: Tensors, case: Case) -> Tensors:
         """Kernels use it because GPUs have an instruction for tanh. A nearly closed gate then has fewer digits."""
         return rnn_reference(tensors, case, partial(self._cell, sigmoid=lambda x: torch.tanh(x / 2) / 2 + 0.5))
+
+
+def _projected(cell: Cell, w_hr: Tensor, dtype: torch.dtype, *arguments: Any) -> States:
+    h, c = cell(*arguments)
+    return h.to(dtype).to(w_hr.dtype) @ w_hr.T, c
 
 
 def _sweep(

@@ -42,9 +42,17 @@ def lstm_inputs(
     return x, state, module.all_weights, cast(nn.LSTM, module) if return_module else None
 
 
+def unprojected_case(**keywords: Any) -> Case:
+    """For a creator that has no projection, and must not pass for one that has."""
+    case = Case.of(**keywords)
+    if case.projection:
+        raise Unsupported(f"it has no projection, and proj_size is {case.projection}")
+    return case
+
+
 def one_way_case(**keywords: Any) -> Case:
     """For a creator that has no reverse direction, and must not pass for one that has."""
-    case = Case.of(**keywords)
+    case = unprojected_case(**keywords)
     if case.directions != 1:
         raise Unsupported("it has one direction, and bidirectional is true")
     return case
@@ -60,13 +68,14 @@ def draw_data(case: Case) -> tuple[Tensor, State]:
 
 
 def draw_state(case: Case) -> State:
-    shape = case.numLayers * case.directions, case.miniBatch, case.hiddenSize
-    return case.randn(*shape), case.randn(*shape)
+    leading = case.numLayers * case.directions, case.miniBatch
+    return case.randn(*leading, case.projection or case.hiddenSize), case.randn(*leading, case.hiddenSize)
 
 
 def draw_module(case: Case, dropout: float = 0.0, kind: Callable[..., nn.RNNBase] = nn.LSTM) -> nn.RNNBase:
     dropout = dropout if case.numLayers > 1 else 0.0  # nn.LSTM warns that it does nothing there
     sizes = case.inputSize, case.hiddenSize, case.numLayers
+    kind = partial(kind, proj_size=case.projection) if case.projection else kind
     module = kind(*sizes, dropout=dropout, bidirectional=case.directions == 2, device="cpu", dtype=torch.float32)
     # cuDNN runs bf16, but PyTorch leaves it off the list of dtypes whose weights it packs, and would copy them in
     # every call.
@@ -84,9 +93,10 @@ def named(x: Tensor, state: State, module: nn.Module) -> Tensors:
 
 
 def work(case: Case, gates: int = 4, tokens: int | None = None) -> Work:
-    tokens, width = tokens or case.seqLength * case.miniBatch, case.directions * case.hiddenSize
+    tokens, of_h = tokens or case.seqLength * case.miniBatch, case.projection or case.hiddenSize
+    width, units = case.directions * of_h, case.directions * case.hiddenSize
     layer_inputs = case.inputSize + (case.numLayers - 1) * width
-    weights = gates * width * (layer_inputs + case.numLayers * case.hiddenSize)
+    weights = units * (gates * (layer_inputs + case.numLayers * of_h) + case.numLayers * case.projection)
     elements = tokens * (case.inputSize + width) + weights
     return Work(tokens, 2 * tokens * weights, elements, 2 * elements)
 
@@ -121,26 +131,26 @@ def fused_lstm_creator(dropout: float = 0.0, **keywords: Any) -> ModelDef:
 
 
 def recurrent_lstm_creator(**keywords: Any) -> ModelDef:
-    case = Case.of(**keywords)
+    case = unprojected_case(**keywords)
     x, state, source = draw(case)
     module = LstmStack([_PlainCell(*weights) for weights in source.all_weights], case.directions)
     return training_bundle([x, state], module, module.train(case.training))
 
 
 def lstm_creator(script: bool = True, **keywords: Any) -> ModelDef:
-    return _layer_bundle(loops.plain_layer, script, Case.of(**keywords))
+    return _layer_bundle(loops.plain_layer, script, unprojected_case(**keywords))
 
 
 def lstm_premul_creator(script: bool = True, **keywords: Any) -> ModelDef:
-    return _layer_bundle(loops.premul_layer, script, Case.of(**keywords))
+    return _layer_bundle(loops.premul_layer, script, unprojected_case(**keywords))
 
 
 def lstm_premul_bias_creator(script: bool = True, **keywords: Any) -> ModelDef:
-    return _layer_bundle(loops.premul_bias_layer, script, Case.of(**keywords))
+    return _layer_bundle(loops.premul_bias_layer, script, unprojected_case(**keywords))
 
 
 def lstm_compile_creator(**keywords: Any) -> ModelDef:
-    case = Case.of(**keywords)
+    case = unprojected_case(**keywords)
     return _layer_bundle(loops.layer_of(compiled(lstm_cell, case.device)), False, case)
 
 
@@ -154,7 +164,7 @@ def lstm_simple_creator(script: bool = True, **keywords: Any) -> ModelDef:
 
 
 def lstm_multilayer_creator(script: bool = True, **keywords: Any) -> ModelDef:
-    case = Case.of(**keywords)
+    case = unprojected_case(**keywords)
     x, state, module = draw(case)
     forward = scripted(loops.plain_stack) if script else loops.plain_stack
     if case.directions == 2:
@@ -195,6 +205,18 @@ def _stack_states(tensors: list[Tensor], layers: int) -> list[Tensor]:
     return [tensors[0], torch.stack(states[0::2]), torch.stack(states[1::2]), *tensors[1 + 2 * layers :]]
 
 
+def _parse_projection(text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError("expected a whole number, or 0 for no projection")
+    return int(text)
+
+
+def _objection(case: Case) -> str | None:
+    if case.projection >= case.hiddenSize:
+        return f"proj_size is {case.projection}; it must be less than hiddenSize, {case.hiddenSize}"
+    return None
+
+
 PER_LAYER_STATES = Layout(
     tensors=lambda tensors, case: _stack_states(tensors, case.numLayers),
     outputs=lambda out: _stack_states(tensors_in(out), len(out[1])),
@@ -215,4 +237,8 @@ BASE = Family(
     regimes=regimes(),
     work=work,
 )
-FAMILY = replace(BASE, options={"bidirectional": Option(False, parse_bool)})
+FAMILY = replace(
+    BASE,
+    options={"bidirectional": Option(False, parse_bool), "proj_size": Option(0, _parse_projection)},
+    objection=_objection,
+)

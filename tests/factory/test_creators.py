@@ -64,6 +64,15 @@ def test_a_creator_with_one_direction_refuses_two(name):
         nn_runners[name].creator(**SIZES, bidirectional=True)
 
 
+@pytest.mark.parametrize("name", [name for name, runner in nn_runners.items() if runner.family.name == "lstm"])
+def test_a_creator_has_the_projection_or_refuses_it(name):
+    if name in ("cudnn", "aten", "fused"):
+        assert nn_runners[name].creator(**SIZES, proj_size=2).forward.proj_size == 2
+    else:
+        with pytest.raises(Unsupported, match="it has no projection"):
+            nn_runners[name].creator(**SIZES, proj_size=2)
+
+
 def test_bundle_layouts():
     x, state, params = [5, 2, 3], ([1, 2, 4], [1, 2, 4]), [[16, 3], [16, 4], [16], [16]]
     flat, y = ([2, 4], [2, 4]), [5, 2, 4]

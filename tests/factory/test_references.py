@@ -20,13 +20,16 @@ SIZES = {"seqLength": 7, "inputSize": 3, "hiddenSize": 4, "miniBatch": 5, "dtype
 
 @pytest.mark.parametrize("bidirectional", [False, True])
 @pytest.mark.parametrize("layers", [1, 3])
-@pytest.mark.parametrize(("control", "kind"), [("cudnn", nn.LSTM), ("gru_cudnn", nn.GRU)])
-def test_the_reference_is_torch_nn(control, kind, layers, bidirectional):
-    case = Case.of(**SIZES, numLayers=layers, bidirectional=bidirectional)
+@pytest.mark.parametrize(
+    ("control", "kind", "options"),
+    [("cudnn", nn.LSTM, {}), ("cudnn", nn.LSTM, {"proj_size": 2}), ("gru_cudnn", nn.GRU, {})],
+)
+def test_the_reference_is_torch_nn(control, kind, options, layers, bidirectional):
+    case = Case.of(**SIZES, numLayers=layers, bidirectional=bidirectional, **options)
     family = nn_runners[control].family
     tensors = {name: x.requires_grad_() for name, x in family.draw(case).items()}
     state = (tensors["h0"], tensors["c0"]) if kind is nn.LSTM else tensors["h0"]
-    module = kind(3, 4, layers, bidirectional=bidirectional, dtype=torch.float64)
+    module = kind(3, 4, layers, bidirectional=bidirectional, dtype=torch.float64, **options)
     parameters = {name: tensors[name] for name, _ in module.named_parameters()}
     expected = tensors_in(torch.func.functional_call(module, parameters, (tensors["x"], state)))
     cotangents = [torch.randn_like(y) for y in expected]
