@@ -164,7 +164,7 @@ class _Recurrent(nn.RNNBase):
         first, later = [(gates, self.input_size), *rest], [(gates, directions * width), *rest]
         return (first * directions) + later * (directions * (self.num_layers - 1))
 
-    def _forward(self, input: Any, hx: Any, reset: Any) -> Any:
+    def _run_any_path(self, input: Any, hx: Any, reset: Any) -> Any:
         call = self._plan(input, hx, reset)[1]
         if call is None:
             if reset is None:
@@ -255,7 +255,7 @@ class LSTM(_Recurrent):
     def forward(
         self, input: Tensor | PackedSequence, hx: tuple[Tensor, Tensor] | None = None, reset: Tensor | None = None
     ) -> Any:
-        return self._forward(input, hx, reset)
+        return self._run_any_path(input, hx, reset)
 
 
 class _OneState(_Recurrent):
@@ -270,7 +270,7 @@ class _OneState(_Recurrent):
     ) -> tuple[PackedSequence, Tensor]: ...
 
     def forward(self, input: Tensor | PackedSequence, hx: Tensor | None = None, reset: Tensor | None = None) -> Any:
-        return self._forward(input, hx, reset)
+        return self._run_any_path(input, hx, reset)
 
 
 class GRU(_OneState):

@@ -265,6 +265,16 @@ def test_the_loop_has_second_derivatives_and_transforms(rnn_device, monkeypatch)
     assert_same(torch.func.grad(lambda x: layer(x, reset=reset)[0].sum())(x), first, FP32)
 
 
+@pytest.mark.filterwarnings("ignore:The tensor attributes")
+def test_export_takes_the_loop(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "tf32")  # Export reads the older, joint switch.
+    layer, reset = LSTM(I, H), some_resets("cpu")
+    x = inputs_of(layer)[0]
+    program = torch.export.export(layer, (x,), {"reset": reset})
+    assert "torch.ops.fastrnn" not in program.graph_module.code
+    assert_same(program.module()(x, reset=~reset), layer(x, reset=~reset))
+
+
 def test_compiled_reset(rnn_device):
     layer, reset = GRU(I, H, 2, bidirectional=True, batch_first=True, device=rnn_device), some_resets(rnn_device)
     x, *state = inputs_of(layer)
