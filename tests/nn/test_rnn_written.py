@@ -1,5 +1,6 @@
 """Projections, RNN and `reset`. The emulator compiles for each set of options, so tests share layers where they can."""
 
+import contextlib
 import functools
 import itertools
 import pickle
@@ -186,8 +187,13 @@ def test_tf32_without_gradients(cuda_kernel_device, monkeypatch):
 def test_unused_results_frozen_weights_and_other_strides(cuda_kernel_device, poisoned):
     layer = PROJECTED(I, H, bidirectional=True, device=cuda_kernel_device)
     x = inputs_of(layer)[0]
-    with transposing_saved_tensors():
-        assert_like_torch(layer, x, use=lambda m, x: m(x)[1][1])
+
+    def last_cell_state(m, x):
+        # cuDNN refuses saved tensors with other strides.
+        with contextlib.nullcontext() if type(m) is torch.nn.LSTM else transposing_saved_tensors():
+            return m(x)[1][1]
+
+    assert_like_torch(layer, x, use=last_cell_state)
     layer.requires_grad_(False).weight_hr_l0_reverse.requires_grad_()
     assert_same(
         *[torch.autograd.grad(m(x)[0].sum(), layer.weight_hr_l0_reverse) for m in (layer, original(layer))], FP32
