@@ -42,6 +42,7 @@ class Program:
     """For the stepped back end."""
 
     DECOMPOSED: Sequence[str] = ()
+    RULES: Sequence[rewrite.Rule] = ()
     PRODUCTS = "mm", "bmm", "convolution"
 
     def __init__(self, step: Step) -> None:
@@ -187,7 +188,7 @@ class Program:
         _, xs, carries = self.step.parts(joint.inputs())
         given = dict.fromkeys(xs, rewrite.INPUT) | dict.fromkeys(carries, rewrite.STATE)
         given |= dict.fromkeys(joint.tangents().values(), rewrite.GRADIENT)
-        for rules in SIMPLIFY, SPLIT_PRODUCTS:
+        for rules in SIMPLIFY, [*SPLIT_PRODUCTS, *self.RULES]:
             rewrite.rewrite(joint.graph, rules, lambda: rewrite.ranked(joint.graph, given))
         results, draws, _, _ = joint.outputs()
         leaves = [*graphs.size_nodes(joint.graph), *joint.inputs(), *draws]

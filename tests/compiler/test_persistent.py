@@ -88,6 +88,12 @@ def test_a_cell_equals_the_loop(name, device):
     check(cell, lambda: example(5, 3), device, calls=3)
 
 
+def test_a_norm_that_is_written_out_waits_no_more_often(device):
+    cell, example = build("a_norm_by_hand_for_each_gate")
+    text = Recurrent(cell.to(device)).explain(*prepared(example(2, 3), torch.float32, device))
+    assert re.findall(r"rounds of messages (\d+)", text) == ["2", "2"]
+
+
 def spread(monkeypatch, seed, is_clustered):
     """A tiling at random, with several blocks and often several waves."""
     draw = random.Random(seed)

@@ -14,13 +14,14 @@ from ..passes.step import Step
 from ..program import Program, sum_with
 from ..refusal import Refusal
 from ..runner import Runner
-from . import rules
+from . import rules, sums
 from .elements import is_move
 from .scan import Persistent
 
 
 class PersistentProgram(Program):
     DECOMPOSED = rules.DECOMPOSED
+    RULES = (sums.name_variance,)
 
     def __init__(self, step: Step, chip: Chip) -> None:
         self._chip = chip

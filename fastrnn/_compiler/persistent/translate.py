@@ -12,11 +12,11 @@ import torch
 from torch.fx import Graph, Node
 
 from ...ops._rnn.generated import core
-from ...ops._rnn.generated.core import Array, Carry, Core, Place, Product, Reduction, Store, Value
+from ...ops._rnn.generated.core import Array, Carry, Core, Place, Product, Store, Value
 from ..passes import graphs
 from ..passes.graphs import spec
 from ..refusal import Refusal
-from . import rules
+from . import rules, sums
 from .elements import PRODUCTS, Elements, is_move
 from .units import IRREGULAR, MIXES, Units
 
@@ -181,7 +181,7 @@ class Translation:
             slots, is_wide = self._terms(operand, starts, pattern)
             terms = [(self._value(operand, slot), slot.units) for slot, _ in slots]
         values, units = zip(*terms, strict=True)
-        reduce = functools.partial(_reduce, units=units, count=len(pattern), is_wide=is_wide)
+        reduce = functools.partial(sums.reduce, units=units, count=len(pattern), is_wide=is_wide)
         return rules.reduction(node, values, len(pattern), reduce)
 
     def _product(self, node: Node, index: Index) -> Value:
@@ -211,7 +211,7 @@ class Translation:
                 ]
                 results.append(value.to(torch.float32) * self._weight(node, *spread))
                 units.append(count)
-        return _reduce("sum", results, units, len(pattern), is_wide)[0]
+        return sums.reduce("sum", results, units, len(pattern), is_wide)[0]
 
     def _weight(self, product: Node, matrices: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> Value:
         side = self._elements.weight_side(product)
@@ -219,20 +219,6 @@ class Translation:
         (height, width), (i, j) = self._elements.shape(weight)[-2:], (rows, columns) if side else (columns, rows)
         value: Value = self._value(weight, self._index((matrices * height + i) * width + j, 0))
         return value.to(torch.float32)
-
-
-def _reduce(kind: Any, terms: Sequence[Value], units: Sequence[int], count: int, is_wide: bool) -> Sequence[Value]:
-    """Terms with no `units` are combined where they are. `count` is of all the elements."""
-    pairs = list(zip(terms, units, strict=True))
-    stages = [Reduction(kind, [x for x, m in pairs if m == n], n, is_wide) for n in dict.fromkeys(units) if n]
-    if kind != "moments":
-        results = [*(stage.result() for stage in stages), *(x for x, n in pairs if not n)]
-        return [functools.reduce(functools.partial(core.apply, "add" if kind == "sum" else "maximum"), results)]
-    if len(stages) == 1 and all(units):
-        return [stages[0].result(0), stages[0].result(1)]
-    mean = _reduce("sum", terms, units, count, is_wide)[0] * (1 / count)
-    distances = [term - mean for term in terms]
-    return [mean, *_reduce("sum", [x * x for x in distances], units, count, is_wide)]
 
 
 def _is_cells_own(name: str) -> bool:

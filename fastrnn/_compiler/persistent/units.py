@@ -116,8 +116,9 @@ class Units:
         nodes = [node for node in self._nodes if node in self._used]
         counts = [len(self._used[node]) for node in nodes]
         self._firsts = dict(zip(nodes, np.cumsum([0, *counts]).tolist(), strict=False))
-        ends = np.concatenate([[self._ids(a, of_a), self._ids(b, of_b)] for a, of_a, b, of_b in links] or [[[], []]], 1)
-        graph = coo_array((np.ones(len(ends[0]), bool), tuple(ends.astype(int))), shape=(sum(counts),) * 2)
+        pairs = [np.stack([self._ids(a, of_a), self._ids(b, of_b)]) for a, of_a, b, of_b in links]
+        ends = np.concatenate([np.zeros((2, 0), int), *pairs], 1)
+        graph = coo_array((np.ones(len(ends[0]), bool), tuple(ends)), shape=(sum(counts),) * 2)
         labels = connected_components(graph, directed=False)[1]
         self._unit_of = np.unique(labels, return_index=True)[1][labels]
         self._spaces = np.zeros(sum(counts), np.int64)
