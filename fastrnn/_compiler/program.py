@@ -10,7 +10,7 @@ from torch.fx import Node
 from ..ops._runtime import private
 from .passes import batching, graphs, rewrite
 from .passes.graphs import ancestors, is_free, spec
-from .passes.lower import Joint, lower
+from .passes.lower import Decompositions, Joint, lower
 from .passes.nodes import zeros_like
 from .passes.products import SPLIT_PRODUCTS
 from .passes.simplify import SIMPLIFY
@@ -41,7 +41,7 @@ class Backward(NamedTuple):
 class Program:
     """For the stepped back end."""
 
-    DECOMPOSED: Sequence[str] = ()
+    DECOMPOSED: Decompositions | None = None
     RULES: Sequence[rewrite.Rule] = ()
     PRODUCTS = "mm", "bmm", "convolution"
 

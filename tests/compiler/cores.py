@@ -82,6 +82,11 @@ def two_states_through_one_product(m, x, state):
     return y + 0.1 * z, (y + 0.1 * z, z)
 
 
+@core(TWO, a=(H, 4 * H), r=[4, H, H])
+def a_stack_of_matrices_for_the_gates(m, x, state):
+    return lstm(*(torch.matmul(state[0], m.r / 2) + m.a(x).view(-1, 4, H).transpose(0, 1)), state[1])
+
+
 @core(w=[2 * H, H])
 def weight_on_the_left(m, x, h):
     z, n = (m.w @ h.t()).t().chunk(2, 1)
@@ -119,6 +124,15 @@ def rms_norm_and_std(m, x, h):
 def batch_norm_in_eval_and_glu(m, x, h):
     h = m.act(m.norm(F.glu(m.b(h)))) + x
     return h, h.log_softmax(1) / 4
+
+
+@core(b=lambda: nn.utils.parametrizations.weight_norm(nn.Linear(H, 2 * H)), w=[H, H])
+def weight_norm_maxout_and_assignment(m, x, h):
+    z = m.b(h).view(-1, H, 2).max(2).values + torch.addmm(x, h, m.w, alpha=0.5)
+    z = z.clamp(min=-1).nan_to_num()
+    z = z - z.min(1, keepdim=True)[0] / 4  # Many are equal, and the first gets the gradient.
+    z[z > 1] = 0.5
+    return z, z
 
 
 @core(gate=(H, 1))
@@ -162,7 +176,7 @@ def heads_on_the_first_axis(m, x, h):
 )
 def a_mask_and_counters_in_the_state(m, x, state):
     h, mask, count, time = state
-    h = torch.tanh(m.b(h * mask) + x + time.cos()) / (1 + count[:, None])
+    h = torch.tanh(m.b(h * mask) + x + (time % -3).cos()) / (1 + count[:, None])
     return (h, x, h > 0), (h, mask, count + (x[:, 0] > 0), time + 1)
 
 

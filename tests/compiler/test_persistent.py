@@ -88,6 +88,11 @@ def test_a_cell_equals_the_loop(name, device):
     check(cell, lambda: example(5, 3), device, calls=3)
 
 
+def test_a_state_may_have_as_many_heads_as_sequences(device):
+    cell, example = build("heads_on_the_first_axis")
+    check(cell, lambda: example(3, 2), device)
+
+
 def test_a_norm_that_is_written_out_waits_no_more_often(device):
     cell, example = build("a_norm_by_hand_for_each_gate")
     text = Recurrent(cell.to(device)).explain(*prepared(example(2, 3), torch.float32, device))
@@ -272,7 +277,7 @@ def test_a_backward_that_sums_over_the_batch_is_stepped_alone(device):
 def test_weights_that_do_not_fit_are_stepped(device):
     width = 4096 if device == "cuda" else 1024
     layer = Recurrent(nn.LSTMCell(8, width, device=device))
-    assert layer.backend(torch.zeros(2, 2, 8, device=device)) == "stepped (the weights are too large for the chip)"
+    assert layer.backend(torch.zeros(2, 2, 8, device=device)) == "stepped (the core is too large for the chip)"
 
 
 def test_a_kernel_that_cannot_be_built_is_no_error(device, monkeypatch):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from ...ops._runtime import private
 from ...ops._runtime.private import assert_on_device, tree_map_only
 
 
@@ -54,6 +55,12 @@ def _group_norm(x: Tensor, groups: int, weight: Any, bias: Any, eps: float) -> T
     return (y if bias is None else y + bias).reshape(x.shape)
 
 
+def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    """The fused backward takes one step's gradient at a time, and would keep the weight's gradient in the loop."""
+    axes = [axis for axis in range(v.ndim) if dim == -1 or axis != dim % v.ndim]
+    return v * (g / (torch.linalg.vector_norm(v, dim=axes, keepdim=True) if axes else v.abs()))
+
+
 def _autocasting(formula: Callable[..., Any]) -> Callable[..., Any]:
     """On a GPU, autocast lowers all of a cell's arguments, and not only those of its products."""
 
@@ -70,5 +77,6 @@ FORMULAS: dict[Any, Callable[..., Any]] = {
     torch.lstm_cell: _autocasting(lstm_cell),
     torch.nn.functional.one_hot: one_hot,
     torch.nn.functional.group_norm: group_norm,
+    private.weight_norm: weight_norm,
     torch.gru_cell: _autocasting(gru_cell),
 }

@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from . import graphs
 from .graphs import Spec
 from .step import Step
 
+Decompositions = Mapping[Any, Callable[..., Any]]
 _WRITES = "updates an input, a parameter or a buffer in place"
 # These pass a buffer that only the CPU's kernels fill.
 _DECOMPOSED = ["log_sigmoid_forward", "log_sigmoid_backward"]
@@ -48,20 +49,20 @@ class Joint:
         return self.graph.output_node().args[0]
 
 
-def lower(step: Step, live: Sequence[int] | None = None, decomposed: Sequence[str] = ()) -> Joint:
-    """`live` are the results that get a gradient; by default, all that can. `decomposed` names ATen operations."""
+def lower(step: Step, live: Sequence[int] | None = None, decomposed: Decompositions | None = None) -> Joint:
+    """`live` are the results that get a gradient; by default, all that can."""
     step.check()
     if live is None:
         live = [i for i, result in enumerate(step.results) if result.requires_grad and step.has_gradients]
     try:
-        return private.in_new_thread(lambda: _lower(step, tuple(live), decomposed))
+        return private.in_new_thread(lambda: _lower(step, tuple(live), decomposed or {}))
     except Refusal:
         raise
     except Exception as error:
         raise Refusal(f"the step's backward could not be traced: {gist(error)}") from error
 
 
-def _lower(step: Step, live: tuple[int, ...], decomposed: Sequence[str]) -> Joint:
+def _lower(step: Step, live: tuple[int, ...], decomposed: Decompositions) -> Joint:
     reach: list[set[int]] = []
     forward_counts: list[int] = []
 
@@ -85,12 +86,12 @@ def _lower(step: Step, live: tuple[int, ...], decomposed: Sequence[str]) -> Join
         inputs = [_like(x).requires_grad_(x.requires_grad and step.has_gradients) for x in step.inputs]
         arguments = [*step.sizes, *inputs, *(_like(step.results[i]) for i in live)]
         is_mixed = step.device.type == "cpu" and (step.autocast or any(x.dtype.itemsize == 2 for x in inputs))
-        table = private.decompositions([*_DECOMPOSED, *_NORMS * bool(is_mixed), *decomposed])
+        table = {**private.decompositions(_DECOMPOSED + _NORMS * bool(is_mixed)), **decomposed}
         sizes, count = len(step.sizes), len(step.sizes) + len(inputs)
         module = make_fx(lambda *a: joint(list(a[:sizes]), list(a[sizes:count]), list(a[count:])), table)(*arguments)
         if any(map(_mutates, module.graph.nodes)):
             arguments = [x.detach() if isinstance(x, Tensor) else x for x in arguments]
-            module = make_fx(torch.func.functionalize(_Naming(module).run))(*arguments)
+            module = make_fx(torch.func.functionalize(_Naming(module).run), table)(*arguments)
 
     graph = module.graph
     for node in graph.nodes:

@@ -30,10 +30,15 @@ class CoreKernel:
         given = dict(zip(filter(graphs.is_tensor, part.graph.find_nodes(op="placeholder")), part.inputs, strict=True))
         varying = graphs.descendants(node for node, outer in given.items() if outer in scan.varying)
         counts = len(carries), len(part.outputs) - len(carries) - len(scan.in_loop)
+        translate = functools.partial(Translation, part.graph, counts, varying, sizes, self.batch)
         try:
-            found = Translation(part.graph, counts, varying, sizes, self.batch)
+            found = translate(is_inner=False)
         except RecursionError:
             raise Refusal("the step is too long") from None
+        except Refusal:
+            if not any(spec(node).sized(sizes)[:-1].count(self.batch) > 1 for node in carries):
+                raise
+            found = translate(is_inner=True)
         self.schedule = schedule = Schedule(found.core)
 
         waited = max((schedule.depth[carry.following] for carry in found.core.carries), default=0)
@@ -49,7 +54,7 @@ class CoreKernel:
         if (schedule.rounds and not schedule.spaces) or not (
             layout := plan.best(chip, schedule, self.precision, self.batch)
         ):
-            raise Refusal(f"{'the weights are' if pairs else 'the state is'} too large for the chip")
+            raise Refusal("the core is too large for the chip")
         self.layout = layout
         self.gain_ns = costs.stepped(schedule, self.precision, self.batch, chip.multiprocessors)  # For each step
         self.gain_ns -= plan.step_ns(chip, layout, self.batch) if schedule.rounds else 0

@@ -14,13 +14,13 @@ from ..passes.step import Step
 from ..program import Program, sum_with
 from ..refusal import Refusal
 from ..runner import Runner
-from . import rules, sums
+from . import decompositions, rules, sums
 from .elements import is_move
 from .scan import Persistent
 
 
 class PersistentProgram(Program):
-    DECOMPOSED = rules.DECOMPOSED
+    DECOMPOSED = decompositions.table()
     RULES = (sums.name_variance,)
 
     def __init__(self, step: Step, chip: Chip) -> None:

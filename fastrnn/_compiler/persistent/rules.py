@@ -14,15 +14,6 @@ from ...ops._runtime import private
 from ..passes import graphs
 from ..passes.graphs import name, spec
 
-# PyTorch breaks these, and their backward, into the operations below.
-_COMPOSITE = """
-    addcdiv addcmul addmv celu elu frac gelu glu hardshrink hardsigmoid hardswish hardtanh heaviside leaky_relu lerp
-    logaddexp logit logsumexp mish mv nan_to_num silu softplus softshrink threshold xlogy _prelu_kernel
-    _softmax _log_softmax native_layer_norm _fused_rms_norm
-    cudnn_batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_no_training
-"""
-DECOMPOSED = [f"{operation}{end}" for operation in _COMPOSITE.split() for end in ("", "_backward", "_backward_data")]
-DECOMPOSED += "sigmoid_backward", "tanh_backward", "native_dropout_backward"
 REDUCTIONS = "sum", "mean", "amax", "amin", "var", "std", "var_mean", "std_mean", "linalg_vector_norm"
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0, "zero": 0, "full": "fill_value", "fill": "value", "scalar_tensor": "s"}
 
@@ -47,7 +38,8 @@ def is_elementwise(node: Node) -> bool:
         return False
     if name(node) in _CASTS:
         return spec(node).device == spec(node.all_input_nodes[0]).device
-    return spec(node).dtype.is_floating_point or name(node) not in FUNCTIONS
+    is_modulo = node.target is graphs.aten.remainder.Scalar and given["other"] != 0
+    return spec(node).dtype.is_floating_point or name(node) not in FUNCTIONS or is_modulo
 
 
 def is_reduction(node: Node) -> bool:
@@ -155,6 +147,9 @@ _RULES: dict[str, Callable[..., Value]] = {
     "rsub": lambda dtype, a, b, alpha: _add("sub", dtype, b, a, alpha),
     "div": _divide,
     "reciprocal": lambda dtype, x: _plain("div", dtype, 1, x),
+    "remainder": lambda dtype, a, b: (
+        _plain("remainder", dtype, a, b) if dtype.is_floating_point else apply("modulo", a, b)
+    ),
     "pow": _power,
     "tanh": lambda dtype, x: apply("tanh" if dtype == torch.float32 else "rough_tanh", x),
     "where": _where,

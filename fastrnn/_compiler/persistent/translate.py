@@ -45,14 +45,20 @@ class Translation:
     """The graph takes the carries first, and returns their next values, what each step stores, and what is summed."""
 
     def __init__(
-        self, graph: Graph, counts: tuple[int, int], varying: Collection[Node], sizes: Sequence[int], batch: int
+        self,
+        graph: Graph,
+        counts: tuple[int, int],
+        varying: Collection[Node],
+        sizes: Sequence[int],
+        batch: int,
+        is_inner: bool,
     ) -> None:
         """`counts` are of the carries, and of what each step stores."""
         outputs: list[Node] = graph.output_node().args[0]  # type: ignore[assignment]
         carries = list(filter(graphs.is_tensor, graph.find_nodes(op="placeholder")))[: counts[0]]
         self._following, self._varying, self._batch = dict(zip(carries, outputs, strict=False)), varying, batch
         self._elements = Elements(sizes, varying)
-        self._units = Units(graph, carries, self._elements, batch)
+        self._units = Units(graph, carries, self._elements, batch, is_inner)
         self._heads = self._units.heads
         self._values: dict[Node, dict[object, Any]] = collections.defaultdict(dict)
         self._arrays: dict[tuple[Node, int], Array] = {}

@@ -26,8 +26,9 @@ _Link = tuple[Node, np.ndarray, Node, np.ndarray]
 
 
 class Units:
-    def __init__(self, graph: Graph, carries: Sequence[Node], elements: Elements, batch: int) -> None:
-        """The graph returns the carries' next values first."""
+    def __init__(self, graph: Graph, carries: Sequence[Node], elements: Elements, batch: int, is_inner: bool) -> None:
+        """The graph returns the carries' next values first. `is_inner` takes the later of two axes for the batch."""
+        self._is_inner = is_inner
         self._nodes, self._carries, self._elements, self._batch = list(graph.nodes), carries, elements, batch
         outputs: list[Node] = graph.output_node().args[0]  # type: ignore[assignment]
         self._used: dict[Node, np.ndarray] = {}
@@ -70,7 +71,9 @@ class Units:
         inner = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         exact = [stride for size, stride in zip(shape, inner, strict=True) if size == batch]
         merged = [(n // batch * stride, stride) for n, stride in zip(shape, inner, strict=True) if n % batch == 0]
-        found = exact + [stride for pair in merged for stride in pair if node not in self._carries]
+        found = exact[self._is_inner and len(exact) > 1 :] + [
+            stride for pair in merged for stride in pair if node not in self._carries
+        ]
         used = self._used.get(node, np.zeros(1))
         return next((n for n in found if (used // n % batch == 0).all()), 0) if batch > 1 else 0
 
@@ -86,9 +89,10 @@ class Units:
                 self._used[node] = np.unique(np.concatenate(wanted[node]))
                 for own, source, at in self._sources(node, self._used[node]):
                     wanted[source].append(at)
-                    # An input may be read from anywhere, and what is broadcast belongs to no one unit.
+                    # An input may be read from anywhere, and what is broadcast beyond a few gates is no one unit's.
+                    count = len(np.unique(at))
                     is_free = source.op == "placeholder" and source not in self._carries
-                    if own is not None and not is_free and len(np.unique(at)) == len(at):
+                    if own is not None and not is_free and len(at) <= count * min(count, MOST_GATES):
                         links.append((node, own, source, at))
         return links
 

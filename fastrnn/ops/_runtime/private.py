@@ -265,6 +265,7 @@ PRIVATE_SWITCHES: dict[str, tuple[Callable[[], Any], Callable[[Any], object]]] =
 
 # The rest serves the cell compiler. Dynamo and Inductor take seconds to import, so they are imported on first use.
 
+weight_norm = torch._weight_norm
 to_copy = torch.ops.aten._to_copy.default
 check_linalg = torch.ops.aten._linalg_check_errors
 set_grad_enabled = _C._set_grad_enabled
@@ -376,6 +377,10 @@ def is_backend_forced() -> bool:
 
 def has_saved_tensors_hooks() -> bool:
     return bool(_C._autograd._top_saved_tensors_default_hooks(True))
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
 
 
 def is_last_backward() -> bool:

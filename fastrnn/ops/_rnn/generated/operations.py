@@ -53,6 +53,7 @@ OPERATIONS = {
     **FUNCTIONS,
     "where": Operation("{} ? {} : {}", 1, False),
     "cast": Operation("{}"),
+    "modulo": Operation("({0} % {1} + {1}) % {1}", 20),
     "rough_tanh": _call("fast_tanh", 2),  # To 11 bits
     "squash": _call("squash", 2),  # tanh, as exact as the kernel's products
 }
