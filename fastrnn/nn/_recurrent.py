@@ -31,7 +31,7 @@ class Recurrent(nn.Module):
         return layout.restore(ys), state
 
     def backend(self, xs: Any, state: Any = None, lengths: Any = None) -> str:
-        """What this call would run: "stepped (REASON)" or "pytorch (REASON)"."""
+        """What this call would run: "cuda (KIND)", "stepped (REASON)" or "pytorch (REASON)"."""
         return self._describe(xs, state, lengths, in_full=False)
 
     def explain(self, xs: Any, state: Any = None, lengths: Any = None) -> str:
