@@ -61,7 +61,7 @@ def kernels(case: Case, device: str) -> list[Any]:
         cell.example(2, batch),
     )
     found: Any = choice.choose(cell, Steps(xs, None, False), state, "persistent").outcome
-    return [scan.kernel(found.sizes) for scan in found.chosen.program.usual]
+    return [scan.kernel(found.sizes) for scan in found.chosen.program.usual.values()]
 
 
 def candidates(found: chip.Chip, first: Layout, batch: int, count: int) -> list[Layout]:

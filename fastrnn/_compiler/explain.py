@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
+from ..ops._rnn.precision import OPERANDS
 from ..ops._runtime.tf32 import allows_tf32
 from .passes import graphs
 from .persistent.kernel import CoreKernel
@@ -24,19 +25,13 @@ _WHEN = {
     "factors": "the operands of the weights' gradients",
     "finish": "once, at the end",
 }
-_OPERANDS = {"tf32": "tf32 as scaled fp16", "fp32": "fp32 as two fp16 parts"}
 
 
 class Call:
     """One whose inputs require gradients as `flags` say, and whose loss depends on ys."""
 
     def __init__(self, program: Program, reason: Refusal | None, sizes: Sequence[int], flags: Sequence[bool]) -> None:
-        self._program, self._reason = program, reason
-        results = [i for i, flag in enumerate(program.differentiable(flags)[0]) if flag]
-        self._scans = {"forward": program.forward(bool(results))}
-        if results:
-            given = [i for i in results if i < program.step.y_count] or results
-            self._scans["backward"] = program.backward(tuple(given), tuple(flags)).scan
+        self._program, self._reason, self._scans = program, reason, program.scans(flags)
         self._kernels: dict[str, CoreKernel] = {}
         for direction, scan in self._scans.items():
             kernel = scan.kernel(sizes) if isinstance(scan, Persistent) else None
@@ -51,7 +46,7 @@ class Call:
         if self._reason is None:
             notes = [kernel.layout.describe() for kernel in self._kernels.values()]
             notes = notes or ["no step waits for another"]
-            notes += [_OPERANDS.get(k.precision, "") for k in self._kernels.values() if k.schedule.products]
+            notes += [OPERANDS.get(k.precision, "") for k in self._kernels.values() if k.schedule.products]
         elif device.type != "cuda" and str(self._reason) in (device.type, "as asked"):
             return f"stepped ({device.type})"
         else:

@@ -59,14 +59,17 @@ class Program:
         # The trace gives every state a gradient, where a first state seldom has one.
         own, first = step.counts[0] - len(step.passed_on), sum(step.counts[:2])
         usual = tuple(flag and (i < own or step.counts[0] <= i < first) for i, flag in enumerate(flags))
-        flags = usual if any(self.differentiable(usual)[0]) else flags
-        results = [i for i, flag in enumerate(self.differentiable(flags)[0]) if flag]
         self.is_ready = False
-        self.usual = [self.forward(any(self.reach))]
-        if results:
-            given = tuple([i for i in results if i < step.y_count] or results)
-            self.usual.append(self.backward(given, flags).scan)
+        self.usual = self.scans(usual if any(self.differentiable(usual)[0]) else flags)
         self.is_ready = True
+
+    def scans(self, flags: Sequence[bool]) -> dict[str, Runner]:
+        """Those of a call whose inputs require gradients as `flags` say, if the loss depends on ys."""
+        results = [i for i, flag in enumerate(self.differentiable(flags)[0]) if flag]
+        if not results:
+            return {"forward": self.forward(False)}
+        given = [i for i in results if i < self.step.y_count] or results
+        return {"forward": self.forward(True), "backward": self.backward(tuple(given), tuple(flags)).scan}
 
     def differentiable(self, flags: Sequence[bool]) -> tuple[list[bool], set[int]]:
         """Given which inputs require a gradient: which results do, and which inputs do at some step."""

@@ -58,7 +58,7 @@ class Programs:
 
 
 def _obstacle(program: Program, sizes: Sequence[int], must_gain: bool) -> Refusal | None:
-    found = [scan.kernel(sizes) for scan in program.usual if isinstance(scan, Persistent)]
+    found = [scan.kernel(sizes) for scan in program.usual.values() if isinstance(scan, Persistent)]
     kernels = [kernel for kernel in found if isinstance(kernel, CoreKernel)]
     if refusal := next((kernel for kernel in found if isinstance(kernel, Refusal)), None):
         return refusal

@@ -20,7 +20,6 @@ _COMPOSITE = """
 """
 
 
-@functools.cache
 def table() -> dict[Any, Callable[..., Any]]:
     """A function that returns NotImplemented leaves its operation as it is."""
     names = [f"{operation}{end}" for operation in _COMPOSITE.split() for end in ("", "_backward", "_backward_data")]

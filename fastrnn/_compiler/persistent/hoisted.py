@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...ops._rnn import chip, copying
+from ...ops._rnn.tiling import round_up
 from ...ops._runtime import driver, tape
 from ...ops._runtime.tf32 import allows_tf32
 from ..passes import graphs
@@ -69,7 +70,7 @@ def _gains(a: Tensor, factors: Sequence[Tensor]) -> bool:
 def _joined(factors: Sequence[Tensor]) -> Tensor:
     """Side by side, and stored by columns."""
     length = len(factors[0])
-    stride = -(-length // _LINE) * _LINE
+    stride = round_up(length, _LINE)
     columns = torch.empty(sum(x.shape[1] for x in factors), stride, dtype=torch.float32, device=factors[0].device)
     copies = [copying.Copy(x.stride(0), stride, (x.shape[1], length), (x.shape[1], length), True) for x in factors]
     tape.opaque(functools.partial(_copy, copying.Copies(copies, "tf32", columns.device)), columns, *factors)

@@ -51,9 +51,7 @@ class CoreKernel:
         if others:
             raise Refusal("the products in the loop have different dtypes")
         self.precision = _PRECISIONS.get(dtype, "tf32" if allows_tf32 and pairs else "fp32")
-        if (schedule.rounds and not schedule.spaces) or not (
-            layout := plan.best(chip, schedule, self.precision, self.batch)
-        ):
+        if not (layout := plan.best(chip, schedule, self.precision, self.batch)):
             raise Refusal("the core is too large for the chip")
         self.layout = layout
         self.gain_ns = costs.stepped(schedule, self.precision, self.batch, chip.multiprocessors)  # For each step

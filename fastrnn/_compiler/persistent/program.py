@@ -8,15 +8,16 @@ from torch.fx import Node
 from ...ops._rnn.chip import Chip
 from ...ops._runtime import private
 from ..passes import graphs
-from ..passes.graphs import name, spec
+from ..passes.graphs import name
 from ..passes.split import Body
 from ..passes.step import Step
 from ..program import Program, sum_with
 from ..refusal import Refusal
 from ..runner import Runner
 from . import decompositions, rules, sums
-from .elements import is_move
 from .scan import Persistent
+
+_REARRANGING = "reshape", "clone", "t", "transpose", "permute", "squeeze"
 
 
 class PersistentProgram(Program):
@@ -55,11 +56,6 @@ class PersistentProgram(Program):
 
 def _in_place(product: Node) -> Node:
     """Its result as the cell lays it out, with all that is added to it."""
-    while len((product := sum_with(product)).users) == 1 and is_move(user := next(iter(product.users))):
-        if (
-            name(user) not in ("reshape", "clone", "t", "transpose", "permute", "squeeze")
-            or spec(user).dtype != spec(product).dtype
-        ):
-            break
+    while len((product := sum_with(product)).users) == 1 and name(user := next(iter(product.users))) in _REARRANGING:
         product = user
     return product

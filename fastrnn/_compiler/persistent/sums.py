@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from ...ops._rnn.generated.core import Reduction, Value, apply, in_order
+from ...ops._rnn.generated.core import Reduction, Value, apply, depths
 from ..passes.graphs import aten, emit, name, spec
 from ..passes.rewrite import Ranks
 from .rules import options
@@ -42,20 +42,13 @@ def _sum(terms: Sequence[Value], units: int, levels: int) -> Value:
     if not (is_linear or (op == "mul" and any(is_shared)) or (op == "div" and is_shared[1])):
         return plain
     args = [xs[0] if flag else _sum(xs, units, levels - 1) for xs, flag in zip(columns, is_shared, strict=True)]
-    return min(plain, apply(op, *args, dtype=plain.dtype), key=_rounds)
+    return min(plain, apply(op, *args, dtype=plain.dtype), key=lambda value: depths([value])[value])
 
 
 def _is_same(a: Value, b: Value) -> bool:
     if a is b or (a.op, a.dtype, a.units, a.detail) != (b.op, b.dtype, b.units, b.detail) or a.op == "carry":
         return a is b
     return all(_is_same(*pair) for pair in zip(a.args, b.args, strict=True))
-
-
-def _rounds(value: Value) -> int:
-    depth: dict[Value, int] = {}
-    for x in in_order([value]):
-        depth[x] = max([0, *(depth[source] for source in x.inputs())]) + (x.op == "result")
-    return depth[value]
 
 
 def name_variance(node: Node, ranks: Ranks) -> dict[Node, Node] | None:

@@ -20,7 +20,6 @@ from .tiling import Problem
 
 CELLS = "lstm", "gru"
 _EXCHANGES = {"Local": "one block", "Cluster": "cluster", "Mailbox": "cooperative"}
-OPERANDS = {"tf32": "; tf32 as scaled fp16", "fp32": "; fp32 as two fp16 parts"}
 
 
 def backend(cell: str, device: torch.device, dtype: torch.dtype, hidden: int, batch: int, directions: int) -> Backend:
@@ -72,7 +71,7 @@ def _choose(found: chip.Chip, problem: Problem, batch: int, directions: int) -> 
         return fallback(f"cuDNN suits batches above {largest} at this size")
     chosen = [plan.best(found, problem, backward, batch, directions) for backward in (False, True)]
     kinds = dict.fromkeys(_EXCHANGES[each.tiling.exchange] for each in chosen if each is not None)
-    return Backend(True, f"cuda ({', '.join(kinds)}{OPERANDS.get(problem.precision, '')})")
+    return Backend(True, f"cuda ({', '.join(kinds)}{precision.remark(problem.precision)})")
 
 
 @assume_constant_result

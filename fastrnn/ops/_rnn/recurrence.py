@@ -9,9 +9,8 @@ import torch
 
 from .._runtime import driver
 from .plan import Plan
-from .tiling import VECTOR, divide_up, round_up
+from .tiling import GATHER_THREADS, VECTOR, divide_up, round_up
 
-_GATHER_THREADS = 256
 # cuBLAS is quickest on addresses that are multiples of this.
 _ALIGNMENT = 256
 _GATHER, _BIASES = struct.Struct("5Pq"), struct.Struct("5P2i")
@@ -61,7 +60,7 @@ class Recurrence:
         """`batch` is tokens, steps and sequences, and `values` is the rest of the kernel's Arguments."""
         buffers = scratch, scratch + self._scales, scratch + self._mailboxes
         arguments = _GATHER.pack(w_hh, w_hh_reverse, *buffers, self._mailbox_vectors)
-        self._gather.launch(stream, arguments, self._warps, _GATHER_THREADS, _GATHER_THREADS // 8)
+        self._gather.launch(stream, arguments, self._warps, GATHER_THREADS, GATHER_THREADS // 8)
         arguments = self._structure.pack(layout, layout + 4 * batch[2], order, *batch, *self._deal, *buffers, *values)
         self._recur.launch(stream, arguments, *self._shape)
 
@@ -69,7 +68,7 @@ class Recurrence:
         """`out` has the addresses of both directions' gradients of b_ih, and then of b_hh."""
         assert self._sum_biases is not None
         arguments = _BIASES.pack(scratch + self.bias_terms, *out, self._bias_terms, self._directions)
-        self._sum_biases.launch(stream, arguments, self._bias_blocks, _GATHER_THREADS, 4 * _GATHER_THREADS)
+        self._sum_biases.launch(stream, arguments, self._bias_blocks, GATHER_THREADS, 4 * GATHER_THREADS)
 
 
 load = functools.lru_cache(maxsize=4096)(Recurrence)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from .._runtime.nvrtc import Macros
 
 SOURCES = Path(__file__).with_name("cuda")
+GATHER_THREADS = 256  # As in fragments.cuh
 VECTOR = 16
 _WARP_COUNTS = 4, 8
 # A multiprocessor has this many registers for each lane of a warp, and deals them in eights.

@@ -175,3 +175,11 @@ def in_order(values: Iterable[Value]) -> list[Value]:
         elif value not in found:
             todo += [(value, True), *((source, False) for source in reversed(value.inputs()))]
     return list(found)
+
+
+def depths(values: Iterable[Value]) -> dict[Value, int]:
+    """The rounds of stages that each waits for, with all that they need."""
+    depth: dict[Value, int] = {}
+    for value in in_order(values):
+        depth[value] = max([0, *(depth[source] for source in value.inputs())]) + (value.op == "result")
+    return depth

@@ -9,13 +9,12 @@ from torch import Tensor
 
 from ..._runtime import driver, nvrtc
 from ..chip import Chip
-from ..tiling import SOURCES, VECTOR, divide_up, round_up
+from ..tiling import GATHER_THREADS, SOURCES, VECTOR, divide_up, round_up
 from . import plan, source
 from .tiling import Layout
 
 FORWARD, REVERSED, BOTH_WAYS = 0, 3, 2  # Through time. In the last, the odd heads are reversed.
 MOST_TOKENS = 2**31 - 2**20
-_GATHER_THREADS = 256
 _RETRIES = 2
 _SLACK = 32  # Bytes of local memory that are not worth another compilation. Some of libm's functions have as much.
 
@@ -59,7 +58,7 @@ class Kernel:
         arguments = self._structure.pack(*fields, *[array.data_ptr() for array in arrays])
         stream = driver.current_stream(self._device)
         if self._gather:
-            self._gather.launch(stream, arguments, max(1, len(matrices)) * self._owners, _GATHER_THREADS, 32)
+            self._gather.launch(stream, arguments, max(1, len(matrices)) * self._owners, GATHER_THREADS, 32)
         self._recur.launch(stream, arguments, blocks, layout.threads, self._shared_bytes, layout.is_cooperative)
 
     def _deal(self, sequences: int) -> tuple[plan.Deal, list[int]]:

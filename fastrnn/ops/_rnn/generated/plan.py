@@ -41,10 +41,10 @@ def step_ns(chip: Chip, layout: Layout, batch: int) -> float:
 
 def best(chip: Chip, schedule: Schedule, precision: str, batch: int) -> Layout | None:
     """None if the chip cannot hold it. Batches up to the same power of two share a kernel."""
-    batch = _power_of_two(batch)
+    batch = power_of_two(batch)
     if not schedule.rounds:
         largest = max(schedule.spaces, default=1)
-        lanes = min(128, _power_of_two(largest))
+        lanes = min(128, power_of_two(largest))
         return Layout(schedule, precision, Tiling(divide_up(largest, lanes), False, 4, lanes, 128 // lanes))
     return min(layouts(chip, schedule, precision, batch), key=lambda x: step_ns(chip, x, batch), default=None)
 
@@ -81,7 +81,7 @@ def _without_forms(chip: Chip, schedule: Schedule, precision: str, batch: int) -
                 continue
             if lanes >= 2 * divide_up(largest, blocks) + 32 or divide_up(largest, layout.units(largest)) < blocks:
                 continue
-            most = _power_of_two(deal(chip, layout, batch).rows)
+            most = power_of_two(deal(chip, layout, batch).rows)
             for rows in (most, most // 2) if most > 8 else (most,):
                 yield Layout(schedule, precision, layout.tiling._replace(rows=rows))
 
@@ -92,5 +92,5 @@ def _resident_teams(chip: Chip, layout: Layout) -> int:
     return chip.multiprocessors // layout.team
 
 
-def _power_of_two(least: int) -> int:
+def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .core import Array, Core, Product, Reduction, Store, Value, in_order
+from .core import Array, Core, Product, Reduction, Store, Value, depths, in_order
 from .operations import OPERATIONS
 
 CONSTANT, EARLY, LATE = range(3)  # A late value needs the state, or other units.
@@ -34,11 +34,10 @@ class Schedule:
         self.stored = list(dict.fromkeys(store.value for store in core.stores if store.when != "last"))
         self.values = in_order([*(carry.value for carry in core.carries), *firsts, *following, *self.stored])
         self.phase: dict[Value, int] = {}
-        self.depth: dict[Value, int] = {}  # The rounds that it waits for
+        self.depth = depths(self.values)
         for value in self.values:
             own = LATE if value.op in ("carry", "result") else EARLY * (value.op == "load" and value.detail[0].by_step)
             self.phase[value] = max([own, *(self.phase[x] for x in value.inputs())])
-            self.depth[value] = max([0, *(self.depth[x] for x in value.inputs())]) + (value.op == "result")
 
         stages = {value.detail[0]: self.depth[value] for value in self.values if value.op == "result"}
         self.rounds = [

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..._runtime.backend import Backend, fallback
 from ..._runtime.private import assume_constant_result
-from .. import OPERANDS, chip, precision
+from .. import chip, precision
 from ..padding import Padding
 from . import choice, operation
 from .cores import GATES, Spec
@@ -72,7 +72,7 @@ def _choose(found: chip.Chip, spec: Spec, declared: str, batch: int) -> Backend:
         return fallback(f"cuDNN suits a batch of {batch} at this size")
     kinds = ", ".join(dict.fromkeys(layout.describe() for layout in layouts))
     is_split = any(layout.schedule.core.heads < spec.directions for layout in layouts)
-    return Backend(True, f"cuda (generated, {kinds}{'; directions in turn' * is_split}{OPERANDS.get(declared, '')})")
+    return Backend(True, f"cuda (generated, {kinds}{'; directions in turn' * is_split}{precision.remark(declared)})")
 
 
 @assume_constant_result
