@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from fastrnn.ops._runtime import graphs
+
 from . import emulator, interpreter
 from .scheduling import long_ones_first
 from .slow import SLOW
@@ -47,6 +49,12 @@ def kernel_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_graphs():
+    """They would not follow what a test patches."""
+    graphs._graphs.clear()
 
 
 @pytest.fixture

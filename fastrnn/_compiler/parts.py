@@ -60,7 +60,8 @@ class Launcher:
     def update(self, values: dict[Node, Tensor], sizes: Sequence[int], *steps: int) -> None:
         if self.part.outputs:
             inputs = [values[node] for node in self.part.inputs]
-            results = tape.opaque(self._run, sizes, steps, inputs) if self.is_fused else self._run(sizes, steps, inputs)
+            function = tape.unrecorded(self.function, sizes, *steps)
+            results = tape.opaque(function, *inputs) if self.is_fused else function(*inputs)
             if self._is_batched:
                 results = [x.contiguous() for x in results]
             values.update(zip(self.part.outputs, results, strict=True))
@@ -74,9 +75,6 @@ class Launcher:
     def source(self) -> str:
         """What Inductor has written so far."""
         return "\n".join(compiled.source_code for _, _, compiled in self._versions)
-
-    def _run(self, sizes: Sequence[int], steps: Sequence[int], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        return self.function(sizes, *steps)(*inputs)
 
     def _graph(self, multiply: batching.Multiply) -> Graph:
         graph = self.part.graph

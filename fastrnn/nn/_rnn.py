@@ -16,6 +16,7 @@ from torch.nn.utils.rnn import PackedSequence
 from ..ops import _rnn
 from ..ops._rnn import loop, written
 from ..ops._runtime import private
+from ..ops._runtime.autograd import needs_custom_op
 from ..ops._runtime.backend import Backend, fallback
 from ..ops._runtime.snapshot import snapshot
 from . import _reset, _rnn_opaque
@@ -175,24 +176,33 @@ class _Recurrent(nn.RNNBase):
 
     def _run(self, input: Any, call: _Call) -> tuple[Any, tuple[Tensor, ...]]:
         layer, x, state, weights, batch_sizes, order, reset, autocast = call
+        # Dropout draws between the layers. Without it they go as one, which also casts the weights.
+        is_one = layer is _rnn.layer and not needs_custom_op()
+        is_one = is_one and (self.num_layers == 1 or not self.training or not self.dropout)
+        stack = self._at_once if is_one else self._stack
         if autocast is not None:
-            x, weights = x.to(autocast), [weight.to(autocast) for weight in weights]
+            x, weights = x.to(autocast), weights if is_one else [weight.to(autocast) for weight in weights]
             state = None if state is None else tuple([part.to(autocast) for part in state])
 
         if batch_sizes is not None:
             packing = batch_sizes, order
-            if torch.is_grad_enabled() and layer is not loop.layer:  # Backward reads them again.
+            if torch.is_grad_enabled() and layer is not loop.layer and not is_one:  # Backward reads them again.
                 packing = snapshot(batch_sizes), snapshot(order) if order is not None and order.is_cpu else order
-            y, final = self._stack(layer, x, state, weights, reset, *packing)
+            y, final = stack(layer, x, state, weights, reset, *packing)
             return PackedSequence(y, batch_sizes, order, input.unsorted_indices), final
         if x.ndim == 2:
             state = None if state is None else tuple([part.unsqueeze(1) for part in state])
-            y, final = self._stack(layer, x.unsqueeze(1), state, weights, reset)
+            y, final = stack(layer, x.unsqueeze(1), state, weights, reset)
             return y.squeeze(1), tuple([part.squeeze(1) for part in final])
         if self.batch_first:
-            y, final = self._stack(layer, x.transpose(0, 1), state, weights, reset)
+            y, final = stack(layer, x.transpose(0, 1), state, weights, reset)
             return y.transpose(0, 1), final
-        return self._stack(layer, x, state, weights, reset)
+        return stack(layer, x, state, weights, reset)
+
+    def _at_once(
+        self, layer: _Layer, x: Tensor, state: _State, weights: list[Tensor], reset: object, *packing: Tensor | None
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        return _rnn.layers(self._cell, x, state, weights, 2 if self.bidirectional else 1, self.num_layers, *packing)
 
     def _stack(
         self,

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import PackedSequence
 
 from fastrnn.ops import _rnn
-from fastrnn.ops._rnn import chip, launch, plan
+from fastrnn.ops._rnn import chip, plan, stack
 from fastrnn.ops._rnn.tiling import Problem, Tiling, divide_up
 from fastrnn.runners import DisableCuDNN
 
@@ -86,7 +86,8 @@ def cudnn_precision(precision):
 
 def force_plans(monkeypatch, best):
     monkeypatch.setattr(plan, "best", best)
-    monkeypatch.setattr(launch, "_prepared", launch._prepared.__wrapped__)
+    monkeypatch.setattr(stack, "prepared", stack.prepared.__wrapped__)
+    monkeypatch.setenv("FASTRNN_GRAPHS", "0")  # One would go on with an earlier plan.
 
 
 @pytest.fixture(params=EXCHANGES)

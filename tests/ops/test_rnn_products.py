@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastrnn.ops._rnn import launch, products, staged
+from fastrnn.ops._rnn import products, stack, staged
 from fastrnn.ops._rnn.copying import Copies, Copy
 from fastrnn.ops._rnn.tiling import Problem
 from fastrnn.ops._runtime import cublas, driver
@@ -21,7 +21,7 @@ def multiplied(monkeypatch, cuda_kernel_device):
     seen, product = [], cublas.Product
     monkeypatch.setattr(cublas, "Product", lambda *problem: seen.append(problem[1:]) or product(*problem))
     monkeypatch.setattr(staged, "_reaches", lambda *_: True)
-    monkeypatch.setattr(launch, "_prepared", launch._prepared.__wrapped__)
+    monkeypatch.setattr(stack, "prepared", stack.prepared.__wrapped__)
     return seen
 
 

@@ -114,6 +114,8 @@ class Persistent(Runner):
         values |= {node: x.contiguous() for node, x in given.items() if node in self._used}
         spare = set(itertools.compress(body.xs, flags)) & self._used
         launchers["draw"].update(values, sizes, steps)
+        if scan.draw.outputs or any(x.device != self.device for x in tensors):
+            tape.split()
         launchers["before"].update(values, sizes, steps)
 
         last, sums = [], {}
@@ -160,12 +162,8 @@ def _needed(values: dict[Node, Tensor], nodes: Collection[Node], spare: set[Node
     """Autograd still holds the spare tensors, so their memory is taken from them."""
     in_use = {id(x.untyped_storage()) for node, x in values.items() if node in nodes}
     for node in [node for node in values if node in spare and id(values[node].untyped_storage()) not in in_use]:
-        tape.opaque(_release, values[node])
+        tape.release(values[node])
     return {node: x for node, x in values.items() if node in nodes}
-
-
-def _release(x: Tensor) -> None:
-    x.untyped_storage().resize_(0)
 
 
 def _is_worth_fusing(part: Part, scan: Scan, sizes: Sequence[int]) -> bool:

@@ -6,7 +6,6 @@ All graphs of a device share one buffer and one memory pool, and take turns. Not
 import collections
 import contextlib
 import functools
-import gc
 import math
 import threading
 import warnings
@@ -18,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ...ops._runtime import driver, private
+from ...ops._runtime.graphs.capture import undisturbed
 from ..refusal import gist
 
 MOST_GRAPHS = 256
@@ -229,7 +229,7 @@ class _Workspace:
         # A capture starts by resetting the random offset that all graphs read, so that must wait for earlier replays.
         stream = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(stream)
-        with _no_collection(), torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(self._stream):
+        with undisturbed(waits=True), torch.inference_mode(False), torch.no_grad(), torch.cuda.stream(self._stream):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 work()
@@ -254,18 +254,6 @@ class _Workspace:
         first = len(fixed) + len(carries)
         zeros = self._memory[starts[first] : starts[first + len(rests) + len(sums)]]
         return _Slot(Buffers(fixed, carries + rests, sums, xs, ys), zeros if len(zeros) else None)
-
-
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """Freeing somebody's old CUDA graph would spoil a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 _workspaces: dict[torch.device, _Workspace] = {}

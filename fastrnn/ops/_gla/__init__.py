@@ -205,6 +205,7 @@ _recurrent = differentiable(
     backward=_backward,
     allocate=lambda *args: Operands(*args).new_results(),
     keep=lambda tensors, results: tensors,
+    replays=True,
 )
 _chunked = differentiable(
     "gla_chunk",
@@ -214,4 +215,5 @@ _chunked = differentiable(
     backward=_chunked_backward,
     allocate=chunk_buffers.allocate,
     keep=lambda tensors, results: [*tensors, *results[2:]],
+    replays=True,
 )

@@ -64,6 +64,7 @@ fused_mix = differentiable(
     backward=_backward,
     allocate=_allocate,
     keep=lambda tensors, results: (*tensors, *results[1:]),
+    replays=True,
 )
 
 # headroom is 1 - lb, or None for lb = 0.

@@ -12,10 +12,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .._runtime.autograd import differentiable
+from .._runtime.autograd import differentiable, needs_custom_op
 from .._runtime.backend import Backend, fallback
 from .._runtime.private import assume_constant_result
-from . import chip, launch, plan, precision
+from . import chip, launch, packing, plan, precision, stack
 from .tiling import Problem
 
 CELLS = "lstm", "gru"
@@ -49,6 +49,10 @@ def layer(
     States are [directions, B, H], and `order` gives each packed sequence's place in them. Each direction's weights are
     w_ih, w_hh and, optionally, b_ih and b_hh. The caller has checked shapes, dtypes and devices, and asked `backend`.
     """
+    if not needs_custom_op():
+        return layers(
+            cell, x, state, [weight for group in weights for weight in group], len(weights), 1, batch_sizes, order
+        )
     h0, c0 = (None, None) if state is None else (state[0], state[1] if cell == "lstm" else None)
     own, reverse = (*weights[0], None, None)[:4], (*weights[1], None, None)[:4] if len(weights) == 2 else (None,) * 4
     tensors = x, h0, c0, *own, *reverse
@@ -60,6 +64,36 @@ def layer(
     function = _lstm if cell == "lstm" else _gru
     results = function(*tensors, order, batch_sizes, cell, declared, save, x.requires_grad, wants_dw)
     return results[0], tuple(results[1:])
+
+
+def layers(
+    cell: str,
+    x: Tensor,
+    state: Sequence[Tensor] | None,
+    weights: Sequence[Tensor],
+    directions: int,
+    count: int,
+    batch_sizes: Tensor | None = None,
+    order: Tensor | None = None,
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """As `layer` for `count` of them, unless a custom op is needed. It casts the weights to x's dtype."""
+    first, layout = (None, None) if state is None else (*state, None)[:2], None
+    if batch_sizes is None:
+        steps, sequences, _ = x.shape
+    else:
+        steps, sequences = len(batch_sizes), launch.count_sequences(batch_sizes, order, first[0])
+        with torch.cuda.device_of(x):
+            layout = packing.layout(batch_sizes, len(x), sequences, x.device)
+    save, wants_dw = False, (False,) * count
+    if torch.is_grad_enabled():
+        flags, each = [weight.requires_grad for weight in weights], len(weights) // (count * directions)
+        save = x.requires_grad or any(flags) or any([part.requires_grad for part in state or ()])  # noqa: C419
+        pairs = [flags[start] or flags[start + 1] for start in range(0, len(flags), each)]
+        wants_dw = tuple([any(pairs[start : start + directions]) for start in range(0, len(pairs), directions)])
+    sizes = count, directions, steps, sequences
+    call = stack.Call(cell, precision.current(x.dtype), *sizes, save, x.requires_grad, wants_dw)
+    y, *final = stack.RUN[cell](x, *first, order, layout, *weights, call)
+    return y, tuple(final)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -1,17 +1,11 @@
-"""One layer as an operation: its arguments and results, and the memory for them."""
+"""One layer as a custom op, for torch.compile and the dispatch modes: its arguments and results."""
 
-import functools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._runtime.memory import stored
-from . import packing, passes, precision
-
-# Arguments starts with this many floating tensors.
-_FLOATING = 11
+from . import packing, passes, precision, stack
 
 
 class Arguments(NamedTuple):
@@ -35,21 +29,32 @@ class Arguments(NamedTuple):
     wants_dw: bool
 
     def sizes(self) -> tuple[Any, ...]:
-        """The fields of passes.Sizes. They come from shapes where those tell, since the compiler sees no values."""
+        """The fields of passes.Sizes."""
         shape, batch_sizes = self.x.shape, self.batch_sizes
         if batch_sizes is None:
             steps, sequences, _ = shape
-        elif self.order is not None:
-            steps, sequences = batch_sizes.shape[0], self.order.shape[0]
         else:
-            steps, sequences = batch_sizes.shape[0], int(batch_sizes[0]) if self.h0 is None else self.h0.shape[1]
+            steps, sequences = batch_sizes.shape[0], count_sequences(batch_sizes, self.order, self.h0)
         return self.cell, shape, self.w_hh.shape, 1 if self.w_hh_reverse is None else 2, steps, sequences, self.save
+
+    def call(self) -> stack.Call:
+        declared = self.precision or precision.current(self.x.dtype)
+        directions, steps, sequences, save = self.sizes()[3:]
+        return stack.Call(self.cell, declared, 1, directions, steps, sequences, save, self.wants_dx, (self.wants_dw,))
+
+    def weights(self) -> list[Any]:
+        return [weight for weight in self[3:11] if weight is not None]
 
 
 SCHEMA = ", ".join(
     f"{ {Tensor: 'Tensor', str: 'str', bool: 'bool'}.get(kind, 'Tensor?') } {name}"
     for name, kind in Arguments.__annotations__.items()
 )
+
+
+def count_sequences(batch_sizes: Tensor, order: Tensor | None, h0: Tensor | None) -> int:
+    """From shapes where those tell, since the compiler sees no values."""
+    return order.shape[0] if order is not None else int(batch_sizes[0]) if h0 is None else h0.shape[1]
 
 
 def allocate(*values: Any) -> list[Tensor]:
@@ -63,37 +68,14 @@ def allocate(*values: Any) -> list[Tensor]:
 
 
 def forward(*values: Any) -> list[Tensor]:
-    a = tuple.__new__(Arguments, values)
-    x, layout = a.x, None
-    run = _prepared(passes.Forward, a.sizes(), a.precision or precision.current(x.dtype), x.device)
+    a, layout = Arguments(*values), None
+    call = a.call()
     if a.batch_sizes is not None:
-        layout = packing.layout(a.batch_sizes, len(x), run.sizes.sequences, x.device)
-    _held, given = _addresses((*values[: _FLOATING + 1], layout))
-    results, scratch = [x.new_empty(*shape) for shape in run.result_shapes], x.new_empty(run.scratch_elements)
-    run(x, given, [result.data_ptr() for result in results], scratch.data_ptr())
+        layout = packing.layout(a.batch_sizes, len(a.x), call.sequences, a.x.device)
+    results = stack.forward(*a[:3], a.order, layout, *a.weights(), call)
     return [*results, layout] if a.save and layout is not None else results
 
 
 def backward(grads: list[Tensor | None], results: list[Tensor], *values: Any) -> list[Tensor]:
-    a = tuple.__new__(Arguments, values)
-    x, (saved, layout, *_) = a.x, (*results, None)
-    run = _prepared(passes.Backward, a.sizes(), a.precision or precision.current(x.dtype), x.device)
-    grads = [None if grad is None else stored(grad) for grad in grads]
-    _held, given = _addresses((x if a.wants_dw else None, *values[3 : _FLOATING + 1], layout, saved, *grads, None))
-    others = a.h0, a.c0, a.b_ih, a.b_ih_reverse, a.b_hh, a.b_hh_reverse
-    found, places = _addresses([None if tensor is None else x.new_empty(tensor.shape) for tensor in others])
-    scratch = x.new_empty(run.scratch_elements)
-    dx, dw = run(x, given, places, scratch.data_ptr(), a.wants_dx, a.wants_dw)
-    in_order = [dx, *found[:2], *dw[0], *found[2::2], *(dw[1] if len(dw) == 2 else ()), *found[3::2]]
-    return [gradient for gradient in in_order if gradient is not None]
-
-
-@functools.lru_cache(maxsize=4096)
-def _prepared(kind: type[passes.Pass], sizes: tuple[Any, ...], declared: str, device: torch.device) -> Any:
-    return kind(passes.Sizes(*sizes), declared, device)
-
-
-def _addresses(tensors: Sequence[Tensor | None]) -> tuple[list[Tensor | None], list[int]]:
-    """Contiguous tensors, which the caller must hold until its launches are queued, and their addresses or 0."""
-    held = [None if tensor is None else tensor.contiguous() for tensor in tensors]
-    return held, [0 if tensor is None else tensor.data_ptr() for tensor in held]
+    a, (rows, layout, *_) = Arguments(*values), (*results, None)
+    return stack.backward(grads, [rows], *a[:3], a.order, layout, *a.weights(), a.call())

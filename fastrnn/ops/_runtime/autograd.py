@@ -1,68 +1,112 @@
 """One differentiable function from a forward and a backward launcher."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import private
+from .graphs import Replayed
 
 Launcher = Callable[..., list[Tensor]]
 Keep = Callable[[Sequence[Any], Sequence[Tensor]], Sequence[Any]]
 
 
-def differentiable(
-    name: str, arguments: str, *, outputs: int, forward: Launcher, backward: Launcher, allocate: Launcher, keep: Keep
-) -> Callable[..., Sequence[Tensor]]:
-    """Wraps launchers in an autograd.Function for eager calls and in a custom op for torch.compile.
+class Operation(NamedTuple):
+    """Its arguments are tensors or None, and then `constants` other values.
 
-    The Function costs about half the host time; the custom op is opaque to the compiler.
-
-    `arguments` is the schema of `forward`, tensors first. `forward` returns contiguous results: `outputs`
-    differentiable ones, then whatever else backward needs. `allocate` returns the same, unfilled.
-    `keep(tensors, results)` lists what is saved: the tensor arguments, or stand-ins of the same shape and dtype, then
-    the results that backward reads. Callers may free or edit the rest.
+    `forward` returns contiguous results: `outputs` differentiable ones, then whatever else backward needs.
+    `keep(tensors, results)` lists what is saved: the tensor arguments, or stand-ins of the same shape, then the results
+    that backward reads. Callers may free or edit the rest.
     `backward(grads, kept_results, *arguments)` returns a contiguous gradient for each floating tensor argument
     that is not None. An entry of `grads` is None where that output went unused.
     """
-    tensor_count = arguments.count("Tensor")
 
-    def run_forward(*args: Any) -> list[Tensor]:
-        return _on_device(args[0], forward, args)
+    name: str
+    constants: int
+    outputs: int
+    forward: Launcher
+    backward: Launcher
+    keep: Keep
 
-    def run_backward(*args: Any) -> list[Tensor]:
-        return _on_device(args[2], backward, args)
-
-    def allocate_grads(grads: list[Tensor | None], results: list[Tensor], *args: Any) -> list[Tensor]:
-        return [arg.new_empty(arg.shape) for arg in args if _has_gradient(arg)]
-
-    def save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> Sequence[Any]:
-        kept = keep(inputs[:tensor_count], output)
+    def save(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> Sequence[Any]:
+        count = len(inputs) - self.constants
+        kept = self.keep(inputs[:count], output)
         ctx.save_for_backward(*kept)
-        ctx.constants = inputs[tensor_count:]
+        ctx.constants = inputs[count:]
         ctx.set_materialize_grads(False)
         return kept
 
-    def save_for_op(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-        save(ctx, inputs, output)
-        ctx.mark_non_differentiable(*output[outputs:])
-
-    def gradients(launch: Launcher, ctx: Any, saved: Sequence[Any], grads: Sequence[Any]) -> tuple[Tensor | None, ...]:
-        tensors, constants, wanted = saved[:tensor_count], ctx.constants, ctx.needs_input_grad
-        found: list[Tensor | None] = [None] * (tensor_count + len(constants))
+    def gradients(self, launch: Launcher, ctx: Any, saved: Sequence[Any], grads: Sequence[Any]) -> tuple[Any, ...]:
+        wanted = ctx.needs_input_grad
+        found: list[Tensor | None] = [None] * len(wanted)
         if any([grad is not None for grad in grads]):  # noqa: C419
+            tensors = saved[: len(wanted) - self.constants]
             places = [place for place, tensor in enumerate(tensors) if tensor is not None and _has_gradient(tensor)]
-            results = [x.contiguous() for x in saved[tensor_count:]]  # A saved-tensor hook may change strides.
-            computed = launch(list(grads[:outputs]), results, *tensors, *constants)
+            results = [x.contiguous() for x in saved[len(tensors) :]]  # A saved-tensor hook may change strides.
+            computed = launch(list(grads[: self.outputs]), results, *tensors, *ctx.constants)
             for place, gradient in zip(places, computed, strict=True):
                 # Anomaly detection would look even at a gradient that nobody wants, which may be unfilled.
                 found[place] = gradient if wanted[place] else None
         return tuple(found)
 
+
+def differentiable(
+    name: str,
+    arguments: str,
+    *,
+    outputs: int,
+    forward: Launcher,
+    backward: Launcher,
+    allocate: Launcher,
+    keep: Keep,
+    replays: bool = False,
+) -> Callable[..., Sequence[Tensor]]:
+    """An Operation as `eager` wraps it, and under torch.compile as a custom op, which takes twice the host time.
+
+    `arguments` is the schema of `forward`. `allocate` returns the same results, unfilled.
+    """
+    constants = arguments.count(",") + 1 - arguments.count("Tensor")
+    operation = Operation(name, constants, outputs, forward, backward, keep)
+    call_eagerly = eager(operation, replays)
+
+    def allocate_grads(grads: list[Tensor | None], results: list[Tensor], *args: Any) -> list[Tensor]:
+        return [arg.new_empty(arg.shape) for arg in args if _has_gradient(arg)]
+
+    def save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+        operation.save(ctx, inputs, output)
+        ctx.mark_non_differentiable(*output[outputs:])
+
+    forward_op = _custom_op(name, arguments, functools.partial(_on_device, 0, forward), allocate)
+    backward_op = _custom_op(
+        f"{name}_backward",
+        f"Tensor?[] grads, Tensor[] results, {arguments}",
+        functools.partial(_on_device, 2, backward),
+        allocate_grads,
+    )
+    forward_op.register_autograd(
+        lambda ctx, grads: operation.gradients(backward_op, ctx, ctx.saved_tensors, grads), setup_context=save
+    )
+
+    def call(*args: Any) -> Sequence[Tensor]:
+        results: Sequence[Tensor] = forward_op(*args)[:outputs] if needs_custom_op() else call_eagerly(*args)
+        return results
+
+    return call
+
+
+def eager(operation: Operation, replays: bool) -> Callable[..., Sequence[Tensor]]:
+    """Wraps it in an autograd.Function. `replays` is for launchers that are long, and fit for `graphs.Replayed`."""
+    name, _, outputs, forward, backward, _ = operation
+    if replays:
+        forward, backward = Replayed(forward), _replayed_backward(backward, outputs)
+    run_backward = functools.partial(_on_device, 2, backward)
+
     def eager_forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
-        results = _on_device(args[0], forward, args)
-        ctx.descriptions = _describe(save(ctx, args, results))
+        results = _on_device(0, forward, *args)
+        ctx.descriptions = _describe(operation.save(ctx, args, results))
         return tuple(results[:outputs])
 
     def eager_backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -75,26 +119,14 @@ def differentiable(
                 f"a tensor that fastrnn's {name} saved for backward has changed its shape, dtype or device since "
                 "forward; Module.to() and saved-tensor hooks can do that"
             )
-        return gradients(run_backward, ctx, saved, grads)
+        return operation.gradients(run_backward, ctx, saved, grads)
 
     methods = {"forward": staticmethod(eager_forward), "backward": staticmethod(eager_backward)}
     function: Any = type(name, (torch.autograd.Function,), methods)
 
-    forward_op = _custom_op(name, arguments, run_forward, allocate)
-    backward_op = _custom_op(
-        f"{name}_backward", f"Tensor?[] grads, Tensor[] results, {arguments}", run_backward, allocate_grads
-    )
-    forward_op.register_autograd(
-        lambda ctx, grads: gradients(backward_op, ctx, ctx.saved_tensors, grads), setup_context=save_for_op
-    )
-
     def call(*args: Any) -> Sequence[Tensor]:
-        results: Sequence[Tensor]
-        if needs_custom_op():
-            results = forward_op(*args)
-        else:
-            results = function.apply(*args) if _is_watched() else _on_device(args[0], forward, args)
-        return results[:outputs]
+        results: Sequence[Tensor] = function.apply(*args) if _is_watched() else _on_device(0, forward, *args)[:outputs]
+        return results
 
     return call
 
@@ -104,13 +136,23 @@ def needs_custom_op() -> bool:
     return torch.compiler.is_compiling() or private.count_dispatch_modes() > 0
 
 
+def _replayed_backward(backward: Launcher, outputs: int) -> Launcher:
+    def flat(first: Tensor, count: int, *values: Any) -> list[Tensor]:
+        return backward(list(values[:outputs]), list(values[outputs:count]), first, *values[count:])
+
+    flat.__qualname__ = backward.__qualname__
+    replayed = Replayed(flat)
+    return lambda grads, results, first, *rest: replayed(first, outputs + len(results), *grads, *results, *rest)
+
+
 def _is_watched() -> bool:
     """Whether anything records calls, and so needs the Function to serve it or to refuse it."""
     return torch.is_grad_enabled() or private.in_forward_ad() or private.in_func_transform() or private.in_jit_trace()
 
 
-def _on_device(tensor: Tensor, launch: Launcher, args: Sequence[Any]) -> list[Tensor]:
-    """Kernels launch on the current device, which need not be the tensor's."""
+def _on_device(place: int, launch: Launcher, *args: Any) -> list[Tensor]:
+    """Kernels launch on the current device, which need not be that of the argument at `place`."""
+    tensor = args[place]
     if not tensor.is_cuda or tensor.get_device() == private.current_gpu():
         return launch(*args)
     with torch.cuda.device(tensor.device):

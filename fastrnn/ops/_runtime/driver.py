@@ -87,9 +87,13 @@ def new_stream(device: torch.device) -> int:
     """One that nobody else has, and that does not wait for the default stream."""
     current_stream(device)
     stream = _Pointer()
-    if status := _library().cuStreamCreate(ctypes.byref(stream), 1):
-        raise RuntimeError(f"the CUDA driver reported error {status} for a new stream on {device}")
+    call("cuStreamCreate", ctypes.byref(stream), 1)
     return stream.value or 0
+
+
+def call(name: str, *args: object) -> None:
+    if status := getattr(_library(), name)(*args):
+        raise RuntimeError(f"the CUDA driver reported error {status} in {name}")
 
 
 def architecture(device: torch.device) -> int:

@@ -7,6 +7,7 @@ import ctypes
 import functools
 import importlib
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -46,7 +47,9 @@ is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor
 view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 
-# A build without CUDA lacks these three.
+# A build without CUDA lacks these, or raises in them.
+is_capturing: Any = getattr(_C, "_cuda_isCurrentStreamCapturing", None)
+empty_on_gpu = _C._dynamo.guards._empty_strided_cuda  # (shape, strides, dtype), in half the time of torch.empty
 current_gpu: Any = getattr(_C, "_cuda_getDevice", None)
 current_raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)  # of a GPU's index
 current_blas_handle: Any = getattr(_C, "_cuda_getCurrentBlasHandle", None)
@@ -132,6 +135,88 @@ def mutates(operator: Any) -> bool:
 def end_allocating_to(pool: Any) -> None:
     """After a graph capture that failed. Raises RuntimeError if the allocator has already stopped."""
     _C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
+
+
+@contextmanager
+def allocating_to(pool: tuple[int, int]) -> Iterator[None]:
+    """This thread, on the current GPU. The pool then keeps its memory for good."""
+    gpu = current_gpu()
+    _C._cuda_beginAllocateCurrentThreadToPool(gpu, pool)
+    try:
+        yield
+    finally:
+        _C._cuda_endAllocateToPool(gpu, pool)
+
+
+@contextmanager
+def holding_back_synchronize() -> Iterator[Callable[[], bool]]:
+    """Other threads that start to synchronise a device wait until the end. Gives a test that none had started."""
+    ended, owner = threading.Event(), threading.get_ident()
+    codes = torch.cuda.synchronize.__code__, torch.accelerator.synchronize.__code__
+    originals = {name: getattr(_C, name) for name in _SYNCHRONIZERS if hasattr(_C, name)}
+
+    def held(original: Callable[..., None], *args: Any) -> None:
+        if threading.get_ident() != owner:
+            ended.wait()
+        original(*args)
+
+    def is_clear() -> bool:
+        return not any(frame.f_code in (*codes, held.__code__) for frame in sys._current_frames().values())
+
+    try:
+        vars(_C).update({name: functools.partial(held, original) for name, original in originals.items()})
+        yield is_clear
+    finally:
+        vars(_C).update(originals)
+        ended.set()
+
+
+_SYNCHRONIZERS = "_cuda_synchronize", "_accelerator_synchronizeDevice"
+
+
+def dispatch_keys(x: Tensor) -> int:
+    """They tell its kind of device, and whether it is negated, conjugate, without memory or wrapped."""
+    keys: int = _C._dispatch_keys(x).raw_repr()
+    return keys
+
+
+@contextmanager
+def dispatching_to(handler: object) -> Iterator[None]:
+    """As a TorchDispatchMode, which would import the compiler, and set flags that all threads share."""
+    _C._push_on_torch_dispatch_stack(handler)
+    try:
+        yield
+    finally:
+        _C._pop_torch_dispatch_stack(None)
+
+
+def is_left_alone() -> bool:
+    """Whether neither Dynamo nor a mode would see what this thread does next."""
+    return not (_C._dynamo.eval_frame.get_eval_frame_callback() or has_function_modes() or has_dispatch_modes())
+
+
+@functools.cache
+def is_composite(operator: Any) -> bool:
+    """Whether it only calls other operators. Autograd takes those apart, so a mode sees them only below that."""
+    has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    return bool(_C._dispatch_has_kernel(operator.name()) and has("CompositeImplicitAutograd") and not has("CUDA"))
+
+
+def call_composite(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return operator._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+@functools.cache
+def with_out(operator: Any) -> Any:
+    """The overload that writes the result straight to a given tensor, and that argument's name; or None."""
+    own = [(x.name, x.type) for x in operator._schema.arguments]
+    for name in operator.overloadpacket.overloads():
+        overload = getattr(operator.overloadpacket, name)
+        arguments = overload._schema.arguments
+        is_like = arguments and arguments[-1].is_out and [(x.name, x.type) for x in arguments[:-1]] == own
+        if is_like and torch.Tag.generated not in overload.tags:
+            return overload, arguments[-1].name
+    return None
 
 
 @contextmanager
@@ -506,6 +591,7 @@ def compile_with_inductor(
     """
     from torch._dynamo.source import ConstantSource
     from torch._inductor import config
+    from torch._inductor.codecache import PyCodeCache
     from torch._inductor.compile_fx import compile_fx_inner
     from torch._inductor.decomposition import select_decomp_table
     from torch._inductor.utils import BoxedBool
@@ -533,7 +619,18 @@ def compile_with_inductor(
             module.recompile()
             with tracing(TracingContext(mode)), V.set_fake_mode(mode), torch._dynamo.utils.get_metrics_context():
                 compiled = compile_fx_inner(module, arguments, is_inference=True, cudagraphs=BoxedBool(False))
+        for code in PyCodeCache.modules:
+            if getattr(code, "key", None) == compiled.cache_key:  # type: ignore[attr-defined]
+                vars(code)["empty_strided_cuda"] = _empty_in_sight
         guards = shapes.produce_guards_expression(symbols, ignore_static=False)
         return lambda numbers: guards is None or shapes.evaluate_guards_expression(guards, numbers), compiled
 
     return in_new_thread(compile_now)
+
+
+def _empty_in_sight(shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Inductor's own way passes the dispatch modes by."""
+    if count_dispatch_modes():
+        return torch.empty_strided(shape, strides, dtype=dtype, device="cuda")
+    x: Tensor = empty_on_gpu(shape, strides, dtype)
+    return x

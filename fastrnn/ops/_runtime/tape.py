@@ -1,6 +1,6 @@
 """Records the operations of a function, and replays them without the Python that chose them.
 
-A chain of views becomes one `as_strided`, and only if something reads it.
+A chain of views becomes one `as_strided`, and only if something reads it. Each stretch of the tape may become a graph.
 """
 
 import collections
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import private
+from . import graphs, private
 
 _MOST_TAPES = 1024
 # These take half the host time of a call through torch.ops.
@@ -37,6 +37,8 @@ class Tapes:
                 self._replays = {}
             self._replays[key] = None
             return function(*tensors)
+        if tensors[0].is_cuda and private.is_capturing():  # What it does there may be a makeshift.
+            return function(*tensors)
         tensors = [x.detach() for x in tensors]  # One may be given twice.
         tape = _Tape(tensors)
         token = _recording.set(tape)
@@ -51,14 +53,43 @@ class Tapes:
 
 def opaque(function: Callable[..., _Result], *args: Any) -> _Result:
     """A tape calls it anew each time. For what reads addresses or values, or launches kernels by itself."""
-    if (tape := _recording.get()) is None:
+    tape = _recording.get()
+    return function(*args) if tape is None else unrecorded(tape.call, function, args, {})
+
+
+def unrecorded(function: Callable[..., _Result], *args: Any) -> _Result:
+    if _recording.get() is None:
         return function(*args)
     token = _recording.set(None)
     try:
         with private.disable_dispatch_modes():
-            return tape.call(function, args, {})
+            return function(*args)
     finally:
         _recording.reset(token)
+
+
+def split() -> None:
+    """Starts another stretch, so that what a graph cannot do before this does not keep the rest from one."""
+    if tape := _recording.get():
+        tape.stretches.append([])
+
+
+def release(x: Tensor) -> None:
+    """Takes its memory from a tensor that somebody still holds."""
+    split()
+    opaque(_release, x)
+    split()
+
+
+def _release(x: Tensor) -> None:
+    x.untyped_storage().resize_(0)
+
+
+class _Line(NamedTuple):
+    source: str
+    reads: list[str]
+    sets: list[str]
+    is_release: bool = False
 
 
 class _Root(NamedTuple):
@@ -70,7 +101,7 @@ class _Tape(private.TorchDispatchMode):
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         super().__init__()
         self._roots: Any = WeakIdKeyDictionary()  # Each tensor's, which is itself or what it is a view of
-        self._lines: list[tuple[str, list[str]]] = []  # With the variables that each reads or sets
+        self.stretches: list[list[_Line]] = [[]]
         self._globals: dict[str, object] = {}
         self._count = 0
         self._inputs = [self._add_root(x) for x in inputs]
@@ -89,19 +120,34 @@ class _Tape(private.TorchDispatchMode):
         targets = [self._add_root(x) if isinstance(x, Tensor) else "_" for x in outputs]
         target = f"[{', '.join(targets)}]" if isinstance(result, tuple | list) else targets[0]
         call = f"{self._global(_BINDINGS.get(function, function))}({', '.join(listed)})"
-        self._lines.append((f"{target} = {call}", names + targets))
+        self.stretches[-1].append(_Line(f"{target} = {call}", names, targets, function is _release))
         return result
 
     def compiled(self, results: list[Tensor]) -> Callable[..., list[Tensor]]:
         returned: list[str] = []
         last_line = f"return {self._source(results, returned)}"
-        uses = collections.Counter([*(name for _, names in self._lines for name in names), *returned])
-        lines = []
-        for line, names in self._lines:
-            uses.subtract(names)
-            lines += [line, *(f"del {name}" for name in dict.fromkeys(names) if name[0] == "t" and not uses[name])]
-        exec("\n ".join([f"def replay({', '.join(self._inputs)}):", *lines, last_line]), self._globals)
-        return self._globals.pop("replay")  # type: ignore[return-value]
+        lines: list[_Line] = []
+        for stretch in filter(None, self.stretches[::-1]):
+            later = {*returned, *(name for line in lines for name in line.reads)}
+            lines[:0] = stretch if stretch[0].is_release else [self._as_one(stretch, later)]
+        return self._function(self._inputs, lines, last_line, returned)
+
+    def _as_one(self, stretch: list[_Line], later: set[str]) -> _Line:
+        made = [name for line in stretch for name in line.sets]
+        reads = list(dict.fromkeys(x for line in stretch for x in line.reads if x[0] == "t" and x not in made))
+        sets = [name for name in made if name in later]
+        function = self._function(reads, stretch, f"return [{', '.join(sets)}]", sets)
+        name = self._global(graphs.Replayed(function, is_warm=True) if reads else function)
+        return _Line(f"[{', '.join(sets)}] = {name}({', '.join(reads)})", reads, sets)
+
+    def _function(self, inputs: list[str], lines: list[_Line], last_line: str, returned: list[str]) -> Any:
+        uses = collections.Counter([*(name for line in lines for name in line.reads + line.sets), *returned])
+        body = []
+        for source, reads, sets, _ in lines:
+            uses.subtract(names := reads + sets)
+            body += [source, *(f"del {name}" for name in dict.fromkeys(names) if name[0] == "t" and not uses[name])]
+        exec("\n ".join([f"def replay({', '.join(inputs)}):", *body, last_line]), self._globals)
+        return self._globals.pop("replay")
 
     def _add_root(self, x: Tensor) -> str:
         self._count += 1

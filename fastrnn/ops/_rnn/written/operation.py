@@ -95,6 +95,7 @@ def _operation(name: str, outputs: int) -> Callable[..., Sequence[Tensor]]:
         backward=_backward,
         allocate=_allocate,
         keep=lambda tensors, results: [*tensors, *results[outputs:]],
+        replays=True,
     )
 
 

@@ -1,0 +1,95 @@
+"""Layers one after another as one operation, so that autograd and the GPU are each called once for a pass."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._runtime.autograd import Operation, eager
+from .._runtime.memory import dense
+from . import passes
+
+_WEIGHTS = 5  # The arguments are x, h0, c0, order and layout; each layer's weights, by direction; and a Call.
+
+
+class Call(NamedTuple):
+    cell: str
+    precision: str
+    layers: int
+    directions: int
+    steps: int
+    sequences: int
+    save: bool
+    wants_dx: bool
+    wants_dw: tuple[bool, ...]  # For each layer
+
+
+def forward(*args: Any) -> list[Tensor]:
+    """y and the final state. If saving, then each layer's rows, each later one's x, and the weights that were cast."""
+    call, weights = args[-1], args[_WEIGHTS:-1]
+    x, h0, c0, order, layout = [None if tensor is None else dense(tensor) for tensor in args[:_WEIGHTS]]
+    assert x is not None
+    own = [dense(weight) if weight.dtype == x.dtype else _cast(weight, x.dtype) for weight in weights]
+    shape = call.layers * call.directions, call.sequences, weights[1].shape[1]
+    final = [x.new_empty(shape) for _ in range(2 if call.cell == "lstm" else 1)]
+    rows: list[Tensor] = []
+    inputs: list[Tensor] = []
+    for index in range(call.layers):
+        run = prepared(passes.Forward, call, x.shape, weights[1].shape, x.device)
+        states = [_layer_of(state, index, call) for state in (h0, c0, *final, None)][:4]
+        y, *saved = run(x, _weights_of(own, index, call), states, order, layout)
+        x, rows, inputs = y, rows + saved, inputs + [x] * (call.save and index > 0)
+    casts = [copy for copy, weight in zip(own, weights, strict=True) if call.save and copy.dtype != weight.dtype]
+    return [x, *final, *rows, *inputs, *casts]
+
+
+def backward(grads: list[Tensor | None], results: list[Tensor], *args: Any) -> list[Tensor]:
+    call, (x, h0, c0, order, layout), weights = args[-1], args[:_WEIGHTS], [dense(w) for w in args[_WEIGHTS:-1]]
+    dy, dh_n, dc_n, order, layout = [None if t is None else dense(t) for t in (*(*grads, None)[:3], order, layout)]
+    first = [None if state is None else x.new_empty(state.shape) for state in (h0, c0)]
+    found: list[Tensor] = []
+    for index in reversed(range(call.layers)):
+        given, wants_dw = results[call.layers + index - 1] if index else x, call.wants_dw[index]
+        run = prepared(passes.Backward, call, given.shape, weights[1].shape, x.device)
+        states = [_layer_of(state, index, call) for state in (dh_n, dc_n, *first)]
+        tensors = dense(given) if wants_dw else given, _weights_of(weights, index, call), states, order, layout
+        dy, own = run(*tensors, results[index], dy, call.wants_dx or index > 0, wants_dw)
+        found[:0] = own
+    return [gradient for gradient in (dy, *first, *found) if gradient is not None]
+
+
+@functools.lru_cache(maxsize=4096)
+def prepared(kind: type[passes.Pass], call: Call, x: torch.Size, w_hh: torch.Size, device: torch.device) -> Any:
+    sizes = passes.Sizes(call.cell, x, w_hh, call.directions, call.steps, call.sequences, call.save)
+    return kind(sizes, call.precision, device)
+
+
+def _keep(outputs: int, tensors: Sequence[Any], results: Sequence[Tensor]) -> list[Any]:
+    dtype, weights = tensors[0].dtype, tensors[_WEIGHTS:]
+    end = len(results) - sum([weight.dtype != dtype for weight in weights])
+    if end < len(results) and len(results) > outputs:
+        casts = iter(results[end:])
+        weights = [weight if weight.dtype == dtype else next(casts) for weight in weights]
+    return [*tensors[:_WEIGHTS], *weights, *results[outputs:end]]
+
+
+def _cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return weight.to(dtype, memory_format=torch.contiguous_format)
+
+
+def _weights_of(weights: list[Tensor], index: int, call: Call) -> list[list[Tensor]]:
+    count = len(weights) // (call.layers * call.directions)
+    starts = range(index * call.directions * count, (index + 1) * call.directions * count, count)
+    return [weights[start : start + count] for start in starts]
+
+
+def _layer_of(state: Tensor | None, index: int, call: Call) -> Tensor | None:
+    return state if state is None or call.layers == 1 else state.narrow(0, index * call.directions, call.directions)
+
+
+RUN = {
+    cell: eager(Operation(cell, 1, outputs, forward, backward, functools.partial(_keep, outputs)), replays=True)
+    for cell, outputs in (("lstm", 3), ("gru", 2))
+}
