@@ -7,6 +7,7 @@ from unittest import mock
 
 LAUNCHERS = [
     "_scan.launch",
+    "_rnn.stepwise.passes",
     "_hgru.launch",
     "_gla.recurrent",
     "_gla.chunk",

@@ -242,7 +242,7 @@ def test_pytorchs_products_keep_their_own_switch(set_cublas_precision):
 def test_real_sizes(cell, hidden, batch, precision):
     layer = Layer("cuda", cell, precision, hidden, 20, batch, 2 if hidden == 200 else 1, packed=hidden in (200, 650))
     with cudnn_precision(precision):
-        backend = _rnn.backend(cell, layer.x.device, layer.x.dtype, hidden, batch, len(layer.state[0]))
+        backend = _rnn.backend(cell, layer.x.device, layer.x.dtype, hidden, batch, len(layer.state[0]), 2)
     if not backend.kernels:
         pytest.skip(backend.label)
     layer.check()

@@ -60,7 +60,10 @@ def test_every_plan_covers_the_batch_and_fits_the_chip(found, problem, backward,
 )
 def test_the_backend_names_the_path(monkeypatch, found, dtype, hidden, batch, label):
     monkeypatch.setattr(chip, "describe", lambda device: found)
-    assert _rnn.backend("lstm", torch.device("cuda", 0), dtype, hidden, batch, 1) == (label.startswith("cuda"), label)
+    assert _rnn.backend("lstm", torch.device("cuda", 0), dtype, hidden, batch, 1, 2) == (
+        label.startswith("cuda"),
+        label,
+    )
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

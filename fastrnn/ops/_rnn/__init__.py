@@ -1,4 +1,4 @@
-"""One LSTM or GRU layer on CUDA kernels that keep W_hh on chip for the whole sequence.
+"""LSTM and GRU layers, on CUDA kernels that keep W_hh on chip for the whole sequence, or else `stepwise`.
 
 With a = W_ih·x_t + b_ih and b = W_hh·h + b_hh, each cut into gates as in torch.nn:
 
@@ -6,34 +6,16 @@ With a = W_ih·x_t + b_ih and b = W_hh·h + b_hh, each cut into gates as in torc
     GRU    r, z = σ(a + b)         n = tanh(a_n + r·b_n)           h' = (1 − z)·n + z·h
 """
 
-import functools
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from .._runtime.autograd import differentiable, needs_custom_op
-from .._runtime.backend import Backend, fallback
-from .._runtime.private import assume_constant_result
-from . import chip, launch, packing, plan, precision, stack
-from .tiling import Problem
+from . import launch, packing, precision, stack
+from .choice import backend as backend
 
 CELLS = "lstm", "gru"
-_EXCHANGES = {"Local": "one block", "Cluster": "cluster", "Mailbox": "cooperative"}
-
-
-def backend(cell: str, device: torch.device, dtype: torch.dtype, hidden: int, batch: int, directions: int) -> Backend:
-    if torch.compiler.is_compiling():
-        # The batch size may be symbolic, so the compiler is left one comparison to guard.
-        if batch <= _largest_batch(cell, device, dtype, hidden, directions):
-            return Backend(True, "cuda")
-        return fallback("outside the kernels' range")
-    found = chip.describe(device)
-    if isinstance(found, str):
-        return fallback(found)
-    if dtype not in precision.DTYPES:
-        return fallback(str(dtype).removeprefix("torch."))
-    return _choose(found, Problem(cell, precision.current(dtype), hidden), batch, directions)
 
 
 def layer(
@@ -94,26 +76,6 @@ def layers(
     call = stack.Call(cell, precision.current(x.dtype), *sizes, save, x.requires_grad, wants_dw)
     y, *final = stack.RUN[cell](x, *first, order, layout, *weights, call)
     return y, tuple(final)
-
-
-@functools.lru_cache(maxsize=4096)
-def _choose(found: chip.Chip, problem: Problem, batch: int, directions: int) -> Backend:
-    largest = plan.largest_batch(found, problem, directions)
-    if largest == 0:
-        return fallback("weights too large for the chip")
-    if batch > largest:
-        return fallback(f"cuDNN suits batches above {largest} at this size")
-    chosen = [plan.best(found, problem, backward, batch, directions) for backward in (False, True)]
-    kinds = dict.fromkeys(_EXCHANGES[each.tiling.exchange] for each in chosen if each is not None)
-    return Backend(True, f"cuda ({', '.join(kinds)}{precision.remark(problem.precision)})")
-
-
-@assume_constant_result
-def _largest_batch(cell: str, device: torch.device, dtype: torch.dtype, hidden: int, directions: int) -> int:
-    found = chip.describe(device)
-    if isinstance(found, str) or dtype not in precision.DTYPES:
-        return 0
-    return plan.largest_batch(found, Problem(cell, precision.current(dtype), hidden), directions)
 
 
 def _operation(cell: str, outputs: int) -> Callable[..., Sequence[Tensor]]:

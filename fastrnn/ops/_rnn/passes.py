@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from .._runtime import driver
-from . import chip, plan, products, recurrence, staged
+from . import plan, products, recurrence, staged
+from .chip import Chip
 from .tiling import VECTOR, Problem, round_up
 
 Weights = Sequence[Sequence[Tensor]]  # For each direction: w_ih, w_hh and, optionally, b_ih and b_hh
@@ -46,19 +47,10 @@ class Sizes(NamedTuple):
 class Pass:
     backward: ClassVar[bool]
 
-    def __init__(self, sizes: Sizes, precision: str, device: torch.device) -> None:
-        hidden, tokens = sizes.w_hh[1], math.prod(sizes.x[:-1])
-        if staged.dz_rows(tokens) >= 2**31:
-            raise RuntimeError(f"the input must have fewer than 2^31 - 3 tokens, got {tokens}")
-        problem, found = Problem(sizes.cell, precision, hidden), chip.describe(device)
-        if isinstance(found, str) or not (
-            chosen := plan.best(found, problem, self.backward, sizes.sequences, sizes.directions)
-        ):
-            raise RuntimeError(
-                f"no kernel takes {sizes.sequences} sequences of hidden size {hidden} in {precision} on "
-                f"{device}; if the TF32 switch has changed since torch.compile ran, compile again"
-            )
-        self.sizes, self.device, self.architecture = sizes, device, found.architecture
+    def __init__(self, sizes: Sizes, problem: Problem, chip: Chip, device: torch.device) -> None:
+        self.sizes, self.device, tokens = sizes, device, math.prod(sizes.x[:-1])
+        chosen = plan.best(chip, problem, self.backward, sizes.sequences, sizes.directions)
+        assert chosen is not None
         self.operands = products.Operands(problem, tokens, sizes.x[-1], sizes.row, sizes.directions, device)
         self.recur = recurrence.load(chosen, sizes.directions, len(sizes.x) == 2, device)
         self.batch = tokens, sizes.steps, sizes.sequences
@@ -70,8 +62,8 @@ class Pass:
 class Forward(Pass):
     backward = False
 
-    def __init__(self, sizes: Sizes, precision: str, device: torch.device) -> None:
-        super().__init__(sizes, precision, device)
+    def __init__(self, sizes: Sizes, problem: Problem, chip: Chip, device: torch.device) -> None:
+        super().__init__(sizes, problem, chip, device)
         y, *_, rows = sizes.result_shapes()
         self._shapes, self._rows = [y, rows] if sizes.save else [y], (sizes.row, sizes.save)
         rows_bytes = 0 if sizes.save else sizes.directions * self.rows_bytes
@@ -96,13 +88,12 @@ class Forward(Pass):
 class Backward(Pass):
     backward = True
 
-    def __init__(self, sizes: Sizes, precision: str, device: torch.device) -> None:
-        super().__init__(sizes, precision, device)
-        (width, hidden), dz_rows = sizes.w_hh, staged.dz_rows(self.operands.tokens)
-        self._rows = sizes.row, dz_rows
-        self._dz_bytes, self._old_h = dz_rows * 4 * hidden * self.element_bytes, (width + hidden) * self.element_bytes
-        self._scratch_elements = (self.recur.scratch_bytes + sizes.directions * self._dz_bytes) // self.element_bytes
-        self._dx, self._dw = staged.gradients(self.operands, self.architecture)
+    def __init__(self, sizes: Sizes, problem: Problem, chip: Chip, device: torch.device) -> None:
+        super().__init__(sizes, problem, chip, device)
+        dz_rows = staged.dz_rows(self.operands.tokens)
+        self._rows, dz_elements = (sizes.row, dz_rows), sizes.directions * dz_rows * 4 * problem.hidden
+        self._scratch_elements = self.recur.scratch_bytes // self.element_bytes + dz_elements
+        self._gradients = Gradients(self.operands, chip.architecture)
 
     def __call__(
         self,
@@ -116,9 +107,9 @@ class Backward(Pass):
         wants_dx: bool,
         wants_dw: bool,
     ) -> tuple[Tensor, list[Tensor]]:
-        """`states` are dh_n and dc_n, and dh0 and dc0, which it fills. dx and dw are unfilled if not wanted."""
+        """`states` are dh_n and dc_n, and dh0 and dc0, which it fills. Returns what Gradients does."""
         d_biases = [[x.new_empty(bias.shape) for bias in own[2:]] for own in weights]
-        memory, (w_ih, w_hh, b_ih, _), rows = x.new_empty(self._scratch_elements), _by_kind(weights), saved.data_ptr()
+        memory, (_, w_hh, b_ih, _), rows = x.new_empty(self._scratch_elements), _by_kind(weights), saved.data_ptr()
         stream, scratch = driver.current_stream(self.device), memory.data_ptr()
         start, bias_terms = scratch + self.recur.scratch_bytes, scratch + self.recur.bias_terms if b_ih[0] else 0
         *given, dh0, dc0, at, places = _addresses((dy, *states, layout, order))
@@ -127,14 +118,38 @@ class Backward(Pass):
         if bias_terms:
             d_b_ih, d_b_hh, _, _ = _by_kind(d_biases)
             self.recur.sum_biases(stream, scratch, (*d_b_ih, *d_b_hh))
+        return self._gradients(stream, x, weights, rows, start, d_biases, wants_dx, wants_dw)
 
-        dz, old_h = (start, start + self._dz_bytes)[: len(weights)], rows + self._old_h
-        if wants_dw:
-            dw = [self._dw(stream, x, own, x.data_ptr(), old_h + way * self.rows_bytes) for way, own in enumerate(dz)]
-        else:
-            dw = [[x.new_empty(shape) for shape in self.operands.weight_shapes] for _ in dz]
-        dx = self._dx(stream, x, dz, w_ih[: len(dz)]) if wants_dx else x.new_empty(x.shape)
-        return dx, [gradient for own, biases in zip(dw, d_biases, strict=True) for gradient in (*own, *biases)]
+
+class Gradients:
+    """Those of x and of the weights, from dz [directions, dz_rows, 4·hidden]."""
+
+    def __init__(self, of: products.Operands, architecture: int) -> None:
+        hidden, size, ways = of.problem.hidden, of.problem.stored_bytes, range(of.directions)
+        self._dz = [way * staged.dz_rows(of.tokens) * 4 * hidden * size for way in ways]
+        self._old_h = [(way * of.tokens * of.row + of.width + hidden) * size for way in ways]
+        self._shapes, (self._dx, self._dw) = of.weight_shapes, staged.gradients(of, architecture)
+
+    def __call__(
+        self,
+        stream: products.Stream,
+        x: Tensor,
+        weights: Weights,
+        rows: int,
+        dz: int,
+        d_biases: list[list[Tensor]],
+        wants_dx: bool,
+        wants_dw: bool,
+    ) -> tuple[Tensor, list[Tensor]]:
+        """dx, and the others in the order of the weights. dx and dw are unfilled if not wanted."""
+        starts, found = [dz + offset for offset in self._dz], []
+        for own, old_h, biases in zip(starts, self._old_h, d_biases, strict=True):
+            if wants_dw:
+                found += self._dw(stream, x, own, x.data_ptr(), rows + old_h) + biases
+            else:
+                found += [x.new_empty(shape) for shape in self._shapes] + biases
+        w_ih = [own[0].data_ptr() for own in weights]
+        return self._dx(stream, x, starts, w_ih) if wants_dx else x.new_empty(x.shape), found
 
 
 def _addresses(tensors: Sequence[Tensor | None]) -> list[int]:

@@ -87,3 +87,7 @@ def _deals(chip: Chip, tiling: Tiling, batch: int, directions: int) -> Iterator[
 
 def waves_of(chip: Chip, tiling: Tiling, teams: int) -> int:
     return divide_up(teams, _resident_teams(chip, tiling))
+
+
+def least_wide_batch(chip: Chip, problem: Problem, directions: int) -> int:
+    return 512

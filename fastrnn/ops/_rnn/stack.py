@@ -1,6 +1,8 @@
 """Layers one after another as one operation, so that autograd and the GPU are each called once for a pass."""
 
 import functools
+import importlib
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +11,8 @@ from torch import Tensor
 
 from .._runtime.autograd import Operation, eager
 from .._runtime.memory import dense
-from . import passes
+from . import chip, choice, passes, plan, staged
+from .tiling import Problem
 
 _WEIGHTS = 5  # The arguments are x, h0, c0, order and layout; each layer's weights, by direction; and a Call.
 
@@ -37,7 +40,7 @@ def forward(*args: Any) -> list[Tensor]:
     rows: list[Tensor] = []
     inputs: list[Tensor] = []
     for index in range(call.layers):
-        run = prepared(passes.Forward, call, x.shape, weights[1].shape, x.device)
+        run = prepared(False, call, x.shape, weights[1].shape, x.device)
         states = [_layer_of(state, index, call) for state in (h0, c0, *final, None)][:4]
         y, *saved = run(x, _weights_of(own, index, call), states, order, layout)
         x, rows, inputs = y, rows + saved, inputs + [x] * (call.save and index > 0)
@@ -52,7 +55,7 @@ def backward(grads: list[Tensor | None], results: list[Tensor], *args: Any) -> l
     found: list[Tensor] = []
     for index in reversed(range(call.layers)):
         given, wants_dw = results[call.layers + index - 1] if index else x, call.wants_dw[index]
-        run = prepared(passes.Backward, call, given.shape, weights[1].shape, x.device)
+        run = prepared(True, call, given.shape, weights[1].shape, x.device)
         states = [_layer_of(state, index, call) for state in (dh_n, dc_n, *first)]
         tensors = dense(given) if wants_dw else given, _weights_of(weights, index, call), states, order, layout
         dy, own = run(*tensors, results[index], dy, call.wants_dx or index > 0, wants_dw)
@@ -61,9 +64,21 @@ def backward(grads: list[Tensor | None], results: list[Tensor], *args: Any) -> l
 
 
 @functools.lru_cache(maxsize=4096)
-def prepared(kind: type[passes.Pass], call: Call, x: torch.Size, w_hh: torch.Size, device: torch.device) -> Any:
+def prepared(is_backward: bool, call: Call, x: torch.Size, w_hh: torch.Size, device: torch.device) -> Any:
+    """A layer's pass."""
+    if staged.dz_rows(tokens := math.prod(x[:-1])) >= 2**31:
+        raise RuntimeError(f"the input must have fewer than 2^31 - 3 tokens, got {tokens}")
+    problem, found = Problem(call.cell, call.precision, w_hh[1]), chip.describe(device)
+    home: Any = passes
+    if not isinstance(found, str) and choice.is_stepwise(device, problem, call.sequences, call.directions, call.steps):
+        home = importlib.import_module(".stepwise.passes", __package__)  # It loads Triton.
+    elif isinstance(found, str) or not plan.best(found, problem, is_backward, call.sequences, call.directions):
+        raise RuntimeError(
+            f"no kernel takes {call.sequences} sequences of hidden size {problem.hidden} in {call.precision} on "
+            f"{device}; if the TF32 switch has changed since torch.compile ran, compile again"
+        )
     sizes = passes.Sizes(call.cell, x, w_hh, call.directions, call.steps, call.sequences, call.save)
-    return kind(sizes, call.precision, device)
+    return (home.Backward if is_backward else home.Forward)(sizes, problem, found, device)
 
 
 def _keep(outputs: int, tensors: Sequence[Any], results: Sequence[Tensor]) -> list[Any]:

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+import subprocess
 from types import ModuleType
 from typing import NamedTuple
 
@@ -34,6 +35,17 @@ def choose_backend(device: torch.device, dtype: torch.dtype) -> Backend:
     if reason := unsupported_gpu(device):
         return fallback(reason)
     return Backend(True, "triton")
+
+
+@functools.cache
+def can_launch_triton(device: torch.device) -> bool:
+    """Triton builds its launchers with a C compiler, which some machines lack."""
+    if not choose_backend(device, torch.float32).kernels:
+        return False
+    try:
+        return device.type != "cuda" or bool(importlib.import_module("triton.runtime").driver.active.utils)
+    except (RuntimeError, OSError, subprocess.SubprocessError):
+        return False
 
 
 def path(package: str, x: torch.Tensor, dtype: torch.dtype) -> ModuleType:

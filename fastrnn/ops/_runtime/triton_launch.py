@@ -26,12 +26,19 @@ class Launch:
         self._compiled: dict[tuple[object, ...], Any] = {}
 
     def __call__(self, first: Tensor, *others: Tensor | None) -> None:
-        tensors = first, *others
+        self._run([self._scalars], (first, *others))
+
+    def steps(self, count: int, *tensors: Any) -> None:
+        """Launches it with 0, 1, ... for its first scalar, on which the kernel must not specialise."""
+        self._run([(step, *self._scalars[1:]) for step in range(count)], tensors)
+
+    def _run(self, launches: list[tuple[Any, ...]], tensors: tuple[Any, ...]) -> None:
         pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
         key = (*[None if x is None else x.dtype for x in tensors], *[pointer and pointer % 16 for pointer in pointers])
         compiled = self._compiled.get(key)
-        if compiled is None:  # Always so in the interpreter, which returns nothing to keep.
-            arguments = *map(floats, tensors), *self._scalars
-            self._compiled[key] = self._kernel[(self.programs,)](*arguments, **self._options)
-            return
-        launch_compiled(compiled, self.programs, current_raw_stream(first.get_device()), pointers, self._scalars)
+        for scalars in launches:
+            if compiled is None:  # Always so in the interpreter, which returns nothing to keep.
+                compiled = self._kernel[(self.programs,)](*map(floats, tensors), *scalars, **self._options)
+                self._compiled[key] = compiled
+            else:
+                launch_compiled(compiled, self.programs, current_raw_stream(tensors[0].get_device()), pointers, scalars)

@@ -37,3 +37,15 @@ def sigmoid_pair(x):
     large = _reciprocal(1 + small)
     small *= large
     return tl.where(x >= 0, large, small), tl.where(x >= 0, small, large)
+
+
+@triton.jit
+def tanh(x, EXACT: tl.constexpr):
+    """The hardware's own is good to 2⁻¹¹."""
+    if INTERPRETED:
+        result = (1 - 2 / (tl.exp(2 * x.to(tl.float64)) + 1)).to(tl.float32)
+    elif EXACT:
+        result = libdevice.tanh(x)
+    else:
+        result = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    return result

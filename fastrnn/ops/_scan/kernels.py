@@ -11,13 +11,15 @@ from .runs import enter_runs, time_of
 def scan_kernel(
     a, x, h, forward_h, da, initial, decays, ends, T, span, N, a_stride, reverse,
     PARTS: tl.constexpr, STEPS: tl.constexpr, RUNS: tl.constexpr, WIDTH: tl.constexpr, STAGES: tl.constexpr,
-    BACKWARD: tl.constexpr, SUMMARY: tl.constexpr,
+    GRAIN: tl.constexpr, BACKWARD: tl.constexpr, SUMMARY: tl.constexpr,
 ):  # fmt: skip
     """h_t = a_t·h_{t-1} + x_t over one segment of `span` steps and WIDTH channels. N and a_stride count floats.
 
     BACKWARD, run in the other direction with x = dh and h = δ: δ_t = conj(a_{t+1})·δ_{t+1} + dh_t, and
     da_t = δ_t·conj(forward_h_{t-1}). SUMMARY writes only the segment's row of `decays` and `ends`.
     """
+    # GRAIN divides both. Triton itself notices only multiples of 16, and would load other rows float by float.
+    N, a_stride = N // GRAIN * GRAIN, a_stride // GRAIN * GRAIN
     blocks = tl.cdiv(N, WIDTH * PARTS)
     segment = (tl.program_id(0) // blocks).to(tl.int64)
     run = tl.arange(0, RUNS)[:, None]

@@ -87,9 +87,10 @@ def _plan(
     T, channels, parts = shape[0], math.prod(shape[1:]), 2 if dtype.is_complex else 1
     tiling = choose_tiling(T, channels, dtype.itemsize, multiprocessors(device), backward)
     segments, blocks = tiling.segments(T), tiling.blocks(channels)
+    grain = math.gcd(channels, max(1, 16 // dtype.itemsize)) * parts
     scalars = (
         T, tiling.span or T, channels * parts, 0 if constant_a else channels * parts, int(reverse),
-        parts, tiling.steps, tiling.runs, tiling.width, tiling.stages, backward,
+        parts, tiling.steps, tiling.runs, tiling.width, tiling.stages, grain, backward,
     )  # fmt: skip
     fill = Launch(scan_kernel, segments * blocks, *scalars, False, num_warps=tiling.warps)
     summarise = Launch(scan_kernel, (segments - 1) * blocks, *scalars, True, num_warps=tiling.warps)

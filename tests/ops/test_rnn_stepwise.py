@@ -1,0 +1,81 @@
+"""The kernels for wide batches and for single steps, on a GPU or else in Triton's interpreter."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn.utils.rnn import pack_padded_sequence
+from torch.utils._pytree import tree_leaves
+
+from fastrnn import nn
+from fastrnn.ops._rnn import choice, plan, stack
+from fastrnn.ops._rnn.stepwise import tiling
+from fastrnn.ops._rnn.stepwise.tiling import Tiling
+
+from .test_rnn_kernels import CELLS, Layer, cudnn_precision
+
+
+@pytest.fixture
+def device(monkeypatch, cuda_kernel_device, kernel_device, poisoned):
+    """Every batch counts as wide."""
+    monkeypatch.setattr(plan, "least_wide_batch", lambda *_: 1)
+    monkeypatch.setattr(choice, "can_launch_triton", lambda device: True)
+    monkeypatch.setattr(stack, "prepared", stack.prepared.__wrapped__)
+    return kernel_device
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16", "bf16"])
+@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize(("steps", "batch", "hidden"), [(1, 3, 21), (1, 70, 40), (4, 70, 37)])
+def test_against_float64(device, cell, precision, steps, batch, hidden):
+    if precision == "bf16" and device == "cpu":
+        pytest.skip("the interpreter has no bfloat16")
+    Layer(device, cell, precision, hidden, steps, batch, directions=2, packed=True, inputs=13).check()
+
+
+@pytest.mark.parametrize("pieces", [1, 2, 4])
+def test_several_tiles_each_way(device, monkeypatch, pieces):
+    monkeypatch.setattr(tiling, "choose", lambda *_: Tiling(16, 32, 64, 4, 2, pieces))
+    Layer(device, "lstm", "fp32", hidden=50, steps=3, batch=37, directions=2, inputs=40).check()
+
+
+@settings(max_examples=10)
+@given(
+    cell=st.sampled_from(["LSTM", "GRU"]),
+    steps=st.integers(1, 3),
+    options=st.fixed_dictionaries(
+        {"num_layers": st.integers(1, 2), **dict.fromkeys(["bias", "batch_first", "bidirectional"], st.booleans())}
+    ),
+    flags=st.tuples(st.booleans(), st.booleans()),
+    used=st.integers(0, 1),
+)
+def test_any_layer_is_torchs(device, cell, steps, options, flags, used):
+    (has_state, is_packed), found = flags, []
+    layer, peer = (getattr(home, cell)(5, 6, device=device, **options) for home in (nn, torch.nn))
+    peer.double().load_state_dict(layer.state_dict())
+    x, states = torch.randn(steps, 3, 5), torch.randn(2, options["num_layers"] * (1 + options["bidirectional"]), 3, 6)
+    for module in layer, peer:
+        leaves = [t.to(module.weight_hh_l0).requires_grad_() for t in (x.clone(), *states.clone())]
+        given_x = leaves[0].transpose(0, 1) if options["batch_first"] else leaves[0]
+        given_x = pack_padded_sequence(leaves[0], [1, steps, steps], enforce_sorted=False) if is_packed else given_x
+        state = None if not has_state else tuple(leaves[1:]) if cell == "LSTM" else leaves[1]
+        with cudnn_precision("fp32"):
+            assert module is peer or "Triton" in layer.backend(given_x, state)
+            y, final = module(given_x, state)
+            outputs = [y.data if is_packed else y, *tree_leaves(final)]
+            grads = torch.autograd.grad(
+                outputs[used].sin().sum(), [*leaves, *module.parameters()], materialize_grads=True
+            )
+        found.append([t.double() for t in (*outputs, *grads)])
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("cell", "precision"), [("lstm", "tf32"), ("gru", "fp16"), ("lstm", "bf16"), ("gru", "fp32")])
+@pytest.mark.parametrize(("steps", "batch", "hidden"), [(30, 1030, 200), (1, 4096, 256), (9, 1604, 392), (1, 16, 640)])
+def test_real_sizes_repeat_bit_for_bit(device, cell, precision, steps, batch, hidden):
+    layer = Layer(device, cell, precision, hidden, steps, batch, directions=2, inputs=196)
+    layer.check()
+    first = layer.run()
+    for _ in range(30):
+        torch.testing.assert_close(layer.run(), first, rtol=0, atol=0)
