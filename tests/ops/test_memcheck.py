@@ -35,6 +35,15 @@ def recurrent_layers():
         layer(packed)[0].data.sum().backward()
 
 
+def stepwise_layers():
+    for kind, steps, batch, dtype in (LSTM, 3, 4099, torch.float32), (GRU, 1, 5, torch.float16):
+        layer = kind(13, 203, bidirectional=True, dtype=dtype).cuda()
+        x = torch.randn(steps, batch, 13, dtype=dtype).cuda().requires_grad_()
+        packed = pack_padded_sequence(x, torch.randint(1, steps + 1, (batch,)), enforce_sorted=False)
+        assert "Triton" in layer.backend(packed)
+        layer(packed, layer(packed)[1])[0].data.sum().backward()
+
+
 def generated_kernels():
     """One block, clusters, mailboxes and no team, with ragged sizes."""
     for name, width, batch, dtype in (
@@ -63,7 +72,7 @@ def chunked_gla():
 @pytest.mark.parametrize(
     ("work", "tool"),
     [
-        *[(work, "memcheck") for work in (recurrent_layers, generated_kernels, chunked_gla)],
+        *[(work, "memcheck") for work in (recurrent_layers, stepwise_layers, generated_kernels, chunked_gla)],
         (generated_kernels, "racecheck"),
     ],
 )

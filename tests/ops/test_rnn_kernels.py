@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import PackedSequence
 
 from fastrnn.ops import _rnn
-from fastrnn.ops._rnn import chip, plan, stack
+from fastrnn.ops._rnn import chip, choice, plan, stack
 from fastrnn.ops._rnn.tiling import Problem, Tiling, divide_up
+from fastrnn.ops._runtime import graphs
 from fastrnn.runners import DisableCuDNN
 
 from ..helpers import TOLERANCE, assert_close
@@ -87,7 +88,8 @@ def cudnn_precision(precision):
 def force_plans(monkeypatch, best):
     monkeypatch.setattr(plan, "best", best)
     monkeypatch.setattr(stack, "prepared", stack.prepared.__wrapped__)
-    monkeypatch.setenv("FASTRNN_GRAPHS", "0")  # One would go on with an earlier plan.
+    monkeypatch.setattr(graphs, "_place", lambda x: None)  # A graph would go on with an earlier plan.
+    monkeypatch.setattr(choice, "is_stepwise", lambda *_: False)
 
 
 @pytest.fixture(params=EXCHANGES)

@@ -68,7 +68,7 @@ class Replayed:
         return self._look(case, args, place[0]) if case.calls in _LOOKS else self._function(*args)
 
     def _look(self, case: _Case, args: Sequence[Any], gpu: int) -> list[Tensor]:
-        if not private.is_left_alone() or not all(_is_plain(x, gpu) for x in args if isinstance(x, Tensor)):
+        if not _may_record() or not all(_is_plain(x, gpu) for x in args if isinstance(x, Tensor)):
             return self._function(*args)
         with capture.counting_allocations(gpu) as check:
             results, record = observer.observe(self._function, args)
@@ -100,7 +100,7 @@ class Replayed:
         self, case: _Case, key: tuple[Any, ...], args: Sequence[Any], buffers: list[Tensor], place: tuple[int, int]
     ) -> capture.Graph | None:
         plan, graph = key[0], None
-        if case.may_capture(key in _graphs) and private.is_left_alone():
+        if case.may_capture(key in _graphs) and _may_record():
             memory = plan.memory(buffers)
             try:
                 graph = capture.capture(lambda: observer.steer(self._function, args, plan.record, memory), *place)
@@ -118,10 +118,12 @@ def _place(x: Tensor) -> tuple[int, int] | None:
     """The GPU and the stream, if a graph may be launched now."""
     if torch.compiler.is_compiling() or not x.is_cuda or private.count_dispatch_modes() or private.is_capturing():
         return None
-    if torch.version.hip or os.environ.get("FASTRNN_GRAPHS") == "0":
-        return None
     gpu = x.get_device()
     return gpu, private.current_raw_stream(gpu)
+
+
+def _may_record() -> bool:
+    return not torch.version.hip and os.environ.get("FASTRNN_GRAPHS") != "0" and private.is_left_alone()
 
 
 def _is_plain(x: Tensor, gpu: int) -> bool:
