@@ -3,13 +3,16 @@
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
 from fastrnn.nn import BiHgru1d, Hgru1d, HgruReal1d
-from fastrnn.ops import gla, linear_scan, poly_norm, relative_shift
+from fastrnn.ops import _rnn, gla, linear_scan, poly_norm, relative_shift
 from fastrnn.ops._hgru.reference import ACTIVATIONS
+from fastrnn.ops._rnn import chip, choice
+from fastrnn.ops._runtime import cublas, driver
 
 from ..helpers import ROOT
 
@@ -58,6 +61,21 @@ def norms_and_shifts():
         yield relative_shift(empty(2, 3, R, dtype=dtype))
 
 
+def stepwise():
+    small_card = chip.Chip(int(sys.argv[2]), 132, SMALLEST_SHARED_MEMORY)
+    chip.describe, choice.is_stepwise, driver.current_stream = lambda _: small_card, lambda *_: True, lambda _: 0
+    driver.kernel = lambda *_: mock.Mock()
+    cublas.Product = lambda *_: mock.Mock()
+    for cell, T, B, H, dtype in [
+        ("lstm", 2, 4096, 512, torch.float32),
+        ("gru", 1, 3, 75, torch.bfloat16),
+        ("gru", 2, 600, 75, torch.float16),
+    ]:
+        gates = H * (4 if cell == "lstm" else 3)
+        weights = [empty(*shape, dtype=dtype) for shape in [(gates, 30), (gates, H), (gates,), (gates,)]]
+        yield _rnn.layer(cell, empty(T, B, 30, dtype=dtype), None, [weights])[0]
+
+
 def fifty_lengths():
     for T in range(1, 5000, 100):
         yield linear_scan(empty(T, 16), empty(T, 16))
@@ -83,13 +101,14 @@ def compile_in_a_fresh_process(workload, capability):
             layers,
             {"recurrence_forward", "recurrence_backward", "norm_gate_forward", "norm_gate_backward", "scan_kernel"},
         ),
+        (stepwise, {"stage", "forward_step", "backward_step"}),
         (attention, {"sweep", "sweep_back"}),
         (
             norms_and_shifts,
             {"poly_norm_forward", "poly_norm_backward", "poly_norm_totals", "shift_elements", "shift_rows"},
         ),
     ],
-    ids=["scan", "hgru", "gla", "polynorm and relshift"],
+    ids=["scan", "hgru", "stepwise", "gla", "polynorm and relshift"],
 )
 def test_kernels_compile_and_fit_small_cards(workload, kernels, capability):
     compiled = compile_in_a_fresh_process(workload, capability)

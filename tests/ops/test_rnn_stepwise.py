@@ -39,6 +39,19 @@ def test_several_tiles_each_way(device, monkeypatch, pieces):
     Layer(device, "lstm", "fp32", hidden=50, steps=3, batch=37, directions=2, inputs=40).check()
 
 
+@pytest.mark.parametrize(("cell", "precision"), [("lstm", "tf32"), ("gru", "fp16")])
+@pytest.mark.parametrize(("where", "value"), [("x", torch.nan), ("h0", torch.inf), ("dy", torch.nan)])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_bad_value_stays_in_its_sequence(device, cell, precision, where, value):
+    layer = Layer(device, cell, precision, hidden=9, steps=2, batch=3)
+    clean = layer.run()
+    {"x": layer.x, "h0": layer.state[0], "dy": layer.cotangents[0]}[where][0, 1] = value
+    results = layer.run()
+    assert not results["dx"][0, 1].isfinite().any()
+    for name in "y", "h_n", "dx", "dh0":
+        assert torch.equal(results[name][:, ::2], clean[name][:, ::2]), name
+
+
 @settings(max_examples=10)
 @given(
     cell=st.sampled_from(["LSTM", "GRU"]),

@@ -40,10 +40,10 @@ def choose_backend(device: torch.device, dtype: torch.dtype) -> Backend:
 @functools.cache
 def can_launch_triton(device: torch.device) -> bool:
     """Triton builds its launchers with a C compiler, which some machines lack."""
-    if not choose_backend(device, torch.float32).kernels:
+    if device.type != "cuda" or choose_backend(device, torch.float32).label != "triton":
         return False
     try:
-        return device.type != "cuda" or bool(importlib.import_module("triton.runtime").driver.active.utils)
+        return bool(importlib.import_module("triton.runtime").driver.active.utils)
     except (RuntimeError, OSError, subprocess.SubprocessError):
         return False
 
