@@ -16,7 +16,6 @@ from torch.nn.utils.rnn import PackedSequence
 from ..ops import _rnn
 from ..ops._rnn import loop, written
 from ..ops._runtime import private
-from ..ops._runtime.autograd import needs_custom_op
 from ..ops._runtime.backend import Backend, fallback
 from ..ops._runtime.snapshot import snapshot
 from . import _reset, _rnn_opaque
@@ -178,7 +177,7 @@ class _Recurrent(nn.RNNBase):
     def _run(self, input: Any, call: _Call) -> tuple[Any, tuple[Tensor, ...]]:
         layer, x, state, weights, batch_sizes, order, reset, autocast = call
         # Dropout draws between the layers. Without it they go as one, which also casts the weights.
-        is_one = layer is _rnn.layer and not needs_custom_op()
+        is_one = layer is _rnn.layer and _rnn.can_join(x, weights[0])
         is_one = is_one and (self.num_layers == 1 or not self.training or not self.dropout)
         stack = self._at_once if is_one else self._stack
         if autocast is not None:

@@ -5,6 +5,8 @@ import torch
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from fastrnn.nn import GRU, LSTM
 
@@ -165,3 +167,21 @@ def test_batch_sizes_that_do_not_describe_the_data(cuda_kernel_device, batch_siz
 def test_bad_constructor_arguments(kind, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         kind(I, H, **options)
+
+
+@cells
+def test_a_checkpoint_may_run_again_under_a_dispatch_mode(cuda_kernel_device, kind):
+    layer, x = kind(I, H, 2, device=cuda_kernel_device), torch.randn(3, 2, I, device=cuda_kernel_device)
+    y = checkpoint(lambda x: layer(pack_padded_sequence(x, [3, 1]))[0].data, x.requires_grad_(), use_reentrant=False)
+    with FlopCounterMode(display=False):
+        found = torch.autograd.grad(y.sum(), x)
+    assert_same(found, torch.autograd.grad(layer(pack_padded_sequence(x, [3, 1]))[0].data.sum(), x))
+
+
+@cells
+def test_frozen_lower_layers_stay_out_of_backward(cuda_kernel_device, kind):
+    layer, x = kind(I, H, 3, device=cuda_kernel_device), torch.randn(3, 2, I, device=cuda_kernel_device)
+    for name, weight in layer.named_parameters():
+        weight.requires_grad_(name.endswith("l2"))
+    saved = layer(x)[0].grad_fn.saved_tensors
+    assert any(t is layer.weight_hh_l2 for t in saved) and not any(t is layer.weight_hh_l1 for t in saved)

@@ -52,6 +52,15 @@ def test_a_bad_value_stays_in_its_sequence(device, cell, precision, where, value
         assert torch.equal(results[name][:, ::2], clean[name][:, ::2]), name
 
 
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
+@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_an_infinite_input_saturates(device, cell, precision):
+    layer = Layer(device, cell, precision, hidden=9, steps=1, batch=3)
+    layer.x[0, 1, 2] = -torch.inf
+    torch.testing.assert_close(layer.run()["y"].double(), layer.run(exact=True)["y"], rtol=0, atol=5e-3)
+
+
 @settings(max_examples=10)
 @given(
     cell=st.sampled_from(["LSTM", "GRU"]),

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.autograd import differentiable, needs_custom_op
+from .._runtime.private import has_saved_tensors_hooks
 from . import launch, packing, precision, stack
 from .choice import backend as backend
 
@@ -31,10 +32,6 @@ def layer(
     States are [directions, B, H], and `order` gives each packed sequence's place in them. Each direction's weights are
     w_ih, w_hh and, optionally, b_ih and b_hh. The caller has checked shapes, dtypes and devices, and asked `backend`.
     """
-    if not needs_custom_op():
-        return layers(
-            cell, x, state, [weight for group in weights for weight in group], len(weights), 1, batch_sizes, order
-        )
     h0, c0 = (None, None) if state is None else (state[0], state[1] if cell == "lstm" else None)
     own, reverse = (*weights[0], None, None)[:4], (*weights[1], None, None)[:4] if len(weights) == 2 else (None,) * 4
     tensors = x, h0, c0, *own, *reverse
@@ -48,6 +45,14 @@ def layer(
     return results[0], tuple(results[1:])
 
 
+def can_join(x: Tensor, w_ih: Tensor) -> bool:
+    """Whether layers may go as one operation. `w_ih` is the first one's."""
+    if needs_custom_op():
+        return False
+    # A checkpoint must save the same tensors when it runs again, perhaps as custom ops. Frozen layers save nothing.
+    return not torch.is_grad_enabled() or ((x.requires_grad or w_ih.requires_grad) and not has_saved_tensors_hooks())
+
+
 def layers(
     cell: str,
     x: Tensor,
@@ -58,7 +63,7 @@ def layers(
     batch_sizes: Tensor | None = None,
     order: Tensor | None = None,
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
-    """As `layer` for `count` of them, unless a custom op is needed. It casts the weights to x's dtype."""
+    """As `layer` for `count` of them, where `can_join` allows. It casts the weights to x's dtype."""
     first, layout = (None, None) if state is None else (*state, None)[:2], None
     if batch_sizes is None:
         steps, sequences, _ = x.shape
@@ -66,10 +71,9 @@ def layers(
         steps, sequences = len(batch_sizes), launch.count_sequences(batch_sizes, order, first[0])
         with torch.cuda.device_of(x):
             layout = packing.layout(batch_sizes, len(x), sequences, x.device)
-    save, wants_dw = False, (False,) * count
-    if torch.is_grad_enabled():
+    save, wants_dw = torch.is_grad_enabled(), (False,) * count
+    if save:
         flags, each = [weight.requires_grad for weight in weights], len(weights) // (count * directions)
-        save = x.requires_grad or any(flags) or any([part.requires_grad for part in state or ()])  # noqa: C419
         pairs = [flags[start] or flags[start + 1] for start in range(0, len(flags), each)]
         wants_dw = tuple([any(pairs[start : start + directions]) for start in range(0, len(pairs), directions)])
     sizes = count, directions, steps, sequences
@@ -87,6 +91,7 @@ def _operation(cell: str, outputs: int) -> Callable[..., Sequence[Tensor]]:
         backward=launch.backward,
         allocate=launch.allocate,
         keep=lambda tensors, results: [*tensors, *results[outputs:]],
+        replays=True,
     )
 
 

@@ -1,4 +1,4 @@
-"""One layer as a custom op, for torch.compile and the dispatch modes: its arguments and results."""
+"""One layer as an operation that torch.compile can take: its arguments and results."""
 
 from typing import Any, NamedTuple
 

@@ -84,7 +84,7 @@ def prepared(is_backward: bool, call: Call, x: torch.Size, w_hh: torch.Size, dev
 def _keep(outputs: int, tensors: Sequence[Any], results: Sequence[Tensor]) -> list[Any]:
     dtype, weights = tensors[0].dtype, tensors[_WEIGHTS:]
     end = len(results) - sum([weight.dtype != dtype for weight in weights])
-    if end < len(results) and len(results) > outputs:
+    if end < len(results) and len(results) > outputs:  # Forward-mode autograd may come here with nothing saved.
         casts = iter(results[end:])
         weights = [weight if weight.dtype == dtype else next(casts) for weight in weights]
     return [*tensors[:_WEIGHTS], *weights, *results[outputs:end]]

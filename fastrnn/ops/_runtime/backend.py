@@ -44,7 +44,7 @@ def can_launch_triton(device: torch.device) -> bool:
         return False
     try:
         return bool(importlib.import_module("triton.runtime").driver.active.utils)
-    except (RuntimeError, OSError, subprocess.SubprocessError):
+    except (RuntimeError, OSError, ImportError, AssertionError, subprocess.SubprocessError):
         return False
 
 

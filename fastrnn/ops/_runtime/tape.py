@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from . import graphs, private
 
 _MOST_TAPES = 1024
+_LARGE = 1 << 20  # Bytes
 # These take half the host time of a call through torch.ops.
 _BINDINGS = {torch.ops.aten.mm.default: torch.mm, torch.ops.aten.empty.memory_format: torch.empty}
 _Result = TypeVar("_Result")
@@ -104,6 +105,7 @@ class _Tape(private.TorchDispatchMode):
         self.stretches: list[list[_Line]] = [[]]
         self._globals: dict[str, object] = {}
         self._count = 0
+        self._large: set[str] = set()
         self._inputs = [self._add_root(x) for x in inputs]
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -127,10 +129,26 @@ class _Tape(private.TorchDispatchMode):
         returned: list[str] = []
         last_line = f"return {self._source(results, returned)}"
         lines: list[_Line] = []
-        for stretch in filter(None, self.stretches[::-1]):
+        for stretch in reversed(self._split_further(returned)):
             later = {*returned, *(name for line in lines for name in line.reads)}
             lines[:0] = stretch if stretch[0].is_release else [self._as_one(stretch, later)]
         return self._function(self._inputs, lines, last_line, returned)
+
+    def _split_further(self, returned: list[str]) -> list[list[_Line]]:
+        """A stretch holds its inputs to its end, so it ends where a large one could be freed."""
+        last = {name: line for stretch in self.stretches for line in stretch for name in line.reads}
+        found: list[list[_Line]] = []
+        earlier: set[str] = set()
+        for stretch in self.stretches:
+            ends = True
+            for line in stretch:
+                if ends:
+                    earlier.update(name for done in (found[-1] if found else ()) for name in done.sets)
+                    found.append([])
+                found[-1].append(line)
+                freed = (earlier & self._large).difference(returned)
+                ends = any(last[name] is line for name in freed.intersection(line.reads))
+        return found
 
     def _as_one(self, stretch: list[_Line], later: set[str]) -> _Line:
         made = [name for line in stretch for name in line.sets]
@@ -151,6 +169,8 @@ class _Tape(private.TorchDispatchMode):
 
     def _add_root(self, x: Tensor) -> str:
         self._count += 1
+        if x.nbytes > _LARGE:
+            self._large.add(f"t{self._count}")
         self._roots[x] = _Root(f"t{self._count}", _layout(x))
         return f"t{self._count}"
 

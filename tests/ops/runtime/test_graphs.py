@@ -281,7 +281,18 @@ def test_other_allocators(variable, is_replayed):
     assert subprocess.check_output(command, cwd=ROOT, text=True, timeout=200).strip() == str(is_replayed)
 
 
+def assert_after_emptying_the_cache(step):
+    """The same addresses then come from new allocations."""
+    clone, x = graphs.Replayed(lambda x: [x.clone(), x.new_zeros(1 << 23)]), torch.empty(1 << 23, device="cuda")
+    for turn in range(24):
+        if turn % 6 == 0:
+            torch.cuda.empty_cache()
+        assert_equal(step(turn), without_graphs(step, turn))
+        assert [y[-1].item() for y in clone(x.fill_(turn))] == [turn, 0]
+
+
 if __name__ == "__main__":
     step = with_state("cuda")
     assert_equal([step(turn) for turn in range(9)], without_graphs(lambda: [step(turn) for turn in range(9)]))
+    assert_after_emptying_the_cache(step)
     print(any(graphs._graphs.values()))

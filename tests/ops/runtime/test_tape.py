@@ -1,3 +1,5 @@
+import weakref
+
 import torch
 
 from fastrnn.ops._runtime import tape
@@ -44,3 +46,18 @@ def test_an_opaque_call_reads_the_values_each_time():
         return [a * tape.opaque(lambda x: torch.full((), x.item()), a[0])]
 
     assert run_often(function, lambda _: [torch.randn(3)]) == 2
+
+
+def test_a_large_tensor_is_freed_after_its_last_use_in_a_later_stretch():
+    made, alive = [], []
+
+    def function(a):
+        large = a.repeat(1 << 18)
+        tape.opaque(lambda x: made.append(weakref.ref(x.untyped_storage())), large)
+        tape.split()
+        total = large.sum()
+        del large
+        tape.opaque(lambda _: alive.append(made[-1]() is not None), total)
+        return [total]
+
+    assert run_often(function, lambda _: [torch.randn(3)]) == 2 and not any(alive)

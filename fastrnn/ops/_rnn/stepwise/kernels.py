@@ -53,6 +53,8 @@ def forward_step(
     sums = tl.zeros((ROWS, 4 * UNITS), tl.float32)
     weights = of_direction(direction, w_ih, w_ih_reverse) + x_row.to(tl.int64) * X_WIDTH
     sums = multiply(sums, x + token * X_WIDTH, live, weights, of_x, 1, X_WIDTH, DEPTH, PRODUCT, ROUNDS)
+    if not LSTM:
+        sums = tl.where(part[None, :] < GATES, sums, 0.0)  # An infinite x times the zeros there is NaN.
 
     wait_for_last_step(OVERLAPS)
     weights = of_direction(direction, w_hh, w_hh_reverse) + h_row.to(tl.int64) * H_WIDTH

@@ -86,7 +86,9 @@ class Replayed:
             buffers = None
         if buffers is not None:
             key = plan, *[x.data_ptr() for x in (*args, *buffers) if isinstance(x, Tensor)]
-            if graph := _graphs.get(key) or self._capture(case, key, args, buffers, place):
+            if (graph := _graphs.get(key)) is None or graph.is_stale():
+                graph = self._capture(case, key, args, buffers, place)
+            if graph:
                 graph.launch()
                 case.replays, case.misses = case.replays + 1, 0
                 return plan.results(args, buffers)

@@ -17,6 +17,9 @@ from .plan import SMALL
 
 _MOST_LANES = 4  # For each GPU. cuBLAS keeps a workspace for each lane and thread.
 _RELAXED = 2  # CUstreamCaptureMode
+_BUFFER_ID = 7  # CUpointer_attribute
+# By CUgraphNodeType: what gives a node's parameters, and which of their 8-byte fields are addresses
+_NODES = {0: ("", ()), 1: ("cuGraphMemcpyNodeGetParams", (6, 17)), 2: ("cuGraphMemsetNodeGetParams", (0,))}
 _capturing = threading.RLock()
 
 
@@ -25,6 +28,11 @@ class Graph:
         self._handle, self._stream = ctypes.c_void_p(), ctypes.c_void_p(stream)
         driver.call("cuGraphInstantiateWithFlags", ctypes.byref(self._handle), graph, ctypes.c_ulonglong(0))
         weakref.finalize(self, _destroy, self._handle).atexit = False
+        self._bound = {_allocation_at(address): address for address in _bound_addresses(graph)}
+
+    def is_stale(self) -> bool:
+        """The driver ties a copy or a fill to an allocation, which another at the same address may have replaced."""
+        return any([_allocation_at(address) != number for number, address in self._bound.items()])  # noqa: C419
 
     def launch(self) -> None:
         driver.call("cuGraphLaunch", self._handle, self._stream)
@@ -112,6 +120,29 @@ def _lane(gpu: int, stream: int) -> _Lane:
         own = torch.cuda.ExternalStream(driver.new_stream(device), device)
         lanes[stream] = _Lane(own, torch.cuda.graph_pool_handle())
     return lanes[stream]
+
+
+def _bound_addresses(graph: ctypes.c_void_p) -> Iterator[int]:
+    count, kind, fields = ctypes.c_size_t(), ctypes.c_int(), (ctypes.c_uint64 * 32)()
+    driver.call("cuGraphGetNodes", graph, None, ctypes.byref(count))
+    nodes = (ctypes.c_void_p * count.value)()
+    if nodes:
+        driver.call("cuGraphGetNodes", graph, nodes, ctypes.byref(count))
+    for node in map(ctypes.c_void_p, nodes):
+        driver.call("cuGraphNodeGetType", node, ctypes.byref(kind))
+        if kind.value not in _NODES:
+            raise Unfit("it does more than launch kernels, copy and fill")
+        if getter := _NODES[kind.value][0]:
+            driver.call(getter, node, fields)
+            yield from [fields[place] for place in _NODES[kind.value][1]]
+
+
+def _allocation_at(address: int) -> int:
+    """The driver's number for it, which is never used again; or 0."""
+    number = ctypes.c_uint64()
+    with contextlib.suppress(RuntimeError):
+        driver.call("cuPointerGetAttribute", ctypes.byref(number), _BUFFER_ID, ctypes.c_uint64(address))
+    return number.value
 
 
 def _destroy(handle: ctypes.c_void_p) -> None:
