@@ -1,6 +1,7 @@
 """Which kernels take a plain LSTM or GRU layer: the persistent ones, the stepwise ones, or cuDNN's."""
 
 import functools
+import sys
 
 import torch
 
@@ -10,7 +11,7 @@ from . import chip, plan, precision
 from .tiling import Problem
 
 _EXCHANGES = {"Local": "one block", "Cluster": "cluster", "Mailbox": "cooperative"}
-_NEVER = 2**62
+_NEVER = sys.maxsize
 
 
 def backend(

@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from .chip import LARGEST_CLUSTER, Chip
 from .tiling import Problem, Tiling, divide_up, tilings
 
 _LARGEST_BATCH = 1 << 16
+_LEAST_WIDE, _WIDEST_ESTIMATED = 128, 16384
 # Nine in ten estimates are about this close. In doubt, cuDNN runs.
 _MARGIN = 1.17
 
@@ -53,6 +55,24 @@ def largest_batch(chip: Chip, problem: Problem, directions: int) -> int:
 
 
 @functools.cache
+def least_wide_batch(chip: Chip, problem: Problem, directions: int) -> int:
+    """From this on the stepwise kernels beat both the persistent ones and cuDNN."""
+    largest, sizes = largest_batch(chip, problem, directions), (directions, chip.multiprocessors)
+
+    def wins(batch: int) -> bool:
+        if batch <= largest:
+            plans = [best(chip, problem, way, batch, directions) for way in (False, True)]
+            peer = sum(plan.step_ns for plan in plans if plan)
+        else:
+            peer = 2 * costs.cudnn_step(problem, batch, *sizes)
+        return costs.stepwise_steps(problem, batch, *sizes) < peer + costs.input_product(problem, batch, *sizes)
+
+    batches = range(_LEAST_WIDE, _WIDEST_ESTIMATED + 1, _LEAST_WIDE // 2)
+    place = bisect.bisect_left(batches, True, key=wins)
+    return batches[place] if place < len(batches) else sys.maxsize
+
+
+@functools.cache
 def _fitting(chip: Chip, problem: Problem, backward: bool) -> list[Tiling]:
     return [
         tiling
@@ -87,7 +107,3 @@ def _deals(chip: Chip, tiling: Tiling, batch: int, directions: int) -> Iterator[
 
 def waves_of(chip: Chip, tiling: Tiling, teams: int) -> int:
     return divide_up(teams, _resident_teams(chip, tiling))
-
-
-def least_wide_batch(chip: Chip, problem: Problem, directions: int) -> int:
-    return 512
