@@ -1,15 +1,17 @@
 """The HGRU layers. The equations are at the top of fastrnn.ops._hgru."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..ops._hgru import MAX_FEATURES, fused_mix, vectorised_recurrence
+from ..ops._hgru import MAX_FEATURES, composite, fused_mix, vectorised_recurrence
 from ..ops._hgru.reference import ACTIVATIONS, Scan, features, recurrence, scan_terms
 from ..ops._runtime.backend import Backend, choose_backend, fallback
 from ..ops._runtime.checks import REAL, check_broadcasts, check_shape, check_tensors, state_dtype
+from ..ops._runtime.composite import why_composite
 from ..ops._scan.reference import scan_reference
 from ._plain import is_plain_linear, is_plain_norm, is_torch_nn_unpatched
 
@@ -28,16 +30,36 @@ class _Hgru(nn.Module):
         self.out_proj = nn.Linear(width, embed_dim, bias)
         self.norm = nn.LayerNorm(width)
 
-    def forward(self, x: Tensor, lower_bound: Tensor | float = 0) -> Tensor:
-        """[T, B, d] to [T, B, d] by the fastest path, which `backend` names."""
+    def reset_parameters(self) -> None:
+        """θ alone, since the projections and the norm reset their own."""
+        for theta in self._thetas():
+            if theta is not None:
+                theta.detach().copy_(_initial_theta(self.embed_dim).detach())
+
+    def forward(
+        self,
+        x: Tensor,
+        lower_bound: Tensor | float = 0,
+        *,
+        initial_state: Sequence[Tensor] | None = None,
+        output_final_state: bool = False,
+    ) -> Any:
+        """[T, B, d] to [T, B, d] by the fastest path, which `backend` names; or that and the state, if asked for.
+
+        States are those of `inference`.
+        """
         self._check(x, lower_bound, "T, B")
+        if initial_state is not None or output_final_state:
+            y, state = self._with_state(x, lower_bound, initial_state)
+            return (y, state) if output_final_state else y
         if self._backend(x, lower_bound).kernels and x.numel() > 0:
             return self._fused(x, lower_bound)
         return self._vectorised(x, lower_bound)
 
     def forward_triton(self, x: Tensor, lower_bound: Tensor | float = 0) -> Tensor:
         """The same as `forward`: the Triton kernels wherever they can run."""
-        return _Hgru.forward(self, x, lower_bound)
+        y: Tensor = _Hgru.forward(self, x, lower_bound)
+        return y
 
     def forward_naive(self, x: Tensor, lower_bound: Tensor | float = 0) -> Tensor:
         """The reference: one step of the recurrence at a time."""
@@ -61,8 +83,18 @@ class _Hgru(nn.Module):
             h = h + a * (parts[0] if theta is None else torch.complex(parts[0], parts[1]))
         return self._output(features(h, z.dtype), x), [h] if theta is None else [h.real, h.imag]
 
-    def backend(self, x: Tensor, lower_bound: Tensor | float = 0) -> str:
+    def backend(
+        self,
+        x: Tensor,
+        lower_bound: Tensor | float = 0,
+        *,
+        initial_state: Sequence[Tensor] | None = None,
+        output_final_state: bool = False,
+    ) -> str:
         """What `forward` runs for these arguments: "triton", or "pytorch" and the reason."""
+        if initial_state is not None or output_final_state:
+            scan = fallback(reason) if (reason := why_composite()) else choose_backend(x.device, state_dtype(x.dtype))
+            return f"{scan.label} (the scan alone, for a state)" if scan.kernels else scan.label
         return self._backend(x, lower_bound).label
 
     def extra_repr(self) -> str:
@@ -97,6 +129,24 @@ class _Hgru(nn.Module):
         h, *others = [vectorised_recurrence(u, z, headroom, theta, i == 1)[0] for i, theta in enumerate(self._thetas())]
         return self._output((h + others[0] if others else h).to(z.dtype), x)
 
+    def _with_state(
+        self, x: Tensor, lower_bound: Tensor | float, state: Sequence[Tensor] | None
+    ) -> tuple[Tensor, list[Tensor]]:
+        if not self.causal:
+            raise ValueError("a state needs a causal layer: the reverse direction depends on later tokens")
+        (theta,) = self._thetas()
+        parts = 1 if theta is None else 2
+        if state is not None:
+            _check_state(state, x, parts, "initial_state")
+        u, z = self._act(self.input_proj(x)), self.lambda_proj(x)
+        wide = state_dtype(z.dtype)
+        first = (
+            u.new_zeros(u.shape[1:], dtype=wide) if state is None else torch.cat([part.to(wide) for part in state], -1)
+        )
+        (h,) = composite.recurrence(u, z, _headroom(lower_bound, x), theta, False, first)
+        last = h[-1] if x.shape[0] else first
+        return self._output(h.to(z.dtype), x), [part.clone() for part in last.chunk(parts, -1)]
+
     def _fused(self, x: Tensor, lower_bound: Tensor | float) -> Tensor:
         projections = self.input_proj, self.lambda_proj, self.gate
         weight = torch.cat([linear.weight for linear in projections])
@@ -111,6 +161,8 @@ class _Hgru(nn.Module):
         return y
 
     def _backend(self, x: Tensor, lower_bound: Tensor | float) -> Backend:
+        if reason := why_composite():
+            return fallback(reason)
         dtype = x.dtype
         if dtype != torch.float64 and _autocasts(x):
             dtype = torch.get_autocast_dtype(x.device.type)
@@ -211,9 +263,9 @@ def _autocasts(x: Tensor) -> bool:
     return x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
 
 
-def _check_state(state: Sequence[Tensor], x: Tensor, parts: int) -> None:
+def _check_state(state: Sequence[Tensor], x: Tensor, parts: int, name: str = "state") -> None:
     if not isinstance(state, list | tuple) or len(state) != parts:
-        raise ValueError(f"state must be None or a list of {parts} tensors, as inference returns it")
+        raise ValueError(f"{name} must be None or a list of {parts} tensors, as inference returns it")
     for index, part in enumerate(state):
-        check_tensors(REAL, x=x, **{f"state[{index}]": part})
-        check_shape(f"state[{index}]", part, x.shape, "the shape of x")
+        check_tensors(REAL, x=x, **{f"{name}[{index}]": part})
+        check_shape(f"{name}[{index}]", part, x.shape[-2:], "the shape of one step of x")

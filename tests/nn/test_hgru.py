@@ -182,3 +182,40 @@ def test_copies_work():
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("kind", [Hgru1d, HgruReal1d])
+@pytest.mark.parametrize("cut", [0, 3, 5])
+def test_a_prompt_is_run_once_and_decoding_goes_on(device, kind, cut):
+    layer, x = perturbed(kind(6)).to(device), torch.randn(5, 2, 6, device=device, requires_grad=True)
+    prompt, state = layer(x[:cut], 0.2, output_final_state=True)
+    in_one = torch.cat([prompt, layer(x[cut:], 0.2, initial_state=state)])
+    steps = [prompt]
+    for token in x[cut:]:
+        y, state = layer.inference(token, state, 0.2)
+        steps.append(y[None])
+    results = [
+        [y, *torch.autograd.grad(y.sin().sum(), [x, *layer.parameters()], retain_graph=True)]
+        for y in (layer.forward_naive(x, 0.2), in_one, torch.cat(steps))
+    ]
+    torch.testing.assert_close(results[1:], results[:1] * 2, rtol=1e-4, atol=1e-5)
+
+
+def test_a_state_keeps_32_bits_and_holds_no_more_memory():
+    layer, x = Hgru1d(6).bfloat16(), torch.randn(5, 2, 6).bfloat16()
+    y, state = layer(x, output_final_state=True)
+    assert y.dtype == torch.bfloat16 and [part.untyped_storage().nbytes() for part in state] == [4 * 2 * 6] * 2
+
+
+@pytest.mark.parametrize(
+    ("layer", "options", "message"),
+    [
+        (Hgru1d(4, causal=False), {"output_final_state": True}, "needs a causal layer"),
+        (BiHgru1d(4), {"initial_state": [torch.zeros(2, 4)] * 2}, "needs a causal layer"),
+        (Hgru1d(4), {"initial_state": [torch.zeros(2, 4)]}, "initial_state must be None or a list of 2"),
+        (HgruReal1d(4), {"initial_state": [torch.zeros(1, 4)]}, r"initial_state\[0\] has shape \[1, 4\]"),
+    ],
+)
+def test_bad_states(layer, options, message):
+    with pytest.raises(ValueError, match=message):
+        layer(torch.zeros(3, 2, 4), **options)

@@ -169,11 +169,9 @@ def test_a_forward_set_after_compiling(kernel_device):
     assert_follows_the_reference(function, layer, x)
 
 
-def test_tracers_do_not_count_as_a_change(kernel_device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn.rnn, "fp32_precision", "tf32")  # Export reads the older, joint switch.
+def test_tracers_do_not_count_as_a_change(kernel_device):
     layer, x = Hgru1d(4).to(kernel_device), torch.randn(5, 2, 4, device=kernel_device)
     assert "hgru_mix" in make_fx(lambda x: layer(x))(x).code
-    assert "hgru_mix" in torch.export.export(layer, (x,), strict=False).graph_module.code
 
 
 def test_a_patch_that_is_older_than_the_import():

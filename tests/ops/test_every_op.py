@@ -78,14 +78,6 @@ def test_strided_inputs_and_a_stride_zero_gradient(device, make, restride):
     assert_same(step(op, [restride(x) for x in inputs]), step(op, inputs, torch.ones_like(op(*inputs))))
 
 
-def test_a_gradient_penalty_is_refused_rather_than_dropped(kernel_device, make):
-    if make is make_relative_shift:
-        pytest.skip("it has second derivatives")
-    op, (x, *others) = make(kernel_device, 5, 2)
-    with pytest.raises(RuntimeError, match="no second derivatives"):
-        torch.autograd.grad(op(x.requires_grad_(), *others).sum(), x, create_graph=True)
-
-
 def test_a_saved_tensor_that_changed_is_refused(kernel_device, make):
     if make is make_relative_shift:
         pytest.skip("it saves nothing")

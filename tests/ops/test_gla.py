@@ -216,3 +216,14 @@ def test_absolute_limits_in_fp32(hardware):
 def test_bad_arguments(change, error, message):
     with pytest.raises(error, match=message):
         gla(**dict(zip("qkv", draw(), strict=False)) | change)
+
+
+@pytest.mark.parametrize("mode", ["chunk", "recurrent"])
+@pytest.mark.parametrize("shape", [(2, 5, 3), (2, 5, 3, 1)], ids=str)
+def test_a_gate_for_each_head(device, shape, mode):
+    q, k, v, *_ = draw(2, 5, 3, device=device)
+    assert_matches(
+        lambda q, k, v, g: gla(q, k, v, g, mode=mode)[0],
+        lambda q, k, v, g: gla_reference(q, k, v, g.view(2, 5, 3, 1).expand_as(k))[0],
+        *(q, k, v, -torch.rand(shape, device=device)),
+    )

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._runtime.autograd import differentiable
 from .._runtime.backend import Backend, choose_backend, fallback
+from .._runtime.composite import why_composite
 from .._runtime.memory import dense
 from .._runtime.tf32 import allows_tf32
 from . import chunk_buffers, vectorised
@@ -42,8 +43,9 @@ def gla(
 ) -> tuple[Tensor, Tensor | None]:
     """Returns o [B, T, H, V] in q's dtype, and the final state if asked for.
 
-    q, k and gk are [B, T, H, K]; v and gv are [B, T, H, V]. Gates are natural logarithms of the decay, and a missing
-    one is 0. `scale` defaults to K^(-1/2). States are [N, H, K, V], or [N, H, V, K] with `state_v_first`; the final
+    q, k and gk are [B, T, H, K]; v and gv are [B, T, H, V]. gk may instead be [B, T, H] or [B, T, H, 1], for
+    each head. Gates are natural logarithms of the decay, and a missing one is 0.
+    `scale` defaults to K^(-1/2). States are [N, H, K, V], or [N, H, V, K] with `state_v_first`; the final
     one has at least 32 bits. `cu_seqlens` [N + 1] packs N sequences into B = 1; on the CPU, it is read
     before the call returns.
 
@@ -52,6 +54,13 @@ def gla(
     """
     if mode not in _MODES:
         raise ValueError(f"mode is {mode!r}; expected one of {', '.join(_MODES)}")
+    if (
+        isinstance(gk, Tensor)
+        and isinstance(q, Tensor)
+        and q.ndim == 4
+        and gk.shape in (q.shape[:3], (*q.shape[:3], 1))
+    ):
+        gk = gk.reshape(*q.shape[:3], 1).expand(q.shape)
     check_arguments(q, k, v, gk, gv, initial_state, cu_seqlens, state_v_first=state_v_first)
     o, state = attend(q, k, v, gk, gv, initial_state, cu_seqlens, scale, reverse, state_v_first, False, mode)
     return o, state if output_final_state else None
@@ -75,6 +84,8 @@ def attend(
     if isinstance(scale, Tensor) and scale.requires_grad:
         raise TypeError("scale must be a number, and gets no gradient; multiply q by a learned scale instead")
     scale = float(q.shape[-1] ** -0.5 if scale is None else scale)
+    if why_composite():
+        return _vectorised(q, k, v, gk, gv, initial, cu_seqlens, scale, reverse, state_v_first, head_first)
     compiling = torch.compiler.is_compiling()
     if compiling:
         from .traced import constant_settings
@@ -100,7 +111,7 @@ def settings(device: torch.device, dtype: torch.dtype) -> tuple[bool, bool]:
 
 def backend(q: Tensor, k: Tensor, v: Tensor, gv: Tensor | None = None, mode: str = "auto") -> Backend:
     """What `gla` runs for these unpacked tensors, and why if it is not what `mode` names."""
-    chosen = _kernel_backend(q, v)
+    chosen = fallback(reason) if (reason := why_composite()) else _kernel_backend(q, v)
     if not chosen.kernels:
         return chosen
     _, tf32 = settings(q.device, q.dtype)
@@ -129,7 +140,7 @@ def _uses_kernels(q: Tensor, v: Tensor) -> bool:
 def _vectorised(*args: Any) -> list[Tensor]:
     *tokenwise, initial, cu_seqlens, scale, reverse, state_v_first, head_first = args
     q, k, v, gk, gv = (x.transpose(1, 2) if head_first and x is not None else x for x in tokenwise)
-    if cu_seqlens is not None:
+    if cu_seqlens is not None and not why_composite():
         check_offset_values(cu_seqlens, q.shape[1])
     o, final = vectorised.attend(q, k, v, gk, gv, initial, cu_seqlens, scale, reverse, state_v_first)
     return [o.transpose(1, 2).contiguous() if head_first else o, final]
@@ -205,6 +216,7 @@ _recurrent = differentiable(
     backward=_backward,
     allocate=lambda *args: Operands(*args).new_results(),
     keep=lambda tensors, results: tensors,
+    composite=_vectorised,
     replays=True,
 )
 _chunked = differentiable(
@@ -215,5 +227,6 @@ _chunked = differentiable(
     backward=_chunked_backward,
     allocate=chunk_buffers.allocate,
     keep=lambda tensors, results: [*tensors, *results[2:]],
+    composite=lambda *args: _vectorised(*args[:-2]),
     replays=True,
 )

@@ -5,6 +5,7 @@ one, with both sides' decays measured from the border between them. Decays are o
 divided or subtracted as logarithms, so strong gates and -inf neither overflow nor cancel.
 """
 
+import math
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .._runtime.checks import state_dtype
+from .._runtime.composite import why_composite
+from .._scan.composite import scan
 
 _CHUNK = 64
 
@@ -40,7 +43,7 @@ def attend(
     """o and the final state, differentiable by autograd."""
     B, _, H, K = q.shape
     if initial is None:
-        sequences = B if cu_seqlens is None else len(cu_seqlens) - 1
+        sequences = B if cu_seqlens is None else cu_seqlens.shape[0] - 1
         initial = q.new_zeros(sequences, H, K, v.shape[-1], dtype=state_dtype(q.dtype))
     elif state_v_first:
         initial = initial.mT
@@ -48,6 +51,8 @@ def attend(
     with torch.autocast(q.device.type, enabled=False):
         if cu_seqlens is None:
             o, final = _attend_batch((q, k, v, gk, gv), initial, reverse)
+        elif why_composite():
+            o, final = _attend_padded((q, k, v, gk, gv), initial, cu_seqlens.to(q.device).long(), reverse)
         else:
             lengths = [end - start for start, end in pairwise(cu_seqlens.tolist())]
             pieces = [[None] * len(lengths) if x is None else x.split(lengths, 1) for x in (q, k, v, gk, gv)]
@@ -59,11 +64,25 @@ def attend(
     return [(o * scale).to(q.dtype).contiguous(), (final.mT if state_v_first else final).contiguous()]
 
 
+def _attend_padded(
+    inputs: tuple[Tensor | None, ...], S: Tensor, offsets: Tensor, reverse: bool
+) -> tuple[Tensor, Tensor]:
+    """Reads no offsets. Each sequence gets all T tokens, with zeros for the others', which leave its state alone."""
+    assert inputs[0] is not None
+    t = torch.arange(inputs[0].shape[1], device=S.device)
+    is_own = ((offsets[:-1, None] <= t) & (t < offsets[1:, None]))[..., None, None]
+    o, final = _attend_batch(tuple(None if x is None else torch.where(is_own, x, 0) for x in inputs), S, reverse)
+    return torch.where(is_own, o, 0).sum(0, keepdim=True), final
+
+
 def _attend_batch(inputs: tuple[Tensor | None, ...], S: Tensor, reverse: bool) -> tuple[Tensor, Tensor]:
     assert inputs[0] is not None
     B, T, H, _ = inputs[0].shape
-    size = min(_CHUNK, 1 << max(T - 1, 0).bit_length())
-    chunks = max(1, -(-T // size))
+    if is_fixed := isinstance(T, int):
+        size = min(_CHUNK, 1 << max(T - 1, 0).bit_length())
+        chunks = max(1, -(-T // size))
+    else:  # A recording that serves any length. It would take a single chunk for a special case.
+        size, chunks = _CHUNK, T // _CHUNK + 2
 
     def tokens(x: Tensor) -> Tensor:
         x = x.to(S.dtype).transpose(1, 2)
@@ -75,7 +94,7 @@ def _attend_batch(inputs: tuple[Tensor | None, ...], S: Tensor, reverse: bool) -
     key_decay, value_decay = (None if gate is None else gate.exp() for gate in (gk, gv))
     keys, values = _Side(_times(q, key_decay), k, key_decay), _Side(value_decay, v, value_decay)
     o = (q * k).sum(-1, keepdim=True) * v
-    while o.shape[1] < size:
+    for _ in range(size.bit_length() - 1):
         (early_keys, late_keys), (early_values, late_values) = _split(keys), _split(values)
         assert late_keys.reader is not None
         early, late = _halves(o)
@@ -83,21 +102,32 @@ def _attend_batch(inputs: tuple[Tensor | None, ...], S: Tensor, reverse: bool) -
         o = torch.cat((early, late + crossing), 1)
         keys, values = _merge(early_keys, late_keys), _merge(early_values, late_values)
 
-    def by_chunk(x: Tensor) -> tuple[Tensor, ...]:
-        return x.unflatten(0, (B, H, chunks)).unbind(2)
+    def by_chunk(x: Tensor) -> Tensor:
+        return x.reshape(B, H, chunks, *x.shape[1:]).permute(2, 0, 1, 3, 4)
 
     decays = [by_chunk(keys.decay.mT)] if keys.decay is not None else []
     decays += [by_chunk(values.decay)] if values.decay is not None else []
-    entries = []
-    for chunk, written in enumerate(by_chunk(keys.writer.mT @ values.writer)):
-        entries.append(S)
-        for decay in decays:
-            S = decay[chunk] * S
-        S = S + written
+    entries, S = (_carry if is_fixed else _carry_by_scan)(S, decays, by_chunk(keys.writer.mT @ values.writer))
     assert keys.reader is not None
-    o = o + _times(keys.reader @ torch.stack(entries, 2).flatten(0, 2), values.reader)
+    o = o + _times(keys.reader @ entries.flatten(0, 2), values.reader)
     o = o.reshape(B, H, chunks * size, v.shape[-1])[:, :, :T]
     return (o.flip(2) if reverse else o).transpose(1, 2), S
+
+
+def _carry(S: Tensor, decays: list[Tensor], written: Tensor) -> tuple[Tensor, Tensor]:
+    """The state before each chunk, as [B, H, chunks, K, V], and after the last."""
+    entries = []
+    for own, *of_chunk in zip(written.unbind(), *[decay.unbind() for decay in decays], strict=True):
+        entries.append(S)
+        for decay in of_chunk:
+            S = decay * S
+        S = S + own
+    return torch.stack(entries, 2), S
+
+
+def _carry_by_scan(S: Tensor, decays: list[Tensor], written: Tensor) -> tuple[Tensor, Tensor]:
+    states = scan(math.prod(decays, start=torch.ones_like(written[..., :1, :1])), written, S, False)
+    return torch.cat((S[None], states))[:-1].permute(1, 2, 0, 3, 4), states[-1]
 
 
 def _times(x: Tensor, decay: Tensor | None) -> Tensor:
@@ -105,7 +135,7 @@ def _times(x: Tensor, decay: Tensor | None) -> Tensor:
 
 
 def _halves(x: Tensor) -> tuple[Tensor, ...]:
-    return x.unflatten(0, (len(x) // 2, 2)).unbind(1)
+    return x.reshape(x.shape[0] // 2, 2, *x.shape[1:]).unbind(1)
 
 
 def _split(side: _Side) -> tuple[_Side, _Side]:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .._runtime.autograd import differentiable
 from .._runtime.memory import dense
-from . import vectorised
+from . import composite, vectorised
 
 if TYPE_CHECKING:
     from .launch import Operands
@@ -64,6 +64,7 @@ fused_mix = differentiable(
     backward=_backward,
     allocate=_allocate,
     keep=lambda tensors, results: (*tensors, *results[1:]),
+    composite=composite.mix,
     replays=True,
 )
 
@@ -75,5 +76,6 @@ vectorised_recurrence = differentiable(
     forward=vectorised.forward,
     backward=vectorised.backward,
     allocate=vectorised.allocate,
+    composite=composite.recurrence,
     keep=lambda tensors, results: (*tensors, *results[1:]),
 )

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from .._runtime.autograd import differentiable
-from .._runtime.backend import Backend, choose_backend, path
+from .._runtime.backend import Backend, choose_backend, fallback, path
 from .._runtime.checks import REAL, check_shape, check_tensors, state_dtype
+from .._runtime.composite import why_composite
 from .._runtime.memory import stored
+from .reference import poly_norm_reference
 
 
 def poly_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-6) -> Tensor:
@@ -38,7 +40,7 @@ def checked_eps(eps: float) -> float:
 
 
 def backend(x: Tensor) -> Backend:
-    return choose_backend(x.device, x.dtype)
+    return fallback(reason) if (reason := why_composite()) else choose_backend(x.device, x.dtype)
 
 
 def _empty(like: Tensor) -> Tensor:
@@ -75,4 +77,5 @@ _poly_norm = differentiable(
     backward=_backward,
     allocate=_allocate,
     keep=lambda tensors, results: (*tensors, results[1]),
+    composite=lambda *args: [poly_norm_reference(*args)],
 )

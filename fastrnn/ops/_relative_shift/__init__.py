@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from .._runtime.autograd import needs_custom_op
 from .._runtime.backend import Backend, choose_backend, path
 from .._runtime.checks import REAL, check_tensors
+from .._runtime.composite import is_backward_watched, why_composite
 
 # The kernels only move values, so they take every dtype wherever they take this one.
 _LIKE = torch.float32
@@ -21,7 +23,7 @@ def relative_shift(x: Tensor) -> Tensor:
     check_tensors(REAL, x=x)
     if x.ndim != 3:
         raise ValueError(f"x has shape {list(x.shape)}; expected [B, Q, R]")
-    y: Tensor = (_shift_op if needs_custom_op() else _Shift.apply)(x, False)
+    y: Tensor = (_composite if why_composite() else _shift_op if needs_custom_op() else _Shift.apply)(x, False)
     return y
 
 
@@ -51,6 +53,18 @@ def _shifted(source: Tensor, backward: bool) -> Tensor:
     return shifted(source, backward)
 
 
+def _composite(source: Tensor, backward: bool) -> Tensor:
+    B, Q, R = source.shape
+    if backward:
+        return F.pad(source.reshape(B, Q * R), (Q, 0)).reshape(B, Q, R + 1)[..., 1:]
+    return F.pad(source, (1, 0)).reshape(B, Q * (R + 1))[:, Q:].reshape(B, Q, R).contiguous()
+
+
+def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    shift = _composite if is_backward_watched([grad]) else _shift_op if needs_custom_op() else _shifted
+    return shift(grad, not ctx.is_backward), None
+
+
 class _Shift(torch.autograd.Function):
     """Each direction is the other's gradient, and needs nothing saved.
 
@@ -62,10 +76,7 @@ class _Shift(torch.autograd.Function):
         ctx.is_backward = backward
         return _shifted(source, backward)
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        shift = _shift_op if needs_custom_op() else _Shift.apply if torch.is_grad_enabled() else _shifted
-        return shift(grad, not ctx.is_backward), None
+    backward = staticmethod(_gradient)
 
 
 def _keep_direction(ctx: Any, inputs: tuple[Tensor, bool], output: Tensor) -> None:
@@ -74,6 +85,4 @@ def _keep_direction(ctx: Any, inputs: tuple[Tensor, bool], output: Tensor) -> No
 
 _shift_op = torch.library.custom_op("fastrnn::relative_shift", _shifted, mutates_args=())
 _shift_op.register_fake(_allocate)
-_shift_op.register_autograd(
-    lambda ctx, grad: (_shift_op(grad, not ctx.is_backward), None), setup_context=_keep_direction
-)
+_shift_op.register_autograd(_gradient, setup_context=_keep_direction)

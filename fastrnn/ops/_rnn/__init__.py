@@ -91,6 +91,7 @@ def _operation(cell: str, outputs: int) -> Callable[..., Sequence[Tensor]]:
         backward=launch.backward,
         allocate=launch.allocate,
         keep=lambda tensors, results: [*tensors, *results[outputs:]],
+        composite=launch.composite,
         replays=True,
     )
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import packing, passes, precision, stack
+from . import loop, packing, passes, precision, stack
 
 
 class Arguments(NamedTuple):
@@ -74,6 +74,14 @@ def forward(*values: Any) -> list[Tensor]:
         layout = packing.layout(a.batch_sizes, len(a.x), call.sequences, a.x.device)
     results = stack.forward(*a[:3], a.order, layout, *a.weights(), call)
     return [*results, layout] if a.save and layout is not None else results
+
+
+def composite(*values: Any) -> list[Tensor]:
+    a = Arguments(*values)
+    groups = [[weight for weight in group if weight is not None] for group in (a[3:7], a[7:11]) if group[0] is not None]
+    state = [part for part in (a.h0, a.c0) if part is not None] or None
+    y, final = loop.layer(a.cell, a.x, state, groups, a.batch_sizes, a.order)
+    return [y, *final]
 
 
 def backward(grads: list[Tensor | None], results: list[Tensor], *values: Any) -> list[Tensor]:

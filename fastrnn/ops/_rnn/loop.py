@@ -1,4 +1,4 @@
-"""One layer as a loop of PyTorch's operations. It serves `reset`, which torch.nn lacks, where the kernels cannot."""
+"""One layer as a loop of PyTorch's operations. It is the kernels' composite, and serves `reset` where they cannot."""
 
 from collections.abc import Sequence
 
@@ -21,12 +21,24 @@ def layer(
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
     """Like `written.layer`, but on any device and dtype."""
     padding = Padding(x, state, len(weights), batch_sizes, order, reset, on_kernels=False)
-    x = padding.pad(x)
+    y, *final = padded(cell, padding.pad(x), state, weights, padding.cut, padding.valid)
+    return padding.pack(y), tuple(final)
+
+
+def padded(
+    cell: str,
+    x: Tensor,
+    state: Sequence[Tensor] | None,
+    weights: Sequence[Sequence[Tensor]],
+    cut: Tensor | None,
+    valid: Tensor | None,
+) -> list[Tensor]:
+    """y and the final state, for x and the flags as a Padding has them."""
     if state is None:
         state = zero_state(cell, x, x.shape[1], weights)
-    sweeps = [_sweep(cell, x, [part[way] for part in state], own, padding, way) for way, own in enumerate(weights)]
+    sweeps = [_sweep(cell, x, [part[way] for part in state], own, cut, valid, way) for way, own in enumerate(weights)]
     y, *final = zip(*sweeps, strict=True)
-    return padding.pack(torch.cat(y, -1)), tuple([torch.stack(parts) for parts in final])
+    return [torch.cat(y, -1), *[torch.stack(parts) for parts in final]]
 
 
 def zero_state(cell: str, like: Tensor, batch: int, weights: Sequence[Sequence[Tensor]]) -> tuple[Tensor, ...]:
@@ -36,7 +48,13 @@ def zero_state(cell: str, like: Tensor, batch: int, weights: Sequence[Sequence[T
 
 
 def _sweep(
-    cell: str, x: Tensor, state: list[Tensor], weights: Sequence[Tensor], padding: Padding, way: int
+    cell: str,
+    x: Tensor,
+    state: list[Tensor],
+    weights: Sequence[Tensor],
+    cut: Tensor | None,
+    valid: Tensor | None,
+    way: int,
 ) -> list[Tensor]:
     """One direction's y and final state. Products are in x's dtype, and all else has at least 32 bits."""
     w_ih, w_hh = weights[:2]
@@ -44,14 +62,14 @@ def _sweep(
     wide, ys = state_dtype(x.dtype), []
     state, steps = [part.to(wide) for part in state], list(enumerate(F.linear(x, w_ih, b_ih).to(wide).unbind()))
     for t, of_x in reversed(steps) if way else steps:
-        if padding.cut is not None:
-            state = [torch.where(padding.cut[t, :, way, None], 0, part) for part in state]
+        if cut is not None:
+            state = [torch.where(cut[t, :, way, None], 0, part) for part in state]
         new = _step(cell, of_x, F.linear(state[0].to(x.dtype), w_hh, b_hh).to(wide), state)
         if len(weights) % 2:
             new[0] = F.linear(new[0].to(x.dtype), weights[-1]).to(wide)
         ys.append(new[0])
-        if padding.valid is not None:
-            new = [torch.where(padding.valid[t, :, way, None], *pair) for pair in zip(new, state, strict=True)]
+        if valid is not None:
+            new = [torch.where(valid[t, :, way, None], *pair) for pair in zip(new, state, strict=True)]
         state = new
     return [result.to(x.dtype) for result in (torch.stack(ys[::-1] if way else ys), *state)]
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._runtime.autograd import Operation, eager
 from .._runtime.memory import dense
-from . import chip, choice, passes, plan, staged
+from . import chip, choice, loop, passes, plan, staged
 from .tiling import Problem
 
 _WEIGHTS = 5  # The arguments are x, h0, c0, order and layout; each layer's weights, by direction; and a Call.
@@ -63,6 +63,18 @@ def backward(grads: list[Tensor | None], results: list[Tensor], *args: Any) -> l
     return [gradient for gradient in (dy, *first, *found) if gradient is not None]
 
 
+def composite(*args: Any) -> list[Tensor]:
+    call, (x, h0, c0, order, layout), batch_sizes, finals = args[-1], args[:_WEIGHTS], None, []
+    if layout is not None:
+        batch_sizes = torch.tensor([*layout[call.sequences :].tolist(), len(x)], device="cpu").diff()
+    weights = [weight.to(x.dtype) for weight in args[_WEIGHTS:-1]]
+    for index in range(call.layers):
+        state: Any = [_layer_of(part, index, call) for part in (h0, c0) if part is not None] or None
+        x, final = loop.layer(call.cell, x, state, _weights_of(weights, index, call), batch_sizes, order)
+        finals.append(final)
+    return [x, *[torch.cat(parts) for parts in zip(*finals, strict=True)]]
+
+
 @functools.lru_cache(maxsize=4096)
 def prepared(is_backward: bool, call: Call, x: torch.Size, w_hh: torch.Size, device: torch.device) -> Any:
     """A layer's pass."""
@@ -84,7 +96,7 @@ def prepared(is_backward: bool, call: Call, x: torch.Size, w_hh: torch.Size, dev
 def _keep(outputs: int, tensors: Sequence[Any], results: Sequence[Tensor]) -> list[Any]:
     dtype, weights = tensors[0].dtype, tensors[_WEIGHTS:]
     end = len(results) - sum([weight.dtype != dtype for weight in weights])
-    if end < len(results) and len(results) > outputs:  # Forward-mode autograd may come here with nothing saved.
+    if end < len(results):
         casts = iter(results[end:])
         weights = [weight if weight.dtype == dtype else next(casts) for weight in weights]
     return [*tensors[:_WEIGHTS], *weights, *results[outputs:end]]
@@ -105,6 +117,8 @@ def _layer_of(state: Tensor | None, index: int, call: Call) -> Tensor | None:
 
 
 RUN = {
-    cell: eager(Operation(cell, 1, outputs, forward, backward, functools.partial(_keep, outputs)), replays=True)
+    cell: eager(
+        Operation(cell, 1, outputs, forward, backward, functools.partial(_keep, outputs), composite), replays=True
+    )
     for cell, outputs in (("lstm", 3), ("gru", 2))
 }

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from . import private
+from .composite import differentiate, is_backward_watched, why_composite
 from .graphs import Replayed
 
 Launcher = Callable[..., list[Tensor]]
@@ -22,6 +23,9 @@ class Operation(NamedTuple):
     that backward reads. Callers may free or edit the rest.
     `backward(grads, kept_results, *arguments)` returns a contiguous gradient for each floating tensor argument
     that is not None. An entry of `grads` is None where that output went unused.
+    `composite` gives forward's differentiable results by PyTorch's operators, for the tools that composite.py names.
+    Their backward runs it on what was saved, so if a stand-in has other values than its argument, `composite_backward`
+    must be given. It is as `backward`, in differentiable steps.
     """
 
     name: str
@@ -30,12 +34,16 @@ class Operation(NamedTuple):
     forward: Launcher
     backward: Launcher
     keep: Keep
+    composite: Launcher
+    composite_backward: Launcher | None = None
 
     def save(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> Sequence[Any]:
         count = len(inputs) - self.constants
         kept = self.keep(inputs[:count], output)
         ctx.save_for_backward(*kept)
         ctx.constants = inputs[count:]
+        pairs = enumerate(zip(inputs[:count], kept, strict=False))
+        ctx.uncast = {i: x for i, (x, stand_in) in pairs if x is not stand_in and x.dtype != stand_in.dtype}
         ctx.set_materialize_grads(False)
         return kept
 
@@ -45,6 +53,11 @@ class Operation(NamedTuple):
         if any([grad is not None for grad in grads]):  # noqa: C419
             tensors = saved[: len(wanted) - self.constants]
             places = [place for place, tensor in enumerate(tensors) if tensor is not None and _has_gradient(tensor)]
+            if is_backward_watched(grads):
+                if self.composite_backward is None:
+                    tensors = [_tied(x, ctx.uncast.get(place)) for place, x in enumerate(tensors)]
+                    return differentiate(self.composite, [*tensors, *ctx.constants], wanted, grads)
+                launch = self.composite_backward
             results = [x.contiguous() for x in saved[len(tensors) :]]  # A saved-tensor hook may change strides.
             computed = launch(list(grads[: self.outputs]), results, *tensors, *ctx.constants)
             for place, gradient in zip(places, computed, strict=True):
@@ -62,6 +75,8 @@ def differentiable(
     backward: Launcher,
     allocate: Launcher,
     keep: Keep,
+    composite: Launcher,
+    composite_backward: Launcher | None = None,
     replays: bool = False,
 ) -> Callable[..., Sequence[Tensor]]:
     """An Operation as `eager` wraps it, and under torch.compile as a custom op, which takes twice the host time.
@@ -69,7 +84,7 @@ def differentiable(
     `arguments` is the schema of `forward`. `allocate` returns the same results, unfilled.
     """
     constants = arguments.count(",") + 1 - arguments.count("Tensor")
-    operation = Operation(name, constants, outputs, forward, backward, keep)
+    operation = Operation(name, constants, outputs, forward, backward, keep, composite, composite_backward)
     call_eagerly = eager(operation, replays)
 
     def allocate_grads(grads: list[Tensor | None], results: list[Tensor], *args: Any) -> list[Tensor]:
@@ -91,7 +106,9 @@ def differentiable(
     )
 
     def call(*args: Any) -> Sequence[Tensor]:
-        results: Sequence[Tensor] = forward_op(*args)[:outputs] if needs_custom_op() else call_eagerly(*args)
+        if not needs_custom_op():
+            return call_eagerly(*args)
+        results: Sequence[Tensor] = composite(*args) if why_composite() else forward_op(*args)[:outputs]
         return results
 
     return call
@@ -99,7 +116,7 @@ def differentiable(
 
 def eager(operation: Operation, replays: bool) -> Callable[..., Sequence[Tensor]]:
     """Wraps it in an autograd.Function. `replays` is for launchers that are long, and fit for `graphs.Replayed`."""
-    name, _, outputs, forward, backward, _ = operation
+    name, _, outputs, forward, backward, *_ = operation
     if replays:
         forward, backward = Replayed(forward), _replayed_backward(backward, outputs)
     run_backward = functools.partial(_on_device, 2, backward)
@@ -110,9 +127,6 @@ def eager(operation: Operation, replays: bool) -> Callable[..., Sequence[Tensor]
         return tuple(results[:outputs])
 
     def eager_backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        # once_differentiable would let a gradient penalty's own gradient vanish without a word.
-        if torch.is_grad_enabled():
-            raise RuntimeError(f"fastrnn's {name} has no second derivatives, which create_graph=True asks for")
         saved = ctx.saved_tensors
         if _describe(saved) != ctx.descriptions:
             raise RuntimeError(
@@ -125,7 +139,11 @@ def eager(operation: Operation, replays: bool) -> Callable[..., Sequence[Tensor]
     function: Any = type(name, (torch.autograd.Function,), methods)
 
     def call(*args: Any) -> Sequence[Tensor]:
-        results: Sequence[Tensor] = function.apply(*args) if _is_watched() else _on_device(0, forward, *args)[:outputs]
+        if why_composite():
+            return operation.composite(*args)
+        if not torch.is_grad_enabled():
+            return _on_device(0, forward, *args)[:outputs]
+        results: Sequence[Tensor] = function.apply(*args)
         return results
 
     return call
@@ -145,9 +163,9 @@ def _replayed_backward(backward: Launcher, outputs: int) -> Launcher:
     return lambda grads, results, first, *rest: replayed(first, outputs + len(results), *grads, *results, *rest)
 
 
-def _is_watched() -> bool:
-    """Whether anything records calls, and so needs the Function to serve it or to refuse it."""
-    return torch.is_grad_enabled() or private.in_forward_ad() or private.in_func_transform() or private.in_jit_trace()
+def _tied(cast: Any, original: Tensor | None) -> Any:
+    """The cast's values, with the original's place in autograd's graph."""
+    return cast if original is None else cast + (original - original.detach()).to(cast.dtype)
 
 
 def _on_device(place: int, launch: Launcher, *args: Any) -> list[Tensor]:

@@ -9,6 +9,8 @@ from torch import Tensor
 from .._runtime.autograd import differentiable
 from .._runtime.backend import path
 from .._runtime.checks import COMPLEX, REAL, check_broadcasts, check_tensors, given, state_dtype
+from .._runtime.private import is_transformed
+from . import composite
 
 
 def linear_scan(a: Tensor, x: Tensor, initial_state: Tensor | None = None, reverse: bool = False) -> Tensor:
@@ -62,6 +64,24 @@ def _backward(
     return [da, dx, (delta * a[first].conj_physical()).contiguous()]
 
 
+def _composite_backward(
+    grads: list[Tensor], results: list[Tensor], a: Tensor, x: Tensor, initial: Tensor | None, reverse: bool, _: bool
+) -> list[Tensor]:
+    """Another scan, since x was not saved."""
+
+    def shifted(values: Tensor, edge: Tensor, onward: bool) -> Tensor:
+        return torch.cat((edge[None], values))[:-1] if onward else torch.cat((values, edge[None]))[1:]
+
+    if not x.numel():
+        return _backward(grads, results, a, x, initial, reverse, _)
+    zeros = x.new_zeros(x.shape[1:])
+    scan = composite.scan if is_transformed(grads[0]) else linear_scan
+    delta = scan(shifted(a, zeros, reverse).conj(), grads[0], None, not reverse)
+    da = delta * shifted(results[0], zeros if initial is None else initial.to(x.dtype), not reverse).conj()
+    first = -1 if reverse else 0
+    return [da, delta] if initial is None else [da, delta, delta[first].to(initial.dtype) * a[first].conj()]
+
+
 _scan = differentiable(
     "linear_scan",
     "Tensor a, Tensor x, Tensor? initial, bool reverse, bool keep_copy",
@@ -70,4 +90,6 @@ _scan = differentiable(
     backward=_backward,
     allocate=_allocate,
     keep=lambda tensors, results: (tensors[0], tensors[0], tensors[2], results[-1]),  # a stands in for x
+    composite=lambda a, x, initial, reverse, _: [composite.scan(a, x, initial, reverse)],
+    composite_backward=_composite_backward,
 )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._runtime.autograd import differentiable
 from ..._runtime.memory import dense
-from .. import precision
+from .. import loop, precision
 from . import passes
 from .cores import GATES, Kind, Spec
 
@@ -77,6 +77,13 @@ def _backward(grads: list[Tensor | None], results: list[Tensor], *values: Any) -
     return [found[name] for name, value in zip(a._fields[:_FLOATING], values, strict=False) if value is not None]
 
 
+def _composite(*values: Any) -> list[Tensor]:
+    a = Arguments(*values)
+    weights = [weight.chunk(a.directions) for weight in values[3:_FLOATING] if weight is not None]
+    state = [part for part in (a.first_h, a.first_c) if part is not None] or None
+    return loop.padded(a.cell, a.x, state, list(zip(*weights, strict=True)), a.cut, a.valid)
+
+
 def _named(names: Sequence[str], tensors: Sequence[Any]) -> passes.Tensors:
     return {name: dense(tensor) for name, tensor in zip(names, tensors, strict=False) if tensor is not None}
 
@@ -95,6 +102,7 @@ def _operation(name: str, outputs: int) -> Callable[..., Sequence[Tensor]]:
         backward=_backward,
         allocate=_allocate,
         keep=lambda tensors, results: [*tensors, *results[outputs:]],
+        composite=_composite,
         replays=True,
     )
 
