@@ -18,6 +18,7 @@ from .test_rnn_kernels import CELLS, Layer, cudnn_precision
 @pytest.fixture
 def device(monkeypatch, cuda_kernel_device, kernel_device, poisoned):
     """Every batch counts as wide."""
+    monkeypatch.setattr(plan, "LEAST_WIDE", 1)
     monkeypatch.setattr(plan, "least_wide_batch", lambda *_: 1)
     monkeypatch.setattr(choice, "can_launch_triton", lambda device: True)
     monkeypatch.setattr(stack, "prepared", stack.prepared.__wrapped__)

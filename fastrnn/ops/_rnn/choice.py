@@ -37,6 +37,8 @@ def backend(
 
 
 def is_stepwise(device: torch.device, problem: Problem, batch: int, directions: int, steps: int) -> bool:
+    if steps > 1 and batch < plan.LEAST_WIDE:  # The estimates take a tenth of a second.
+        return False
     return batch >= _least_batch(device, problem, directions, steps == 1) and can_launch_triton(device)
 
 

@@ -11,7 +11,7 @@ from .chip import LARGEST_CLUSTER, Chip
 from .tiling import Problem, Tiling, divide_up, tilings
 
 _LARGEST_BATCH = 1 << 16
-_LEAST_WIDE, _WIDEST_ESTIMATED = 128, 16384
+LEAST_WIDE, _WIDEST_ESTIMATED = 128, 16384
 # Nine in ten estimates are about this close. In doubt, cuDNN runs.
 _MARGIN = 1.17
 
@@ -67,7 +67,7 @@ def least_wide_batch(chip: Chip, problem: Problem, directions: int) -> int:
             peer = 2 * costs.cudnn_step(problem, batch, *sizes)
         return costs.stepwise_steps(problem, batch, *sizes) < peer + costs.input_product(problem, batch, *sizes)
 
-    batches = range(_LEAST_WIDE, _WIDEST_ESTIMATED + 1, _LEAST_WIDE // 2)
+    batches = range(LEAST_WIDE, _WIDEST_ESTIMATED + 1, LEAST_WIDE // 2)
     place = bisect.bisect_left(batches, True, key=wins)
     return batches[place] if place < len(batches) else sys.maxsize
 
