@@ -84,16 +84,26 @@ def test_every_kind_of_kernel_compiles(found, cell, precision, tmp_path):
     # Packing changes only the cell threads' addresses, so the kinds take turns at it.
     for index, tiling in enumerate(kinds.values(), PRECISIONS.index(precision)):
         code = nvrtc.cubin(tiling.source, tiling.macros(packed=index % 2 == 1), found.architecture)
-        assert not tiling.lends or registers(code, tmp_path) == tiling.launch_registers
+        assert not tiling.lends or usage(code, "REG", tmp_path) == tiling.launch_registers
     assert nvrtc.cubin(SOURCES / "upload.cu", packing.MACROS, found.architecture).startswith(b"\x7fELF")
     assert nvrtc.cubin(SOURCES / "copy.cu", copying.macros(precision), found.architecture).startswith(b"\x7fELF")
 
 
-def registers(code, folder):
+@pytest.mark.parametrize(("architecture", "shared_kib"), [(86, 99), (100, 227), (120, 99)])
+def test_other_cards_inline_every_role(architecture, shared_kib, tmp_path):
+    """A call would put its arguments on the stack, as a spill does."""
+    pytest.importorskip("cuda.bindings")
+    found = (A100 if architecture < 90 else H100)._replace(architecture=architecture, shared_bytes=shared_kib * 1024)
+    for precision, hidden, backward in ("fp16", 64, False), ("fp16", 256, False), ("tf32", 512, True):
+        tiling = plan.best(found, Problem("lstm", precision, hidden), backward, 16, 1).tiling
+        assert usage(nvrtc.cubin(tiling.source, tiling.macros(packed=False), architecture), "STACK", tmp_path) == 0
+
+
+def usage(code, resource, folder):
     tool = pytest.importorskip("triton").knobs.nvidia.cuobjdump.path
     (folder / "code").write_bytes(code)
-    usage = subprocess.run([tool, "-res-usage", folder / "code"], capture_output=True, text=True, check=True).stdout
-    return int(re.search(r"Function recur:\s+REG:(\d+)", usage)[1])
+    text = subprocess.run([tool, "-res-usage", folder / "code"], capture_output=True, text=True, check=True).stdout
+    return int(re.search(rf"Function recur:\s+.*?{resource}:(\d+)", text)[1])
 
 
 @pytest.mark.parametrize("backward", [False, True])

@@ -292,7 +292,7 @@ DEVICE void cell_threads(const CellThread& me, const Arguments& a, Shared& share
   }
 }
 
-TEAM_KERNEL recur(const Arguments a) { run_team<Exchange, Shared, Tile>(a, cell_threads, multipliers); }
+TEAM_KERNEL recur(const Arguments a) { run_team<Exchange, Shared, Tile, cell_threads, multipliers>(a); }
 
 struct BiasArguments {
   const float* terms;  // [count, directions, 4, HIDDEN]

@@ -123,8 +123,9 @@ template <class Inbox> struct Mailbox : OwnBlockFirst {
 };
 
 // A kernel that goes through time. Its Shared is followed in memory by a Tile for each tile.
-template <class Exchange, class Shared, class Tile, class Arguments, class Cells, class Multiply>
-DEVICE void run_team(const Arguments& a, Cells cells, Multiply multiply) {
+// The roles are template parameters, since Blackwell's compiler does not inline a call through a pointer.
+template <class Exchange, class Shared, class Tile, auto cells, auto multiply, class Arguments>
+DEVICE void run_team(const Arguments& a) {
   Shared& shared = *(Shared*)shared_memory();
   Tile* const tiles = (Tile*)(&shared + 1);
 #pragma unroll 1
