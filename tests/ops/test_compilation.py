@@ -1,4 +1,4 @@
-"""Every kernel compiles for Ampere and Hopper, with no GPU. This needs a process without the interpreter."""
+"""Every kernel compiles for Ampere, Hopper and Blackwell, with no GPU. This needs a process without the interpreter."""
 
 import json
 import subprocess
@@ -92,7 +92,7 @@ def compile_in_a_fresh_process(workload, capability):
     return json.loads(result.stdout)
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [80, 90, *[pytest.param(n, marks=pytest.mark.slow) for n in (86, 100, 120)]])
 @pytest.mark.parametrize(
     ("workload", "kernels"),
     [
