@@ -28,14 +28,15 @@ class Programs:
 
     def choose(self, sizes: Sequence[int], backend: str) -> Chosen:
         """Raises Refusal."""
-        chosen = self._chosen(tuple(sizes), backend, allows_tf32("matmul"))
+        chosen = self._chosen(tuple(sizes), backend, chip.is_shared(self.step.device), allows_tf32("matmul"))
         if isinstance(chosen, Refusal):
             raise chosen.alone()
         return chosen
 
-    def _choose(self, sizes: tuple[int, ...], backend: str, _: bool) -> Chosen | Refusal:
+    def _choose(self, sizes: tuple[int, ...], backend: str, is_shared: bool, _: bool) -> Chosen | Refusal:
         with private.compiling():
-            found = Refusal("as asked") if backend == "stepped" else self._program(True)
+            why_not = "as asked" if backend == "stepped" else chip.SHARED * is_shared
+            found = Refusal(why_not) if why_not else self._program(True)
             if isinstance(found, Program):
                 found = private.in_new_thread(functools.partial(_obstacle, found, sizes, backend == "auto")) or found
             if isinstance(found, Program):

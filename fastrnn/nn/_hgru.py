@@ -12,6 +12,7 @@ from ..ops._hgru.reference import ACTIVATIONS, Scan, features, recurrence, scan_
 from ..ops._runtime.backend import Backend, choose_backend, fallback
 from ..ops._runtime.checks import REAL, check_broadcasts, check_shape, check_tensors, state_dtype
 from ..ops._runtime.composite import why_composite
+from ..ops._runtime.snapshot import outlasting
 from ..ops._scan.reference import scan_reference
 from ._plain import is_plain_linear, is_plain_norm, is_torch_nn_unpatched
 
@@ -81,7 +82,9 @@ class _Hgru(nn.Module):
         if state is not None:
             parts = [part.to(state_dtype(z.dtype)) for part in state]
             h = h + a * (parts[0] if theta is None else torch.complex(parts[0], parts[1]))
-        return self._output(features(h, z.dtype), x), [h] if theta is None else [h.real, h.imag]
+        return self._output(features(h, z.dtype), x), [
+            outlasting(part) for part in ([h] if theta is None else [h.real, h.imag])
+        ]
 
     def backend(
         self,
@@ -145,7 +148,7 @@ class _Hgru(nn.Module):
         )
         (h,) = composite.recurrence(u, z, _headroom(lower_bound, x), theta, False, first)
         last = h[-1] if x.shape[0] else first
-        return self._output(h.to(z.dtype), x), [part.clone() for part in last.chunk(parts, -1)]
+        return self._output(h.to(z.dtype), x), [outlasting(part.clone()) for part in last.chunk(parts, -1)]
 
     def _fused(self, x: Tensor, lower_bound: Tensor | float) -> Tensor:
         projections = self.input_proj, self.lambda_proj, self.gate

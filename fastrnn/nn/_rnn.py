@@ -17,7 +17,7 @@ from ..ops import _rnn
 from ..ops._rnn import loop, written
 from ..ops._runtime import private
 from ..ops._runtime.backend import Backend, fallback
-from ..ops._runtime.snapshot import snapshot
+from ..ops._runtime.snapshot import outlasting, snapshot
 from . import _reset, _rnn_opaque
 
 _PLAIN = Tensor, nn.Parameter
@@ -233,7 +233,7 @@ class _Recurrent(nn.RNNBase):
             own = groups[index * directions : (index + 1) * directions]
             x, final = layer(self._cell, x, initial, own, *rest)
             finals.append(final)
-        return x, tuple([torch.cat(parts) for parts in zip(*finals, strict=True)])
+        return x, tuple([outlasting(torch.cat(parts)) for parts in zip(*finals, strict=True)])
 
 
 class LSTM(_Recurrent):

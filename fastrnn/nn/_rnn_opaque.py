@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..ops import _rnn
 from ..ops._rnn import loop, written
+from ..ops._runtime.autograd import UNGRAPHED
 
 
 def layer(
@@ -96,14 +97,14 @@ def _owned(results: Sequence[Tensor]) -> list[Tensor]:
     return [result.clone(memory_format=torch.contiguous_format) for result in results]
 
 
-@torch.library.custom_op("fastrnn::pytorch_rnn", mutates_args=())
+@torch.library.custom_op("fastrnn::pytorch_rnn", mutates_args=(), tags=UNGRAPHED)
 def _forward(
     tensors: list[Tensor], batch_sizes: Tensor | None, order: Tensor | None, reset: Tensor | None, cell: str
 ) -> list[Tensor]:
     return _owned(_evaluate(tensors, batch_sizes, order, reset, cell, train=False))
 
 
-@torch.library.custom_op("fastrnn::pytorch_rnn_backward", mutates_args=())
+@torch.library.custom_op("fastrnn::pytorch_rnn_backward", mutates_args=(), tags=UNGRAPHED)
 def _backward(
     grads: list[Tensor],
     tensors: list[Tensor],

@@ -5,6 +5,7 @@ from torch import Tensor
 from ._gla import attend as _attend
 from ._gla.arguments import check_arguments as _check_arguments
 from ._gla.reference import gla_reference as _gla_reference
+from ._runtime.snapshot import outlasting as _outlasting
 
 __all__ = ["fused_chunk_gla", "fused_recurrent_gla", "naive_recurrent_gla"]
 
@@ -78,7 +79,7 @@ def _fused(
         q, k, v, gk, gv, initial_state, None, scale, reverse=False, state_v_first=False, head_first=True, mode=mode
     )
     if causal:
-        return o, state if output_final_state else None
+        return o, _outlasting(state) if output_final_state else None
     o_reverse, _ = _attend(
         q, k, v, gk, gv, None, None, scale, reverse=True, state_v_first=False, head_first=True, mode=mode
     )

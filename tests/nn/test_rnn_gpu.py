@@ -1,10 +1,17 @@
 """LSTM and GRU with streams, CUDA graphs and sizes that the emulator cannot reach."""
 
+import subprocess
+import sys
+from contextlib import nullcontext
+
 import pytest
 import torch
+import torch.cuda.green_contexts
 
-from fastrnn.nn import GRU, LSTM
+from fastrnn.nn import GRU, LSTM, Recurrent
+from fastrnn.ops._runtime import cublas
 
+from ..helpers import ROOT
 from .rnn_helpers import FP32, assert_same, call, cells, random_state
 
 pytestmark = pytest.mark.gpu
@@ -99,13 +106,40 @@ def test_cuda_graph_draws_new_dropout_masks():
     assert not torch.equal(y, first)
 
 
-def test_compiled_into_cuda_graphs():
+@pytest.mark.parametrize("in_graph", [False, True])
+def test_products_with_a_workspace_of_their_own(monkeypatch, in_graph):
     layer, inputs = make(LSTM)
-    torch.compiler.reset()
-    function = torch.compile(layer, fullgraph=True, mode="reduce-overhead")
+    expected = step(layer, inputs)
+    monkeypatch.setattr(cublas, "_HANDLE_HAS_WORKSPACE", False)
     for _ in range(4):
-        inputs = [torch.randn_like(x) for x in inputs]
-        assert_same(step(function, inputs), step(layer, inputs), FP32)
+        graph, actual = captured(lambda: step(layer, inputs)) if in_graph else (None, step(layer, inputs))
+        if graph:
+            graph.replay()
+        assert_same(actual, expected, FP32)
+
+
+def on_a_share_of_the_gpu():
+    layer, cell = LSTM(32, 1024, device="cuda"), Recurrent(torch.nn.GRUCell(32, 1024, device="cuda"))
+    x, h = torch.randn(9, 5, 32, device="cuda"), torch.randn(5, 1024, device="cuda")
+    runs = [lambda: step(layer, [x]), lambda: step(cell, [x, h])]
+    for _ in range(4):  # Until they are replayed
+        expected = [run() for run in runs]
+    assert layer.backend(x).startswith("cuda") and cell.backend(x, h).startswith("cuda")
+    torch.cuda.synchronize()
+    context = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
+    for enter in (lambda: torch.cuda.stream(context.Stream())), lambda: context.set_context() or nullcontext():
+        with enter():
+            assert "green context" in layer.backend(x) and "green context" in cell.backend(x, h)
+            for _ in range(3):
+                assert_same([run() for run in runs], expected, 5e-3)
+
+
+def test_a_green_context_takes_another_path():
+    if not torch.cuda.green_contexts.SUPPORTED:
+        pytest.skip("this PyTorch has no green contexts")
+    command = [sys.executable, "-c", f"import {__name__} as tests; tests.on_a_share_of_the_gpu()"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=200)
+    assert result.returncode == 0, result.stderr
 
 
 @cells

@@ -1,6 +1,7 @@
 """Every kernel compiles for Ampere, Hopper and Blackwell, with no GPU. This needs a process without the interpreter."""
 
 import json
+import os
 import subprocess
 import sys
 from unittest import mock
@@ -87,7 +88,8 @@ def fifty_lengths():
 
 def compile_in_a_fresh_process(workload, capability):
     command = [sys.executable, "-m", __name__, workload.__name__, str(capability)]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    environment = os.environ | {"TRITON_DEFAULT_FP_FUSION": "0"}  # As it is to be
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
 
@@ -131,4 +133,5 @@ if __name__ == "__main__":
     with compiling_for(int(sys.argv[2])) as compiled:
         for y in globals()[sys.argv[1]]():
             y.backward(torch.empty_like(y))
+    assert all(kernel.metadata.enable_fp_fusion for kernel in compiled.values())
     print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in compiled.values()]))

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from ...ops._runtime.backend import multiprocessors
 from ...ops._runtime.tf32 import allows_tf32
+from ...ops._runtime.triton_launch import on_grid
 from ..passes.graphs import aten, spec
 from ..passes.products import is_laid_out
 
@@ -49,7 +50,8 @@ def launch(a: Tensor, weight: Tensor, tile: tuple[int, int]) -> Tensor:
     (M, K), N = a.shape, len(weight)
     out = a.new_empty(M, N)
     a, weight = a.contiguous(), weight.contiguous()
-    product[_grid((M, N), tile)[::-1]](a, weight, out, M, N, K, *tile, 32, _WARPS, num_warps=_WARPS, num_stages=5)
+    run = on_grid(product, *_grid((M, N), tile)[::-1])
+    run(a, weight, out, M, N, K, *tile, 32, _WARPS, num_warps=_WARPS, num_stages=5)
     return out
 
 

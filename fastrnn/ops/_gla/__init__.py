@@ -14,6 +14,7 @@ from .._runtime.autograd import differentiable
 from .._runtime.backend import Backend, choose_backend, fallback
 from .._runtime.composite import why_composite
 from .._runtime.memory import dense
+from .._runtime.snapshot import outlasting
 from .._runtime.tf32 import allows_tf32
 from . import chunk_buffers, vectorised
 from .arguments import check_arguments, check_offset_values
@@ -63,7 +64,7 @@ def gla(
         gk = gk.reshape(*q.shape[:3], 1).expand(q.shape)
     check_arguments(q, k, v, gk, gv, initial_state, cu_seqlens, state_v_first=state_v_first)
     o, state = attend(q, k, v, gk, gv, initial_state, cu_seqlens, scale, reverse, state_v_first, False, mode)
-    return o, state if output_final_state else None
+    return o, outlasting(state) if output_final_state else None
 
 
 def attend(

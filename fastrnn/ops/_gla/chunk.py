@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.backend import multiprocessors
+from .._runtime.triton_launch import on_grid
 from .chunk_gradient_kernels import chunk_gradients
 from .chunk_kernels import carry, clear_ends, prepare
 from .chunk_tiles import fill_masks
@@ -57,12 +58,12 @@ class _Call:
         if self.op.cu_seqlens is not None:
             tensors = tuple(x for x in results if x is not None)
             widths = tuple(x.shape[3] for x in tensors)
-            clear_ends[(4 * multiprocessors(self.op.q.device),)](tensors, *self.layout[:4], widths, 1024)
+            on_grid(clear_ends, 4 * multiprocessors(self.op.q.device))(tensors, *self.layout[:4], widths, 1024)
 
     def prepare(self, masks: Tensor, prepared: Tensor, decays: Tensor) -> None:
         op, (C, KP, _), (BK, warps, stages) = self.op, self.padded, self.tiling.prepare
-        fill_masks[(masks.shape[0],)](masks, C)
-        prepare[(decays.shape[0],)](
+        on_grid(fill_masks, masks.shape[0])(masks, C)
+        on_grid(prepare, decays.shape[0])(
             op.q, op.k, op.gk, masks, prepared, decays, op.scale, *self.layout, self.K, KP, BK, C, self.precision,
             num_warps=warps, num_stages=stages,
         )  # fmt: skip
@@ -74,7 +75,7 @@ class _Call:
         # With one segment nothing is summarised, and any fp32 tensor stands in.
         summaries = decays if segments == 1 else decays.new_empty(self.N * self.H * segments, VP + 1, KP)
         for summarise in (0,) if segments == 1 else (1, 0):
-            carry[(programs * segments,)](
+            on_grid(carry, programs * segments)(
                 prepared, decays, *tensors, summaries, segments, summarise, *self.layout,
                 self.K, self.V, KP, VP, BV, C, self.precision, self.op.state_v_first, backward, stages,
                 num_warps=warps, num_stages=stages,
@@ -82,7 +83,7 @@ class _Call:
 
     def gradients(self, do: Tensor, masks: Tensor, decays: Tensor, *tensors: Any) -> None:
         op, (C, KP, VP), (BK, warps, stages) = self.op, self.padded, self.tiling.gradients
-        chunk_gradients[(decays.shape[0] * -(-self.K // BK),)](
+        on_grid(chunk_gradients, decays.shape[0] * -(-self.K // BK))(
             op.q, op.k, op.v, op.gk, do, masks, decays, *tensors, op.scale, *self.layout,
             self.K, self.V, KP, VP, BK, self.tiling.gradient_columns, C, self.precision,
             num_warps=warps, num_stages=stages,

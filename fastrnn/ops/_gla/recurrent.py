@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.backend import multiprocessors
+from .._runtime.triton_launch import on_grid
 from .operands import Operands
 from .recurrent_kernels import sweep, sweep_back
 
@@ -93,7 +94,7 @@ def _launch(
     recurrence = (op.k, op.v, op.gk, op.gv) if key_rows else (op.v, op.k, op.gv, op.gk)
     R, C = recurrence[0].shape[-1], recurrence[1].shape[-1]
     tiling = tiling or _tiling(op, key_rows, recomputes=False)
-    kernel[(sequences * H * -(-R // tiling.rows),)](
+    on_grid(kernel, sequences * H * -(-R // tiling.rows))(
         *recurrence, *tensors, op.cu_seqlens, op.scale, T, H, span, int(op.head_first), int(op.reverse),
         R=R, C=C, ROW_MAJOR=key_rows != op.state_v_first, ROWS=tiling.rows, COLS=_padded(C),
         STEPS=tiling.steps, num_warps=tiling.warps,

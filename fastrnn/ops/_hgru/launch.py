@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 
 from .._runtime.backend import multiprocessors
-from .._runtime.triton_launch import floats
+from .._runtime.triton_launch import floats, on_grid
 from .._scan import launch as scan
 from .._scan.tiling import Tiling, segment_span
 from .norm_kernels import norm_gate_backward, norm_gate_forward
@@ -59,7 +59,9 @@ def forward(op: Operands, y: Tensor, moments: Tensor, states: list[Tensor]) -> N
     for reverse, (h, theta) in enumerate(zip(states, (op.theta, op.theta_reverse), strict=False)):
         _run_recurrence(recurrence_forward, op, _tiling(op, backward=False), (theta, h), reverse)
     tokens, tiling, options = _norm_launch(op, backward=False)
-    norm_gate_forward[(-(-tokens // tiling.tokens),)](*_norm_inputs(op, states), y, moments, tokens, op.eps, **options)
+    on_grid(norm_gate_forward, -(-tokens // tiling.tokens))(
+        *_norm_inputs(op, states), y, moments, tokens, op.eps, **options
+    )
 
 
 def backward(op: Operands, dy: Tensor, moments: Tensor, states: list[Tensor]) -> list[Tensor]:
@@ -71,7 +73,7 @@ def backward(op: Operands, dy: Tensor, moments: Tensor, states: list[Tensor]) ->
     tokens, norm_tiling, options = _norm_launch(op, backward=True)
     programs = min(-(-tokens // norm_tiling.tokens), norm_tiling.programs_per_processor * multiprocessors(dy.device))
     norm_sums = moments.new_empty(programs, 3, width)
-    norm_gate_backward[(programs,)](
+    on_grid(norm_gate_backward, programs)(
         *_norm_inputs(op, states), moments, dy, dh, d_projected, norm_sums, tokens, STAGES=norm_tiling.stages, **options
     )
 
@@ -108,7 +110,7 @@ def _run_recurrence(
     d, is_complex = len(op.headroom), op.theta is not None
 
     def run(count: int, decays: Tensor | None, ends: Tensor | None) -> None:
-        kernel[(count * B * tiling.blocks(d),)](
+        on_grid(kernel, count * B * tiling.blocks(d))(
             op.projected, op.bias, op.headroom, *tensors, floats(decays), floats(ends),
             T, tiling.span or T, B, reverse,
             D=d, PARTS=1 + is_complex, ACT=op.act, SUMMARY=decays is not None, **flags, **tiling.launch_options(),

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .._runtime.autograd import differentiable, needs_custom_op
+from .._runtime.autograd import UNGRAPHED, differentiable, needs_custom_op
 from .._runtime.private import has_saved_tensors_hooks
 from . import launch, packing, precision, stack
 from .choice import backend as backend
@@ -93,6 +93,7 @@ def _operation(cell: str, outputs: int) -> Callable[..., Sequence[Tensor]]:
         keep=lambda tensors, results: [*tensors, *results[outputs:]],
         composite=launch.composite,
         replays=True,
+        tags=UNGRAPHED,
     )
 
 

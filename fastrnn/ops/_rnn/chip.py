@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import torch
 
-from .._runtime import cublas, driver, nvrtc
+from .._runtime import cublas, driver, nvrtc, private
 from .._runtime.backend import multiprocessors, unsupported_gpu
 from . import packing
 
 LARGEST_CLUSTER = 16
+SHARED = "a green context may lack multiprocessors"
 
 
 class Chip(NamedTuple):
@@ -20,9 +21,19 @@ class Chip(NamedTuple):
     clusters: tuple[int, ...] = (0,) * (LARGEST_CLUSTER + 1)
 
 
-@functools.cache
 def describe(device: torch.device) -> Chip | str:
-    """The chip, or why the kernels cannot run on this device."""
+    """The chip, or why the kernels cannot run on this device's current stream."""
+    found = _whole(device)
+    return SHARED if not isinstance(found, str) and is_shared(device) else found
+
+
+def is_shared(device: torch.device) -> bool:
+    """MPS needs no such care: the device then reports its share."""
+    return device.type == "cuda" and not torch.version.hip and driver.is_green(private.current_raw_stream(device.index))
+
+
+@functools.cache
+def _whole(device: torch.device) -> Chip | str:
     if device.type != "cuda":
         return device.type
     architecture = driver.architecture(device)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._runtime.snapshot import host_operation
+from .._runtime.snapshot import host_operation, outlasting
 from . import packing
 
 
@@ -44,7 +44,7 @@ class Padding:
         return padded.view(self._steps, self._batch, x.shape[1])
 
     def pack(self, y: Tensor) -> Tensor:
-        return y if self._rows is None else y.flatten(0, 1).index_select(0, self._rows)
+        return y if self._rows is None else outlasting(y.flatten(0, 1).index_select(0, self._rows))
 
 
 def count_sequences(

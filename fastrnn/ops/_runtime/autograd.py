@@ -12,6 +12,9 @@ from .composite import differentiate, is_backward_watched, why_composite
 from .graphs import Replayed
 
 Launcher = Callable[..., list[Tensor]]
+# As torch.nn's recurrent layers do, ours stay out of the compiler's CUDA graphs. Those would keep a packed batch's
+# lengths, and overwrite results that the caller still holds.
+UNGRAPHED = [torch.Tag.cudagraph_unsafe]
 Keep = Callable[[Sequence[Any], Sequence[Tensor]], Sequence[Any]]
 
 
@@ -78,6 +81,7 @@ def differentiable(
     composite: Launcher,
     composite_backward: Launcher | None = None,
     replays: bool = False,
+    tags: Sequence[torch.Tag] = (),
 ) -> Callable[..., Sequence[Tensor]]:
     """An Operation as `eager` wraps it, and under torch.compile as a custom op, which takes twice the host time.
 
@@ -94,12 +98,13 @@ def differentiable(
         operation.save(ctx, inputs, output)
         ctx.mark_non_differentiable(*output[outputs:])
 
-    forward_op = _custom_op(name, arguments, functools.partial(_on_device, 0, forward), allocate)
+    forward_op = _custom_op(name, arguments, functools.partial(_on_device, 0, forward), allocate, tags)
     backward_op = _custom_op(
         f"{name}_backward",
         f"Tensor?[] grads, Tensor[] results, {arguments}",
         functools.partial(_on_device, 2, backward),
         allocate_grads,
+        tags,
     )
     forward_op.register_autograd(
         lambda ctx, grads: operation.gradients(backward_op, ctx, ctx.saved_tensors, grads), setup_context=save
@@ -186,11 +191,15 @@ def _has_gradient(arg: object) -> bool:
     return isinstance(arg, Tensor) and (arg.is_floating_point() or arg.is_complex())
 
 
-def _custom_op(name: str, arguments: str, launch: Launcher, allocate: Launcher) -> torch.library.CustomOpDef:
+def _custom_op(
+    name: str, arguments: str, launch: Launcher, allocate: Launcher, tags: Sequence[torch.Tag]
+) -> torch.library.CustomOpDef:
     def run(*args: Any) -> list[Tensor]:
         # A custom op's results may not share memory, as slices of one buffer of sums do.
         return [result if private.view_base(result) is None else result.clone() for result in launch(*args)]
 
-    op = torch.library.custom_op(f"fastrnn::{name}", run, mutates_args=(), schema=f"({arguments}) -> Tensor[]")
+    op = torch.library.custom_op(
+        f"fastrnn::{name}", run, mutates_args=(), schema=f"({arguments}) -> Tensor[]", tags=tags
+    )
     op.register_fake(allocate)
     return op

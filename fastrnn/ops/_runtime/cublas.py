@@ -7,6 +7,8 @@ which cost host time.
 import ctypes
 import functools
 
+import torch
+
 from . import private
 
 # cudaDataType and cublasComputeType_t.
@@ -16,6 +18,8 @@ _MATH_MODE = 16
 _ANY_ALGORITHM = -1
 _ZERO, _ONE = ctypes.byref(ctypes.c_float(0)), ctypes.byref(ctypes.c_float(1))
 _Pointer = ctypes.c_void_p
+_HANDLE_HAS_WORKSPACE = torch.__version__ < "2.15.0.dev0"
+_WORKSPACE_BYTES = 32 << 20  # What cuBLAS advises for Hopper
 
 
 def obstacle() -> str | None:
@@ -43,11 +47,19 @@ class Product:
 
     def __call__(self, left: int, right: int, out: int, add: bool = False) -> None:
         """Takes addresses, and runs on the current stream."""
-        # PyTorch sets the handle's stream, workspace and math mode each time that it hands it out.
+        # PyTorch resets the handle's stream, workspace and math mode each time that it hands it out.
         handle, beta = _Pointer(private.current_blas_handle()), _ONE if add else _ZERO
+        if not _HANDLE_HAS_WORKSPACE:  # cuBLAS would allocate its own, also in a graph. It is freed in stream order.
+            workspace = torch.empty(_WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
+            size = ctypes.c_size_t(_WORKSPACE_BYTES)
+            _check(_library().cublasSetWorkspace_v2(handle, _Pointer(workspace.data_ptr()), size))
         operands = _Pointer(right), *self._right, _Pointer(left), *self._left, beta, _Pointer(out), *self._out
-        if status := self._set_math_mode(handle, _MATH_MODE) or self._multiply(handle, *self._problem, *operands):
-            raise RuntimeError(f"cuBLAS reported {_library().cublasGetStatusName(status).decode()}")
+        _check(self._set_math_mode(handle, _MATH_MODE) or self._multiply(handle, *self._problem, *operands))
+
+
+def _check(status: int) -> None:
+    if status:
+        raise RuntimeError(f"cuBLAS reported {_library().cublasGetStatusName(status).decode()}")
 
 
 @functools.cache

@@ -91,6 +91,14 @@ def new_stream(device: torch.device) -> int:
     return stream.value or 0
 
 
+def is_green(stream: int) -> bool:
+    """Whether it belongs to a green context, which may have only some of the multiprocessors."""
+    context = _Pointer()
+    if ask := getattr(_library(), "cuStreamGetGreenCtx", None):  # From CUDA 12.4 on
+        ask(_Pointer(stream), ctypes.byref(context))
+    return bool(context)
+
+
 def call(name: str, *args: object) -> None:
     if status := getattr(_library(), name)(*args):
         raise RuntimeError(f"the CUDA driver reported error {status} in {name}")

@@ -1,6 +1,7 @@
-"""Copies of CPU tensors, such as lengths, that are read after a call has returned.
+"""Copies of tensors that are read after a call has returned, by when the original may have been overwritten.
 
-By then a data loader may have refilled the original. Autograd would refuse that or, through NumPy, not notice.
+A data loader may refill lengths on the CPU, which autograd would refuse or, through NumPy, not notice. The compiler's
+CUDA graphs overwrite their results at the next call.
 """
 
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .autograd import needs_custom_op
+from .composite import why_composite
 
 
 def host_operation(name: str, run: Callable[..., Tensor], allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -29,3 +31,9 @@ def _copy(x: Tensor) -> Tensor:
 
 
 snapshot = host_operation("snapshot", _copy, lambda x: x.new_empty(x.shape))
+torch.library.register_autograd("fastrnn::snapshot", lambda ctx, grad: grad)
+
+
+def outlasting(x: Tensor) -> Tensor:
+    """For a state, which the caller will pass to the next call."""
+    return snapshot(x) if torch.compiler.is_compiling() and x.is_cuda and not why_composite() else x

@@ -1,5 +1,7 @@
 """A Triton launch whose sizes are settled, for operations so short that the host's time matters."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +13,11 @@ from .private import current_raw_stream, launch_compiled
 def floats(tensor: Tensor | None) -> Tensor | None:
     """Triton has no complex numbers, so they go in as interleaved pairs."""
     return torch.view_as_real(tensor) if tensor is not None and tensor.is_complex() else tensor
+
+
+def on_grid(kernel: Any, *grid: int) -> Callable[..., Any]:
+    """`kernel[grid]`. Triton is to stop fusing products with sums unless asked, which would cost speed and accuracy."""
+    return functools.partial(kernel[grid], enable_fp_fusion=True)
 
 
 class Launch:
@@ -38,7 +45,7 @@ class Launch:
         compiled = self._compiled.get(key)
         for scalars in launches:
             if compiled is None:  # Always so in the interpreter, which returns nothing to keep.
-                compiled = self._kernel[(self.programs,)](*map(floats, tensors), *scalars, **self._options)
+                compiled = on_grid(self._kernel, self.programs)(*map(floats, tensors), *scalars, **self._options)
                 self._compiled[key] = compiled
             else:
                 launch_compiled(compiled, self.programs, current_raw_stream(tensors[0].get_device()), pointers, scalars)

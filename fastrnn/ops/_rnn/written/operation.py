@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._runtime.autograd import differentiable
+from ..._runtime.autograd import UNGRAPHED, differentiable
 from ..._runtime.memory import dense
 from .. import loop, precision
 from . import passes
@@ -104,6 +104,7 @@ def _operation(name: str, outputs: int) -> Callable[..., Sequence[Tensor]]:
         keep=lambda tensors, results: [*tensors, *results[outputs:]],
         composite=_composite,
         replays=True,
+        tags=UNGRAPHED,
     )
 
 

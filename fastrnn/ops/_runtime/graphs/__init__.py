@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import private
+from .. import driver, private
 from . import capture, observer
 from .observer import Unfit
 from .plan import Plan
@@ -120,12 +120,13 @@ def _place(x: Tensor) -> tuple[int, int] | None:
     """The GPU and the stream, if a graph may be launched now."""
     if torch.compiler.is_compiling() or not x.is_cuda or private.count_dispatch_modes() or private.is_capturing():
         return None
-    gpu = x.get_device()
-    return gpu, private.current_raw_stream(gpu)
+    stream = private.current_raw_stream(gpu := x.get_device())
+    # A graph would not keep to a green context's multiprocessors.
+    return None if torch.version.hip or driver.is_green(stream) else (gpu, stream)
 
 
 def _may_record() -> bool:
-    return not torch.version.hip and os.environ.get("FASTRNN_GRAPHS") != "0" and private.is_left_alone()
+    return os.environ.get("FASTRNN_GRAPHS") != "0" and private.is_left_alone()
 
 
 def _is_plain(x: Tensor, gpu: int) -> bool:
