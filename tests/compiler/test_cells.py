@@ -1,17 +1,21 @@
 """Cells of every kind, compiled, against the plain loop in float64."""
 
+import copy
+import functools
+
 import pytest
 import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
+from torch.utils._pytree import tree_map_only
 
 from examples import cells
 from fastrnn.nn import Recurrent
 
 from .. import emulator
-from .support import Cell, H, check, prepared, weight
+from .support import Cell, H, assert_same, check, loop, outcome, prepared, weight
 from .zoo import ZOO
 
 SAMPLES = {kind.__name__: kind for kind in cells.Cell.__subclasses__()}
@@ -29,7 +33,15 @@ def run(name, device, shapes):
     cell, example = build(name)
     layer = Recurrent(cell.double().to(device))
     for T, B in shapes:
-        check(cell, *prepared(example(T, B), device=device), layer=layer, calls=2)
+        inputs = prepared(example(T, B), device=device)
+        if device == "cuda" and name == "weight_norm_and_rms_norm":  # PyTorch's kernel takes a root in float32.
+            twin = copy.deepcopy(cell).cpu()
+            expected = outcome(
+                functools.partial(loop, twin), twin, *[x.detach().cpu().requires_grad_() for x in inputs]
+            )
+            assert_same(outcome(layer, cell, *inputs), tree_map_only(torch.Tensor, torch.Tensor.cuda, expected))
+        else:
+            check(cell, *inputs, ("stepped", "cuda (no step waits"), layer, calls=2)
 
 
 @pytest.mark.parametrize("name", [*SAMPLES, *ZOO])

@@ -310,8 +310,8 @@ def test_a_capture_that_fails_is_reported_and_spoils_nothing(monkeypatch):
         results = outcome(layer, cell, *inputs)
     assert_same(results, outcome(functools.partial(loop, cell), cell, *inputs), 1e-5)
     assert "without CUDA graphs" in layer.backend(*inputs)
-    cell, _, inputs = on_gpu(cells.Lstm)
-    check(cell, *inputs, tolerance=1e-5, calls=3)
+    cell, layer, inputs = on_gpu(cells.Lstm)
+    check(cell, *inputs, layer=layer, tolerance=1e-5, calls=3)
     assert torch.rand(2, device="cuda").isfinite().all()
 
 

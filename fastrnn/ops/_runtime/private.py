@@ -155,16 +155,18 @@ def holding_back_synchronize() -> Iterator[Callable[[], bool]]:
     codes = torch.cuda.synchronize.__code__, torch.accelerator.synchronize.__code__
     originals = {name: getattr(_C, name) for name in _SYNCHRONIZERS if hasattr(_C, name)}
 
-    def held(original: Callable[..., None], *args: Any) -> None:
-        if threading.get_ident() != owner:
+    def held(name: str, *args: Any) -> None:
+        if threading.get_ident() == owner:
+            originals[name](*args)
+        else:
             ended.wait()
-        original(*args)
+            getattr(_C, name)(*args)  # Another hold may have begun meanwhile.
 
     def is_clear() -> bool:
         return not any(frame.f_code in (*codes, held.__code__) for frame in sys._current_frames().values())
 
     try:
-        vars(_C).update({name: functools.partial(held, original) for name, original in originals.items()})
+        vars(_C).update({name: functools.partial(held, name) for name in originals})
         yield is_clear
     finally:
         vars(_C).update(originals)

@@ -5,6 +5,7 @@ A chain of views becomes one `as_strided`, and only if something reads it. Each 
 
 import collections
 import contextvars
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +17,7 @@ from . import graphs, private
 
 _MOST_TAPES = 1024
 _LARGE = 1 << 20  # Bytes
+_SHARE = 8  # Of the inputs' bytes. A larger intermediate is worth another launch.
 # These take half the host time of a call through torch.ops.
 _BINDINGS = {torch.ops.aten.mm.default: torch.mm, torch.ops.aten.empty.memory_format: torch.empty}
 _Result = TypeVar("_Result")
@@ -105,7 +107,7 @@ class _Tape(private.TorchDispatchMode):
         self.stretches: list[list[_Line]] = [[]]
         self._globals: dict[str, object] = {}
         self._count = 0
-        self._large: set[str] = set()
+        self._bytes: dict[str, int] = {}
         self._inputs = [self._add_root(x) for x in inputs]
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -135,19 +137,25 @@ class _Tape(private.TorchDispatchMode):
         return self._function(self._inputs, lines, last_line, returned)
 
     def _split_further(self, returned: list[str]) -> list[list[_Line]]:
-        """A stretch holds its inputs to its end, so it ends where a large one could be freed."""
+        """A stretch has its inputs to its end and its results from its start, so it ends where much could be freed."""
         last = {name: line for stretch in self.stretches for line in stretch for name in line.reads}
         found: list[list[_Line]] = []
         earlier: set[str] = set()
+        much = max(_LARGE, sum(self._bytes[name] for name in self._inputs) // _SHARE)
         for stretch in self.stretches:
             ends = True
-            for line in stretch:
+            for place, line in enumerate(stretch):
                 if ends:
                     earlier.update(name for done in (found[-1] if found else ()) for name in done.sets)
                     found.append([])
                 found[-1].append(line)
-                freed = (earlier & self._large).difference(returned)
-                ends = any(last[name] is line for name in freed.intersection(line.reads))
+                freed = [name for name in line.reads if last[name] is line and name not in returned]
+                grows = any(self._bytes.get(name, 0) > _LARGE for later in stretch[place + 1 :] for name in later.sets)
+                ends = any(
+                    self._bytes.get(name, 0) > (_LARGE if name in earlier else much if grows else math.inf)
+                    for name in freed
+                    if name not in self._inputs
+                )
         return found
 
     def _as_one(self, stretch: list[_Line], later: set[str]) -> _Line:
@@ -169,8 +177,7 @@ class _Tape(private.TorchDispatchMode):
 
     def _add_root(self, x: Tensor) -> str:
         self._count += 1
-        if x.nbytes > _LARGE:
-            self._large.add(f"t{self._count}")
+        self._bytes[f"t{self._count}"] = x.nbytes
         self._roots[x] = _Root(f"t{self._count}", _layout(x))
         return f"t{self._count}"
 

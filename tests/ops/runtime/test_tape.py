@@ -61,3 +61,12 @@ def test_a_large_tensor_is_freed_after_its_last_use_in_a_later_stretch():
         return [total]
 
     assert run_often(function, lambda _: [torch.randn(3)]) == 2 and not any(alive)
+
+
+def test_a_stretch_ends_between_a_large_intermediate_and_a_large_result(monkeypatch):
+    stretches = []
+    monkeypatch.setattr(tape.graphs, "Replayed", lambda function, is_warm: stretches.append(function) or function)
+    for size, count in (1, 1), (1 << 18, 2):
+        stretches.clear()
+        run_often(lambda a, size=size: [(a.repeat(1 << 18).sum() * a).repeat(size)], lambda _: [torch.randn(3)])
+        assert len(stretches) == count

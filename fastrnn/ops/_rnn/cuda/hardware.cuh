@@ -143,15 +143,9 @@ DEVICE void barrier_expect(u64* barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
                ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
 }
-// Other blocks stored the data, so the wait acquires for the cluster. Unless it is restricted to shared memory, as it
-// can be from CUDA 12.8 on, that also empties L1.
+// Other blocks stored the data, so the wait acquires for the cluster. A fence for shared memory alone is slower.
 DEVICE void barrier_wait(u64* barrier, int parity) {
-#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
-  asm volatile("{ .reg .pred p; W: mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 p, [%0], %1; @!p bra W; }"
-               "fence.acquire.sync_restrict::shared::cluster.cluster;"
-#else
   asm volatile("{ .reg .pred p; W: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%0], %1; @!p bra W; }"
-#endif
                ::"r"(shared_address(barrier)), "r"(parity) : "memory");
 }
 // Both pointers are into this block's shared memory, and stand for the same places in block `rank`.

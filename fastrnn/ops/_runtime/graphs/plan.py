@@ -15,8 +15,8 @@ from .observer import Layout, Record, Unfit, layout_of
 
 _ALIGNMENT = 512  # As the allocator's, so that libraries choose the same kernels as for any other tensor.
 SMALL = 1 << 20  # Up to this, the allocator cuts a block from 2 MiB that others share.
-# Of memory that a replay needs beyond a plain call's peak. A call that large is not bound by the host.
-_MOST_EXTRA = 64 << 20
+# Of memory that a replay needs beyond a plain call's peak: bytes, or else a share of that peak
+_MOST_EXTRA, _SHARE = 64 << 20, 8
 
 
 class Plan:
@@ -41,7 +41,7 @@ class Plan:
 
         peak = max((x.size + sum(allocations[i].size for i in x.beside) for x in allocations), default=0)
         self.extra_bytes = sum(allocations[i].size for i in kept) + max(ends, default=0) - peak
-        if self.extra_bytes > _MOST_EXTRA:
+        if self.extra_bytes > max(_MOST_EXTRA, peak // _SHARE):
             raise Unfit(f"a replay would need {self.extra_bytes >> 20} MiB more")
         # A buffer's place, or ~i for the argument i, with the view of it if the result is not all of it
         self._results = [
