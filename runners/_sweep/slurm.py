@@ -15,7 +15,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -30,6 +30,14 @@ _GPU_REQUESTS = ("gres", "gpus", "gpus-per-node", "gpus-per-task", "tres-per-tas
 _SELECT_HARDWARE = (*_GPU_REQUESTS, "constraint", "nodelist", "exclude", "cpus-per-task", "cpus-per-gpu")
 # A job is one process, found again by its name and its files.
 _OURS = ("partition", "array", "job-name", "output", "error", "nodes", "ntasks", "ntasks-per-node", "wrap", "clusters")
+# sbatch's variables beat a script's options. Each is named for its option, but for these.
+_VARIABLES = {"array": "ARRAY_INX", "time": "TIMELIMIT", "mem": "MEM_PER_NODE", "switches": "REQ_SWITCH"}
+_VARIABLES |= {"bb": "BURST_BUFFER", "cpu-freq": "CPU_FREQ_REQ"}
+_MEMORY_REQUESTS = ("mem", "mem-per-cpu", "mem-per-gpu")
+# A job needs our environment, must outlive its warning, and is followed while it runs.
+_NOT_INHERITED = (*_OURS, "export", "open-mode", "signal", "wait")
+# These filter or redirect what the other commands list and cancel.
+_FILTERS = ("SQUEUE_", "SCANCEL_", "SINFO_", "SLURM_CLUSTERS")
 _NAME_FILE = "job-name"
 _SHORTEST_POLL, _LONGEST_POLL = 0.5, 30  # seconds
 _PATIENCE_SECONDS = 600  # with a controller that does not answer, or a job that does not end
@@ -59,6 +67,9 @@ class Cluster:
 def find_cluster(partition: str, options: Sequence[str], jobs: int) -> Cluster:
     """Raises ValueError if jobs cannot be sent there."""
     parsed = dict(map(_parse_option, options))
+    # As options, these count toward the hardware that a saved case ran on, and toward the request for a GPU.
+    inherited = _inherited(parsed)
+    parsed |= {key: value for key in _SELECT_HARDWARE if (value := inherited.get(_variable(key)))}
     if missing := [name for name in ("sinfo", "sbatch", "srun", "squeue", "scancel") if not shutil.which(name)]:
         raise ValueError(f"--slurm needs Slurm's commands, and {missing[0]} is not on the PATH")
     if importlib.util.find_spec("submitit") is None:
@@ -78,6 +89,18 @@ def _parse_option(option: str) -> tuple[str, str | bool]:
     if (key := match[1].replace("_", "-")) in _OURS:
         raise ValueError(f"--slurm-option cannot set {key}, as the sweep depends on its own setting")
     return key, match[2] or True
+
+
+def _variable(option: str) -> str:
+    return "SBATCH_" + _VARIABLES.get(option, option.upper().replace("-", "_"))
+
+
+def _inherited(options: Collection[str]) -> dict[str, str]:
+    """The user's own defaults for sbatch, such as an account, less those that would overrule us or these options."""
+    rivals = [key for group in (_GPU_REQUESTS, _MEMORY_REQUESTS) if set(group) & set(options) for key in group]
+    overruled = set(map(_variable, (*_NOT_INHERITED, *options, *rivals)))
+    own = {name: value for name, value in os.environ.items() if name.startswith(("SLURM_CONF", "SBATCH_"))}
+    return {name: value for name, value in own.items() if name not in overruled}
 
 
 class JobArray:
@@ -148,6 +171,7 @@ class JobArray:
         count, ordered = min(self._cluster.jobs, len(tasks)), sorted(tasks, key=lambda task: task.families)
         shares = [ordered[job::count] for job in range(count)]
         folders = [self.folder / f"{self._name}-{job}" for job in range(count)]
+        options = self._cluster.sbatch_options(settings.device != "cpu")
         try:
             self._claim_folder()
             executor = submitit.SlurmExecutor(self.folder / "logs")
@@ -160,10 +184,10 @@ class JobArray:
                 signal_delay_s=0,
                 stderr_to_stdout=True,
                 setup=[f"export PYTHONPATH={shlex.quote(import_path())}"],
-                additional_parameters=self._cluster.sbatch_options(settings.device != "cpu"),
+                additional_parameters=options,
             )
             # Jobs sent from inside an allocation must not inherit its shape, but they need the user's own settings.
-            own = {name: value for name, value in os.environ.items() if name.startswith(("SLURM_CONF", "SBATCH_"))}
+            own = _inherited(options)
             # submitit prints a refusal as well as raising it.
             with submitit.helpers.clean_env(), contextlib.redirect_stderr(io.StringIO()) as said:
                 os.environ.update(own)
@@ -217,8 +241,9 @@ def run_job(tasks: Sequence[Task], settings: Settings, folder: Path) -> None:
 
 def _ask(*command: str) -> list[str]:
     """The lines that one of Slurm's commands prints."""
+    unfiltered = {name: value for name, value in os.environ.items() if not name.startswith(_FILTERS)}
     try:
-        answer = subprocess.run(command, capture_output=True, text=True, timeout=120)
+        answer = subprocess.run(command, capture_output=True, text=True, timeout=120, env=unfiltered)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise SlurmError(f"{command[0]} failed: {error}") from error
     if answer.returncode:

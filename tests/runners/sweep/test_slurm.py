@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -7,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fastrnn import bench
-from fastrnn.runners._sweep.slurm import Cluster, JobArray, run_job
+from fastrnn.runners._sweep.slurm import Cluster, JobArray, find_cluster, run_job
 from fastrnn.runners._sweep.supervisor import Supervisor
 
 from .support import CREATORS, QUICK, planned, saved_lengths, statuses, wait_until
@@ -17,12 +18,36 @@ PARTITION = os.environ.get("FASTRNN_TEST_PARTITION")
 needs_slurm = pytest.mark.skipif(not PARTITION, reason="needs the Slurm that scripts/with-slurm starts")
 
 
+# Each of these alone would lose a job, hide it, or overrule an option.
+MISLEADING = {
+    "SBATCH_JOB_NAME": "other",
+    "SBATCH_PARTITION": "other",
+    "SBATCH_ARRAY_INX": "7",
+    "SBATCH_CLUSTERS": "other",
+    "SBATCH_OUTPUT": "/missing/log",
+    "SBATCH_ERROR": "/missing/log",
+    "SBATCH_EXPORT": "NONE",
+    "SBATCH_SIGNAL": "KILL@60000",
+    "SBATCH_WAIT": "1",
+    "SBATCH_TIMELIMIT": "7",
+    "SLURM_CLUSTERS": "other",
+    "SINFO_PARTITION": "other",
+    "SQUEUE_PARTITION": "other",
+    "SQUEUE_STATES": "SUSPENDED",
+    "SCANCEL_PARTITION": "other",
+    "SCANCEL_STATE": "SUSPENDED",
+}
+
+
 def slurm(*command):
-    return subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
+    plain = {name: value for name, value in os.environ.items() if name not in MISLEADING}
+    return subprocess.run(command, capture_output=True, text=True, check=True, timeout=120, env=plain).stdout
 
 
 @needs_slurm
-def test_a_cancelled_job_and_a_killed_sweep_lose_no_finished_case(run, start, gate, tmp_path):
+def test_a_cancelled_job_and_a_killed_sweep_lose_no_finished_case(run, start, gate, tmp_path, monkeypatch):
+    for name, value in MISLEADING.items():
+        monkeypatch.setenv(name, value)
     saved, comment = tmp_path / "my results.jsonl", "a b; $(touch x)"
     flags = ["--rnns", f"{CREATORS}:gated", "--seqLength", "2", "3", "4", "5", "6", "--save", str(saved), *QUICK]
     flags += ["--device", "cpu", "--slurm", PARTITION, "--slurm-option", "time=30", f"comment={comment}"]
@@ -101,6 +126,37 @@ def test_a_job_writes_again_what_is_deleted_and_the_users_files_stay(measured, m
     (array.folder / "notes.txt").touch()
     array.remove_folder()
     assert sorted(path.name for path in array.folder.iterdir()) == ["job-name", "notes.txt"]
+
+
+@pytest.fixture
+def environments(monkeypatch, tmp_path):
+    """Stands in for Slurm's commands, and gives the environment that each last had."""
+    answers = {"sinfo": "a gpu:4", "sbatch": "Submitted batch job 1", "srun": "", "squeue": "", "scancel": ""}
+    for name, answer in answers.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\nenv > '{tmp_path / name}.env'\nprintf '{answer}'\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    pytest.importorskip("submitit")
+    return lambda name: dict(re.findall(r"^(\w+)=(.*)", (tmp_path / f"{name}.env").read_text(), re.MULTILINE))
+
+
+def test_variables_give_defaults_and_overrule_nothing(environments, monkeypatch, tmp_path):
+    for name, value in {**MISLEADING, "SBATCH_ACCOUNT": "lab", "SBATCH_MEM_PER_CPU": "1G"}.items():
+        monkeypatch.setenv(name, value)
+    plan, settings = planned(["relshift"], [2])
+    array = JobArray(find_cluster("a", ["time=30", "mem=2G"], 1), tmp_path / "run", print)
+    array.run(plan.tasks, settings, print, print)
+    assert [name for name in environments("sbatch") if name.startswith("SBATCH_")] == ["SBATCH_ACCOUNT"]
+    for command in "sinfo", "squeue":
+        assert not [name for name in environments(command) if name in MISLEADING and "SBATCH" not in name]
+    assert MISLEADING.items() <= os.environ.items()
+
+
+def test_variables_that_select_hardware_count_as_options(environments, monkeypatch):
+    monkeypatch.setenv("SBATCH_GPUS", "h100:1")
+    monkeypatch.setenv("SBATCH_CONSTRAINT", "big")
+    assert find_cluster("a", [], 1).sbatch_options(True) == {"gpus": "h100:1", "constraint": "big"}
+    assert find_cluster("a", ["gres=gpu:2"], 1).hardware == {"partition": "a", "gres": "gpu:2", "constraint": "big"}
 
 
 def test_a_job_asks_for_one_gpu_unless_the_user_chooses():
