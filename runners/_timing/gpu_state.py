@@ -86,7 +86,9 @@ def _find_card(device: torch.device) -> Any:
 
 
 def _throttles(card: Any) -> set[str]:
-    reasons = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(card)
+    reasons = _ask(lambda: pynvml.nvmlDeviceGetCurrentClocksEventReasons(card))
+    if reasons is None:  # Older drivers and bindings have only the deprecated call.
+        reasons = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(card)
     causes = {cause for bit, cause in _THROTTLES.items() if reasons & bit}
     if causes == {"power cap"}:
         clock = pynvml.nvmlDeviceGetClockInfo(card, pynvml.NVML_CLOCK_SM)

@@ -38,6 +38,7 @@ def card(monkeypatch):
     fakes = {
         "nvmlInit": lambda: None,
         "nvmlDeviceGetHandleByUUID": by_uuid,
+        "nvmlDeviceGetCurrentClocksEventReasons": reasons,
         "nvmlDeviceGetCurrentClocksThrottleReasons": reasons,
         "nvmlDeviceGetClockInfo": lambda card, clock: card.mhz,
         "nvmlDeviceGetMaxClockInfo": lambda card, clock: 1980,
@@ -104,7 +105,9 @@ def test_a_grandparent_may_hold_a_context(card, monkeypatch):
     [
         ("nvmlInit", ""),
         ("nvmlDeviceGetHandleByUUID", ""),
-        ("nvmlDeviceGetCurrentClocksThrottleReasons", SHARED),
+        ("nvmlDeviceGetCurrentClocksEventReasons", f"the GPU was throttled (power cap); {SHARED}"),
+        ("nvmlDeviceGetCurrentClocksThrottleReasons", f"the GPU was throttled (power cap); {SHARED}"),
+        ("nvmlDeviceGetCurrentClocksEventReasons nvmlDeviceGetCurrentClocksThrottleReasons", SHARED),
         ("nvmlDeviceGetMaxClockInfo", SHARED),
         ("nvmlDeviceGetComputeRunningProcesses", "the GPU was throttled (power cap)"),
     ],
@@ -114,8 +117,15 @@ def test_what_nvml_refuses_is_left_unsaid(card, monkeypatch, refused, note):
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
 
     card.reasons, card.mhz, card.pids = pynvml.nvmlClocksEventReasonSwPowerCap, 1400, [SELF, A]
-    monkeypatch.setattr(pynvml, refused, refuse)
+    for name in refused.split():
+        monkeypatch.setattr(pynvml, name, refuse)
     assert note_of(CUDA) == note
+
+
+def test_older_bindings_have_only_the_deprecated_call(card, monkeypatch):
+    card.reasons = pynvml.nvmlClocksEventReasonSwThermalSlowdown
+    monkeypatch.delattr(pynvml, "nvmlDeviceGetCurrentClocksEventReasons")
+    assert note_of(CUDA) == "the GPU was throttled (heat)"
 
 
 def test_nothing_is_said_of_a_cpu_or_of_a_partitions_neighbours(card):
