@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from ..ops._rnn.precision import OPERANDS
+from ..ops._runtime.backend import choose_backend
 from ..ops._runtime.tf32 import allows_tf32
 from .passes import graphs
 from .persistent.kernel import CoreKernel
@@ -51,7 +52,8 @@ class Call:
             return f"stepped ({device.type})"
         else:
             notes = [str(self._reason)]
-        notes += ["unfused, since Triton cannot run here"] * (device.type == "cuda" and not can_fuse(device))
+        if device.type == "cuda" and not can_fuse(device):
+            notes.append(f"unfused, in {choose_backend(device, torch.float32).label}")
         for direction, scan in self._scans.items():
             notes += [f"{direction} is stepped: {scan.reason}"] * bool(scan.reason)
             notes += [f"partly unfused, since {part.failure}" for part in scan.launchers.values() if part.failure]

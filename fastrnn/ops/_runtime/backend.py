@@ -3,11 +3,15 @@
 import functools
 import importlib.util
 import os
+import shutil
 import subprocess
+import warnings
 from types import ModuleType
 from typing import NamedTuple
 
 import torch
+
+from . import private
 
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 
@@ -15,6 +19,9 @@ _HAS_TRITON = importlib.util.find_spec("triton") is not None
 class Backend(NamedTuple):
     kernels: bool
     label: str
+
+
+_TRITON = Backend(True, "triton")
 
 
 def fallback(reason: str) -> Backend:
@@ -32,20 +39,60 @@ def choose_backend(device: torch.device, dtype: torch.dtype) -> Backend:
         return fallback(device.type)
     if not _HAS_TRITON:
         return fallback("triton is not installed")
-    if reason := unsupported_gpu(device):
+    if reason := _obstacle(device):
         return fallback(reason)
-    return Backend(True, "triton")
+    return _TRITON
 
 
 @functools.cache
 def can_launch_triton(device: torch.device) -> bool:
-    """Triton builds its launchers with a C compiler, which some machines lack."""
-    if device.type != "cuda" or choose_backend(device, torch.float32).label != "triton":
-        return False
+    """On a GPU, and not in the interpreter."""
+    return choose_backend(device, torch.float32) == _TRITON
+
+
+@private.assume_constant_result  # Dynamo would look past the cache.
+def _obstacle(device: torch.device) -> str:
+    """Why Triton's kernels cannot run on this CUDA device. Empty if they can."""
+    return _find_obstacle(device)
+
+
+@functools.cache
+def _find_obstacle(device: torch.device) -> str:
+    if reason := unsupported_gpu(device):
+        return reason
+    gpu = torch.cuda.get_device_properties(device)
     try:
-        return bool(importlib.import_module("triton.runtime").driver.active.utils)
-    except (RuntimeError, OSError, ImportError, AssertionError, subprocess.SubprocessError):
-        return False
+        _check_toolchain(10 * gpu.major + gpu.minor)
+    except _Lacking as lack:
+        _warn_once(*lack.args)
+        return str(lack.args[0])
+    return ""
+
+
+class _Lacking(Exception):
+    """The reason, and the remedy."""
+
+
+def _check_toolchain(capability: int) -> None:
+    try:
+        triton = importlib.import_module("triton")
+        # Triton's cache may hold what the driver needs, but a kernel with new arguments needs the compiler again.
+        compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+        if triton.knobs.build.impl is None and not any(map(shutil.which, compilers)):
+            raise _Lacking("Triton finds no C compiler", "Install gcc or clang, or name one in CC.")
+        # Compiling a kernel would tell too, but LLVM may abort the process over a GPU that it does not know.
+        if private.assembler_refuses(capability):
+            raise _Lacking(f"Triton {triton.__version__} cannot build for sm_{capability}", "Upgrade Triton.")
+        _ = triton.runtime.driver.active.utils
+    except subprocess.CalledProcessError:
+        raise _Lacking("Triton's C compiler fails", "It needs the headers of Python and the C library.") from None
+    except (RuntimeError, OSError, ImportError, AssertionError) as error:
+        raise _Lacking("Triton cannot start", f"It says: {error}") from None
+
+
+@functools.cache
+def _warn_once(reason: str, remedy: str) -> None:
+    warnings.warn(f"{reason}, so fastrnn runs slower code in place of its Triton kernels. {remedy}", stacklevel=1)
 
 
 def path(package: str, x: torch.Tensor, dtype: torch.dtype) -> ModuleType:

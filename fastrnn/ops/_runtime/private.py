@@ -6,6 +6,7 @@ Much of this runs at every call of an operation, so an entry is an alias where i
 import ctypes
 import functools
 import importlib
+import subprocess
 import sys
 import threading
 import warnings
@@ -92,9 +93,48 @@ def launch_compiled(
     compiled.run(programs, 1, 1, stream, compiled.function, compiled.packed_metadata, *no_hooks, *pointers, *scalars)
 
 
+def assembler_refuses(capability: int) -> bool:
+    """Whether the ptxas that Triton would call does not know this GPU."""
+    compiler = importlib.import_module("triton.backends.nvidia.compiler")
+    try:
+        command = [compiler.get_ptxas(capability).path, f"--gpu-name={compiler.sm_arch_from_capability(capability)}"]
+    except (AttributeError, TypeError):  # A Triton that finds it another way gets the benefit of the doubt.
+        return False
+    return subprocess.run([*command, "--version"], capture_output=True, check=False).returncode != 0
+
+
 def rnn_weight_names(layer: nn.RNNBase) -> list[str]:
     """In the order in which torch.lstm and torch.gru take the weights."""
     return layer._flat_weights_names
+
+
+class TraceableRNN(nn.RNNBase):
+    """Dynamo refuses any instance of torch.nn's LSTM, GRU and RNN. It traces those that are of this class too."""
+
+    def _real_class(self) -> type:
+        _admit_traceable_rnns()
+        return type(self)
+
+    # Dynamo takes seconds to import, so we wait for it. Its isinstance tests read this before it comes to refuse.
+    __class__ = property(_real_class, vars(object)["__class__"].__set__)
+
+
+@assume_constant_result
+def _admit_traceable_rnns() -> None:
+    """Sets allow_rnn for these layers alone. Set for all, it would have Dynamo unroll torch.nn's own."""
+    builder: Any = getattr(sys.modules.get("torch._dynamo.variables.builder"), "VariableBuilder", None)
+    # A Dynamo that lacks the method must not break `__class__` for eager code.
+    if not hasattr(builder, "wrap_module") or hasattr(builder, "_wrap_any_module"):
+        return
+
+    def wrap_module(self: Any, module: nn.Module) -> Any:
+        if not isinstance(module, TraceableRNN):
+            return wrap(self, module)
+        with torch._dynamo.config.patch(allow_rnn=True):
+            return wrap(self, module)
+
+    wrap = builder._wrap_any_module = builder.wrap_module
+    builder.wrap_module = wrap_module
 
 
 def call_methods(kind: type[nn.Module]) -> tuple[object, object]:
