@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, overload
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import PackedSequence
 
@@ -30,8 +30,7 @@ _State = tuple[Tensor, ...] | None
 _Call = tuple[_Layer, Tensor, _State, list[Tensor], Tensor | None, Tensor | None, Tensor | None, torch.dtype | None]
 
 
-# torch.compile refuses subclasses of torch.nn's layers, so these borrow methods instead of inheriting them.
-class _Recurrent(nn.RNNBase):
+class _Recurrent(private.TraceableRNN):
     _cell: str
     _pytorch_class: ClassVar[type[nn.RNNBase]]
     _pytorch_forward: Any
@@ -45,6 +44,10 @@ class _Recurrent(nn.RNNBase):
         """What `forward` runs for these arguments: the kind of kernel, or "pytorch" and the reason."""
         backend = self._plan(input, hx, reset)[0]
         return backend.label if backend.kernels or reset is None else f"{backend.label[:-1]}; a plain loop, for reset)"
+
+    def flatten_parameters(self) -> None:
+        if not torch.compiler.is_compiling():  # It only moves the weights, and reads addresses, which a trace lacks.
+            super().flatten_parameters()
 
     def __prepare_scriptable__(self) -> nn.RNNBase:
         """torch.jit.script compiles the result instead of this layer, and also stores it in the parent module."""
@@ -168,11 +171,20 @@ class _Recurrent(nn.RNNBase):
     def _run_any_path(self, input: Any, hx: Any, reset: Any) -> Any:
         call = self._plan(input, hx, reset)[1]
         if call is None:
+            if isinstance(input, fx.Proxy) and self._can_be_leaf(input.tracer):
+                name = input.tracer.path_of_module(self)  # type: ignore[attr-defined]
+                arguments = (input, hx) if reset is None else (input, hx, reset)
+                return input.tracer.create_proxy("call_module", name, arguments, {})
             if reset is None:
                 return self._pytorch_forward(input, hx)
             call = self._loop_call(input, hx, reset)
         y, final = self._run(input, call)
         return y, final if self._cell == "lstm" else final[0]
+
+    def _can_be_leaf(self, tracer: Any) -> bool:
+        """Of a torch.fx graph, as torch.nn's layers are. Whatever else the call did is traced, and would run twice."""
+        is_alone = type(self).forward in (LSTM.forward, _OneState.forward) and not private.is_intercepted(self)
+        return is_alone and getattr(tracer, "root", self) is not self
 
     def _run(self, input: Any, call: _Call) -> tuple[Any, tuple[Tensor, ...]]:
         layer, x, state, weights, batch_sizes, order, reset, autocast = call
@@ -236,7 +248,7 @@ class _Recurrent(nn.RNNBase):
         return x, tuple([torch.cat(parts) for parts in zip(*finals, strict=True)])
 
 
-class LSTM(_Recurrent):
+class LSTM(_Recurrent, nn.LSTM):
     """torch.nn.LSTM on faster kernels: the same constructor, call and state_dict.
 
     The call also takes `reset`, a boolean [T, B]. Where it is true, every layer's state is zero before that step.
@@ -245,12 +257,10 @@ class LSTM(_Recurrent):
     _cell = "lstm"
     _pytorch_class = nn.LSTM
     _pytorch_forward: Any = nn.LSTM.forward
+    # Released as names of this class, which tests/release does not look for in its bases.
     get_expected_cell_size: Any = nn.LSTM.get_expected_cell_size
     check_forward_args: Any = nn.LSTM.check_forward_args
     permute_hidden: Any = nn.LSTM.permute_hidden
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__("LSTM", *args, **kwargs)
 
     @overload
     def forward(
@@ -283,40 +293,19 @@ class _OneState(_Recurrent):
         return self._run_any_path(input, hx, reset)
 
 
-class GRU(_OneState):
+class GRU(_OneState, nn.GRU):
     """torch.nn.GRU on faster kernels: the same constructor, call and state_dict. `reset` is as in LSTM."""
 
     _cell = "gru"
     _pytorch_class = nn.GRU
     _pytorch_forward: Any = nn.GRU.forward
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        if "proj_size" in kwargs:
-            raise ValueError("a GRU has no proj_size; only an LSTM has")
-        super().__init__("GRU", *args, **kwargs)
 
-
-class RNN(_OneState):
+class RNN(_OneState, nn.RNN):
     """torch.nn.RNN on faster kernels: the same constructor, call and state_dict. `reset` is as in LSTM."""
 
     _pytorch_class = nn.RNN
     _pytorch_forward: Any = nn.RNN.forward
-
-    def __init__(
-        self,
-        input_size: int,
-        hidden_size: int,
-        num_layers: int = 1,
-        nonlinearity: str = "tanh",
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        if "proj_size" in kwargs:
-            raise ValueError("an RNN has no proj_size; only an LSTM has")
-        if nonlinearity not in ("tanh", "relu"):
-            raise ValueError(f"nonlinearity is {nonlinearity!r}; expected 'tanh' or 'relu'")
-        super().__init__(f"RNN_{nonlinearity.upper()}", input_size, hidden_size, num_layers, *args, **kwargs)
-        self.nonlinearity = nonlinearity
 
     @property
     def _cell(self) -> str:  # type: ignore[override]

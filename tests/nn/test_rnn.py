@@ -297,8 +297,7 @@ def test_construction_and_checkpoints_equal_torch(kind):
     assert repr(ours) == repr(theirs)
     assert list(ours.state_dict()) == list(theirs.state_dict())
     assert_same(ours.state_dict(), theirs.state_dict())
-    assert isinstance(ours, nn.RNNBase)
-    assert not isinstance(ours, type(theirs))
+    assert isinstance(ours, type(theirs))
 
 
 def saved_and_loaded(layer):
