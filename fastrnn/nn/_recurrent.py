@@ -4,8 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _compiler
-from .._compiler.loop import Steps
-from ._sequences import Layout, read
+from ._sequences import read
 
 
 class Recurrent(nn.Module):
@@ -26,9 +25,7 @@ class Recurrent(nn.Module):
         self.cell, self.batch_first, self.reverse, self.requested_backend = cell, batch_first, reverse, backend
 
     def forward(self, xs: Any, state: Any = None, lengths: Any = None) -> tuple[Any, Any]:
-        steps, state, layout = self._read(xs, state, lengths)
-        ys, state = _compiler.run(self.cell, steps, state, self.requested_backend)
-        return layout.restore(ys), state
+        return self._run_any_path(xs, state, lengths)
 
     def backend(self, xs: Any, state: Any = None, lengths: Any = None) -> str:
         """What this call would run: "cuda (KIND)", "stepped (REASON)" or "pytorch (REASON)"."""
@@ -41,14 +38,18 @@ class Recurrent(nn.Module):
     def extra_repr(self) -> str:
         return f"batch_first={self.batch_first}, reverse={self.reverse}, backend={self.requested_backend!r}"
 
+    def _run_any_path(self, xs: Any, state: Any, lengths: Any) -> tuple[Any, Any]:
+        """`describe` watches this, since a subclass may give `forward` other arguments."""
+        steps, layout = read(xs, state, lengths, self.batch_first, self.reverse)
+        state = _initial_state(self.cell, steps.first()[0]) if state is None else state
+        ys, state = _compiler.run(self.cell, steps, state, self.requested_backend)
+        return layout.restore(ys), state
+
     def _describe(self, xs: Any, state: Any, lengths: Any, in_full: bool) -> str:
         with torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []):
-            steps, state, _ = self._read(xs, state, lengths)
+            steps, _ = read(xs, state, lengths, self.batch_first, self.reverse)
+            state = _initial_state(self.cell, steps.first()[0]) if state is None else state
             return _compiler.describe(self.cell, steps, state, self.requested_backend, in_full)
-
-    def _read(self, xs: Any, state: Any, lengths: Any) -> tuple[Steps, Any, Layout]:
-        steps, layout = read(xs, state, lengths, self.batch_first, self.reverse)
-        return steps, _initial_state(self.cell, steps.first()[0]) if state is None else state, layout
 
 
 def _initial_state(cell: Any, x: Any) -> Any:

@@ -1,12 +1,13 @@
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
-from fastrnn.nn import GRU, LSTM, RNN, convert
+from fastrnn.nn import GRU, LSTM, RNN, Recurrent, convert, revert
 
 from .rnn_helpers import FP32, H, I, assert_same
 
@@ -59,7 +60,7 @@ def test_parametrisations_stay_and_can_be_removed(rnn_device):
         twin, x = copy.deepcopy(layer), torch.randn(3, 2, I, device=rnn_device)
     convert(layer)
     assert isinstance(layer, LSTM)
-    assert isinstance(twin, nn.LSTM)
+    assert not isinstance(twin, LSTM)
     assert_same(layer(x), twin(x), FP32)
     parametrize.remove_parametrizations(layer, "weight_hh_l0")
     assert type(layer) is LSTM
@@ -76,6 +77,73 @@ def test_a_subclass_is_left_with_a_warning():
     assert type(model["encoder"]) is Custom
 
 
-def test_only_modules_are_accepted():
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_one_warning_names_all_that_stays_slow_and_each_remedy():
+    class Custom(nn.GRU):
+        pass
+
+    model = nn.ModuleDict({"gains": nn.LSTM(I, H), "first": nn.LSTMCell(I, H), "second": nn.GRUCell(I, H)})
+    model.update({"own": Custom(I, H), "frozen": torch.jit.script(nn.RNN(I, H))})
+    with pytest.warns(UserWarning, match="not converted") as caught:
+        convert(model)
+    (warning,) = caught
+    cells, subclass, scripted = str(warning.message).splitlines()
+    assert cells.startswith("first, second are not converted") and "fastrnn.nn.Recurrent" in cells
+    assert subclass.startswith("own is") and "fastrnn.nn.GRU" in subclass
+    assert scripted.startswith("frozen is") and "TorchScript" in scripted
+    assert warning.filename == __file__
+
+
+def test_nothing_is_said_of_what_is_fast():
+    class Custom(LSTM):
+        pass
+
+    cell = nn.GRUCell(I, H)
+    model = nn.ModuleList([cell, Recurrent(cell), Recurrent(nn.Sequential(nn.RNNCell(I, H))), Custom(I, H), GRU(I, H)])
+    with warnings.catch_warnings(action="error"):
+        assert [type(module) for module in convert(model)] == [nn.GRUCell, Recurrent, Recurrent, Custom, GRU]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*deprecated")
+def test_a_reverted_model_is_scripted_and_quantised():
+    model, x = convert(Model().eval()), torch.randn(2, 3, I)
+    expected, parameters = model(x), list(model.parameters())
+    assert revert(model) is model
+    assert [type(layer) for layer in (model.first, *model.others)] == [nn.LSTM, nn.GRU, nn.RNN]
+    assert all(new is old for new, old in zip(model.parameters(), parameters, strict=True))
+    assert_same(model(x), expected)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert_same(torch.jit.script(nn.Sequential(model.first))(x), model.first(x))
+    assert type(torch.ao.quantization.quantize_dynamic(model).first) is torch.ao.nn.quantized.dynamic.LSTM
+    assert b"fastrnn" not in pickle.dumps(model.others)
+
+
+def test_a_reverted_layer_keeps_its_parametrisation_and_present_weights(rnn_device):
+    layer = parametrizations.weight_norm(GRU(I, H, device=rnn_device), "weight_hh_l0")
+    layer.parametrizations.weight_hh_l0.original0.data *= 2
+    expected = layer(x := torch.randn(3, 2, I, device=rnn_device))
+    assert not isinstance(revert(layer), GRU)
+    assert_same(layer(x), expected, FP32)
+    assert type(parametrize.remove_parametrizations(layer, "weight_hh_l0")) is nn.GRU
+
+
+def test_revert_leaves_a_subclass_with_a_warning():
+    class Custom(RNN):
+        pass
+
+    with pytest.warns(UserWarning, match="the model is not reverted: Custom is a subclass of fastrnn.nn.RNN"):
+        assert type(revert(Custom(I, H))) is Custom
+
+
+def test_a_forward_kept_on_the_instance_follows_the_class():
+    layer, x = nn.GRU(I, H), torch.randn(3, 2, I)
+    layer.kept, layer.forward = layer.forward, lambda *args, **kwargs: layer.kept(*args, **kwargs)
+    expected = layer(x)
+    assert_same(convert(layer)(x, reset=torch.zeros(3, 2, dtype=torch.bool)), expected, FP32)
+    assert_same(revert(layer)(x), expected)
+
+
+@pytest.mark.parametrize("function", [convert, revert])
+def test_only_modules_are_accepted(function):
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got list"):
-        convert([nn.LSTM(I, H)])
+        function([nn.LSTM(I, H)])
