@@ -1,7 +1,7 @@
 """LSTM, GRU and RNN with torch.nn's interface. The equations are at the top of fastrnn.ops._rnn and its `written`.
 
 The kernels read raw pointers, so they get only calls that were checked here. PyTorch's own `forward` gets the others,
-and raises its own errors; with `reset`, a plain loop gets them.
+and raises its own errors; with `reset`, or under a tool that PyTorch's has no rule for, a plain loop gets them.
 """
 
 import warnings
@@ -17,6 +17,7 @@ from ..ops import _rnn
 from ..ops._rnn import loop, written
 from ..ops._runtime import private
 from ..ops._runtime.backend import Backend, fallback
+from ..ops._runtime.composite import is_recorded
 from ..ops._runtime.snapshot import snapshot
 from . import _reset, _rnn_opaque
 
@@ -64,10 +65,10 @@ class _Recurrent(private.TraceableRNN):
         return twin
 
     def _plan(self, input: Any, hx: Any, reset: Any) -> tuple[Backend, _Call | None]:
-        """The path, and its arguments unless it is PyTorch's own `forward` or the plain loop."""
+        """The path, and its arguments unless it is PyTorch's own `forward` or the loop for `reset`."""
         compiling = torch.compiler.is_dynamo_compiling()
         if reason := _reason_for_pytorch(compiling):
-            return fallback(reason), None
+            return fallback(reason), self._loop_call(input, hx, reset) if _needs_loop(input, compiling) else None
 
         x, batch_sizes, order = input, None, None
         if isinstance(input, PackedSequence):
@@ -138,7 +139,9 @@ class _Recurrent(private.TraceableRNN):
             x, batch_sizes, order = input.data, input.batch_sizes, input.sorted_indices
         autocast = _autocast_dtype(x) if isinstance(x, Tensor) else None
         state = _reset.check_call(self, x, hx, batch_sizes, autocast is not None)
-        reset = _reset.time_first(reset, input, None if batch_sizes is None else int(batch_sizes[0]), self.batch_first)
+        if reset is not None:
+            batch = None if batch_sizes is None else int(batch_sizes[0])
+            reset = _reset.time_first(reset, input, batch, self.batch_first)
         weights = self._current_weights(torch.compiler.is_dynamo_compiling())
         return loop.layer, x, state, weights, batch_sizes, order, reset, autocast
 
@@ -314,12 +317,23 @@ class RNN(_OneState, nn.RNN):
 
 def _reason_for_pytorch(compiling: bool) -> str | None:
     """Modes in which the caller relies on PyTorch's own operators."""
-    if private.is_exporting() or torch.jit.is_tracing():
+    if private.is_exporting() or (not compiling and private.in_jit_trace()):
         return "tracing or export"
     if private.in_func_transform():
         return "inside a torch.func transform"
-    # Switching cuDNN off is how code written for torch.nn gets second derivatives, which the kernels lack too.
+    if private.in_forward_ad():
+        return "forward-mode autograd"
+    # Code written for torch.nn switches cuDNN off for second derivatives, which it must get at any size.
     return None if compiling or torch.backends.cudnn.enabled else "cuDNN is switched off"
+
+
+def _needs_loop(input: Any, compiling: bool) -> bool:
+    """Of the transforms, PyTorch's recurrent operators can be relied on only for grad, unpacked and without cuDNN."""
+    if is_recorded() or not (private.in_func_transform() or private.in_forward_ad()):
+        return False
+    if compiling or private.in_forward_ad() or not private.transforms_are_grads():
+        return True
+    return not isinstance(input, Tensor) or (input.is_cuda and torch.backends.cudnn.enabled)
 
 
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:

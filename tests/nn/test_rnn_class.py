@@ -70,7 +70,12 @@ def test_the_compiler_still_refuses_torchs_own_layer():
         assert_compiles(Model(nn.LSTM(I, H)), x)
 
 
-@pytest.mark.parametrize("compiled", ["layer", "lambda x: layer(x)", "nn.Sequential(torch.compile(layer))"])
+def test_eager_code_does_not_depend_on_the_compilers_insides(monkeypatch):
+    monkeypatch.setattr("torch._dynamo.variables.builder.VariableBuilder", type("Changed", (), {}))
+    assert LSTM(I, H).__class__ is LSTM
+
+
+@pytest.mark.parametrize("compiled", ["layer", "lambda x: layer(x)"])
 def test_a_layer_loads_no_compiler_and_compiles_once_that_is_loaded(compiled):
     code = f"""
 import copy, sys, torch, fastrnn.nn
@@ -124,6 +129,11 @@ def test_parametrising_a_layer_keeps_it_ours(kind):
     assert not hasattr(kind, "weight_hh_l0")
     assert_compiles(Model(layer), torch.randn(3, 2, I))
     assert type(parametrize.remove_parametrizations(layer, "weight_hh_l0")) is kind
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_the_older_weight_norm_compiles():
+    assert_compiles(Model(nn.utils.weight_norm(LSTM(I, H), "weight_hh_l0")), torch.randn(3, 2, I))
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*deprecated")

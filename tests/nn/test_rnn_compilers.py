@@ -147,6 +147,7 @@ def test_compiled_function_transform():
     layer, x = GRU(I, H), torch.randn(3, 2, I)
     gradient = torch.func.grad(lambda x: layer(x)[0].sum())
     assert_same(torch.compile(gradient, backend="aot_eager")(x), gradient(x), FP32)
+    assert_same(torch.compile(torch.vmap(gradient, 1, 1), fullgraph=True, backend="aot_eager")(x), gradient(x), FP32)
 
 
 @pytest.mark.filterwarnings("ignore:The tensor attributes")

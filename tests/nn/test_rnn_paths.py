@@ -3,12 +3,13 @@
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from fastrnn.nn import GRU, LSTM
+from fastrnn.nn import GRU, LSTM, RNN
 
 from .rnn_helpers import FP32, H, I, as_hx, assert_same, cells, original, random_state
 
@@ -70,7 +71,7 @@ def test_backend_on_cpu():
 
 
 @cells
-def test_second_derivatives_need_cudnn_off(cuda_kernel_device, kind, monkeypatch):
+def test_second_derivatives_with_cudnn_on_and_off(cuda_kernel_device, kind, monkeypatch):
     layer = kind(I, H, device=cuda_kernel_device)
     x = torch.randn(3, 2, I, device=cuda_kernel_device, requires_grad=True)
 
@@ -78,11 +79,11 @@ def test_second_derivatives_need_cudnn_off(cuda_kernel_device, kind, monkeypatch
         (first,) = torch.autograd.grad(layer(x)[0].sum(), x, create_graph=True)
         return torch.autograd.grad(first.square().sum(), layer.weight_ih_l0)
 
-    with pytest.raises(RuntimeError):
-        penalty_gradient(layer)
+    on_kernels = penalty_gradient(layer)
     monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
     assert layer.backend(x) == "pytorch (cuDNN is switched off)"
-    assert_same(penalty_gradient(layer), penalty_gradient(original(layer)))
+    assert_same(penalty_gradient(layer), expected := penalty_gradient(original(layer)))
+    assert_same(on_kernels, expected, FP32)
 
 
 def test_function_transforms_run_through_pytorch(cuda_kernel_device, monkeypatch):
@@ -92,6 +93,53 @@ def test_function_transforms_run_through_pytorch(cuda_kernel_device, monkeypatch
     assert labels == ["pytorch (inside a torch.func transform)"]
     monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # cuDNN does not support them either.
     assert_same(*[torch.func.grad(lambda x, m=m: m(x)[0].sum())(x) for m in (layer, original(layer))])
+
+
+@pytest.mark.parametrize("packs", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (LSTM, {}),
+        (LSTM, {"proj_size": 2, "batch_first": True}),
+        (GRU, {"bias": False}),
+        (RNN, {"nonlinearity": "relu"}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:LSTM with projections", "ignore:There is a performance drop")
+def test_gradients_for_each_sample(hardware, kind, options, packs):
+    layer, xs = kind(I, H, 2, bidirectional=True, device=hardware, **options), torch.randn(2, 3, 3, I, device=hardware)
+    weights, hx = dict(layer.named_parameters()), as_hx(random_state(layer, 3))
+    packed = pack_padded_sequence(xs[0], [1, 3, 2], enforce_sorted=False)
+
+    def loss(weights, x, layer=layer):
+        input = packed._replace(data=x.flatten(0, 1)[:6]) if packs else x
+        y, final = torch.func.functional_call(layer, weights, (input, hx))
+        return (y.data if packs else y).sin().sum() + final[-1].sum()
+
+    found = torch.vmap(torch.func.grad(loss), (None, 0))(weights, xs)
+    for index, x in enumerate(xs):
+        expected = torch.autograd.grad(loss(weights, x, original(layer)), list(weights.values()))
+        assert_same([gradient[index] for gradient in found.values()], expected, FP32)
+        assert_same(torch.func.grad(loss)(weights, x), expected, FP32)
+
+
+@cells
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_forward_mode_where_pytorch_would_run(hardware, kind):
+    layer, (x, tangent) = kind(I, H, device=hardware), torch.randn(2, 3, I, device=hardware)
+    expected = (torch.autograd.grad(layer(x.requires_grad_())[0].sum(), x)[0] * tangent).sum()
+    with forward_ad.dual_level():
+        assert layer.backend(x) == "pytorch (forward-mode autograd)"
+        slope = forward_ad.unpack_dual(layer(forward_ad.make_dual(x, tangent))[0].sum()).tangent
+    for found in slope, torch.func.jvp(lambda x: layer(x)[0].sum(), (x,), (tangent,))[1]:
+        torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+
+
+def test_bad_input_under_vmap_names_the_cause():
+    with pytest.raises(RuntimeError, match="input_size"):
+        torch.vmap(GRU(I, H))(torch.randn(2, 3, I + 1))
+    with pytest.raises(RuntimeError, match="hx's h has shape"):
+        torch.vmap(GRU(I, H))(torch.randn(2, 3, I), torch.randn(2, 1, H + 1))
 
 
 def replaced(state, change):

@@ -544,6 +544,11 @@ def is_transformed(x: Tensor) -> bool:
     return in_func_transform() or in_forward_ad() or bool(_C._functorch.is_legacy_batchedtensor(x))
 
 
+def transforms_are_grads() -> bool:
+    """Whether each of the torch.func transforms at work is grad or vjp."""
+    return all(level.key() == _C._functorch.TransformType.Grad for level in _C._functorch.get_interpreter_stack() or ())
+
+
 def outside_transforms() -> Any:
     return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
 
