@@ -231,5 +231,6 @@ def test_frozen_lower_layers_stay_out_of_backward(cuda_kernel_device, kind):
     layer, x = kind(I, H, 3, device=cuda_kernel_device), torch.randn(3, 2, I, device=cuda_kernel_device)
     for name, weight in layer.named_parameters():
         weight.requires_grad_(name.endswith("l2"))
-    saved = layer(x)[0].grad_fn.saved_tensors
+    y = layer(x)[0]  # PyTorch 2.11 frees what was saved along with the output.
+    saved = y.grad_fn.saved_tensors
     assert any(t is layer.weight_hh_l2 for t in saved) and not any(t is layer.weight_hh_l1 for t in saved)
