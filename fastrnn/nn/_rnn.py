@@ -1,7 +1,7 @@
 """LSTM, GRU and RNN with torch.nn's interface. The equations are at the top of fastrnn.ops._rnn and its `written`.
 
 The kernels read raw pointers, so they get only calls that were checked here. PyTorch's own `forward` gets the others,
-and raises its own errors; with `reset`, a plain loop gets them.
+and raises its own errors; with `reset`, or under a tool that PyTorch's has no rule for, a plain loop gets them.
 """
 
 import warnings
@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, overload
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import PackedSequence
 
@@ -17,6 +17,7 @@ from ..ops import _rnn
 from ..ops._rnn import loop, written
 from ..ops._runtime import private
 from ..ops._runtime.backend import Backend, fallback
+from ..ops._runtime.composite import is_recorded
 from ..ops._runtime.snapshot import outlasting, snapshot
 from . import _reset, _rnn_opaque
 
@@ -30,8 +31,7 @@ _State = tuple[Tensor, ...] | None
 _Call = tuple[_Layer, Tensor, _State, list[Tensor], Tensor | None, Tensor | None, Tensor | None, torch.dtype | None]
 
 
-# torch.compile refuses subclasses of torch.nn's layers, so these borrow methods instead of inheriting them.
-class _Recurrent(nn.RNNBase):
+class _Recurrent(private.TraceableRNN):
     _cell: str
     _pytorch_class: ClassVar[type[nn.RNNBase]]
     _pytorch_forward: Any
@@ -45,6 +45,10 @@ class _Recurrent(nn.RNNBase):
         """What `forward` runs for these arguments: the kind of kernel, or "pytorch" and the reason."""
         backend = self._plan(input, hx, reset)[0]
         return backend.label if backend.kernels or reset is None else f"{backend.label[:-1]}; a plain loop, for reset)"
+
+    def flatten_parameters(self) -> None:
+        if not torch.compiler.is_compiling():  # It only moves the weights, and reads addresses, which a trace lacks.
+            super().flatten_parameters()
 
     def __prepare_scriptable__(self) -> nn.RNNBase:
         """torch.jit.script compiles the result instead of this layer, and also stores it in the parent module."""
@@ -61,10 +65,10 @@ class _Recurrent(nn.RNNBase):
         return twin
 
     def _plan(self, input: Any, hx: Any, reset: Any) -> tuple[Backend, _Call | None]:
-        """The path, and its arguments unless it is PyTorch's own `forward` or the plain loop."""
+        """The path, and its arguments unless it is PyTorch's own `forward` or the loop for `reset`."""
         compiling = torch.compiler.is_dynamo_compiling()
         if reason := _reason_for_pytorch(compiling):
-            return fallback(reason), None
+            return fallback(reason), self._loop_call(input, hx, reset) if _needs_loop(input, compiling) else None
 
         x, batch_sizes, order = input, None, None
         if isinstance(input, PackedSequence):
@@ -135,7 +139,9 @@ class _Recurrent(nn.RNNBase):
             x, batch_sizes, order = input.data, input.batch_sizes, input.sorted_indices
         autocast = _autocast_dtype(x) if isinstance(x, Tensor) else None
         state = _reset.check_call(self, x, hx, batch_sizes, autocast is not None)
-        reset = _reset.time_first(reset, input, None if batch_sizes is None else int(batch_sizes[0]), self.batch_first)
+        if reset is not None:
+            batch = None if batch_sizes is None else int(batch_sizes[0])
+            reset = _reset.time_first(reset, input, batch, self.batch_first)
         weights = self._current_weights(torch.compiler.is_dynamo_compiling())
         return loop.layer, x, state, weights, batch_sizes, order, reset, autocast
 
@@ -168,11 +174,20 @@ class _Recurrent(nn.RNNBase):
     def _run_any_path(self, input: Any, hx: Any, reset: Any) -> Any:
         call = self._plan(input, hx, reset)[1]
         if call is None:
+            if isinstance(input, fx.Proxy) and self._can_be_leaf(input.tracer):
+                name = input.tracer.path_of_module(self)  # type: ignore[attr-defined]
+                arguments = (input, hx) if reset is None else (input, hx, reset)
+                return input.tracer.create_proxy("call_module", name, arguments, {})
             if reset is None:
                 return self._pytorch_forward(input, hx)
             call = self._loop_call(input, hx, reset)
         y, final = self._run(input, call)
         return y, final if self._cell == "lstm" else final[0]
+
+    def _can_be_leaf(self, tracer: Any) -> bool:
+        """Of a torch.fx graph, as torch.nn's layers are. Whatever else the call did is traced, and would run twice."""
+        is_alone = type(self).forward in (LSTM.forward, _OneState.forward) and not private.is_intercepted(self)
+        return is_alone and getattr(tracer, "root", self) is not self
 
     def _run(self, input: Any, call: _Call) -> tuple[Any, tuple[Tensor, ...]]:
         layer, x, state, weights, batch_sizes, order, reset, autocast = call
@@ -236,7 +251,7 @@ class _Recurrent(nn.RNNBase):
         return x, tuple([outlasting(torch.cat(parts)) for parts in zip(*finals, strict=True)])
 
 
-class LSTM(_Recurrent):
+class LSTM(_Recurrent, nn.LSTM):
     """torch.nn.LSTM on faster kernels: the same constructor, call and state_dict.
 
     The call also takes `reset`, a boolean [T, B]. Where it is true, every layer's state is zero before that step.
@@ -245,12 +260,10 @@ class LSTM(_Recurrent):
     _cell = "lstm"
     _pytorch_class = nn.LSTM
     _pytorch_forward: Any = nn.LSTM.forward
+    # Released as names of this class, which tests/release does not look for in its bases.
     get_expected_cell_size: Any = nn.LSTM.get_expected_cell_size
     check_forward_args: Any = nn.LSTM.check_forward_args
     permute_hidden: Any = nn.LSTM.permute_hidden
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__("LSTM", *args, **kwargs)
 
     @overload
     def forward(
@@ -283,40 +296,19 @@ class _OneState(_Recurrent):
         return self._run_any_path(input, hx, reset)
 
 
-class GRU(_OneState):
+class GRU(_OneState, nn.GRU):
     """torch.nn.GRU on faster kernels: the same constructor, call and state_dict. `reset` is as in LSTM."""
 
     _cell = "gru"
     _pytorch_class = nn.GRU
     _pytorch_forward: Any = nn.GRU.forward
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        if "proj_size" in kwargs:
-            raise ValueError("a GRU has no proj_size; only an LSTM has")
-        super().__init__("GRU", *args, **kwargs)
 
-
-class RNN(_OneState):
+class RNN(_OneState, nn.RNN):
     """torch.nn.RNN on faster kernels: the same constructor, call and state_dict. `reset` is as in LSTM."""
 
     _pytorch_class = nn.RNN
     _pytorch_forward: Any = nn.RNN.forward
-
-    def __init__(
-        self,
-        input_size: int,
-        hidden_size: int,
-        num_layers: int = 1,
-        nonlinearity: str = "tanh",
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        if "proj_size" in kwargs:
-            raise ValueError("an RNN has no proj_size; only an LSTM has")
-        if nonlinearity not in ("tanh", "relu"):
-            raise ValueError(f"nonlinearity is {nonlinearity!r}; expected 'tanh' or 'relu'")
-        super().__init__(f"RNN_{nonlinearity.upper()}", input_size, hidden_size, num_layers, *args, **kwargs)
-        self.nonlinearity = nonlinearity
 
     @property
     def _cell(self) -> str:  # type: ignore[override]
@@ -325,12 +317,23 @@ class RNN(_OneState):
 
 def _reason_for_pytorch(compiling: bool) -> str | None:
     """Modes in which the caller relies on PyTorch's own operators."""
-    if private.is_exporting() or torch.jit.is_tracing():
+    if private.is_exporting() or (not compiling and private.in_jit_trace()):
         return "tracing or export"
     if private.in_func_transform():
         return "inside a torch.func transform"
-    # Switching cuDNN off is how code written for torch.nn gets second derivatives, which the kernels lack too.
+    if private.in_forward_ad():
+        return "forward-mode autograd"
+    # Code written for torch.nn switches cuDNN off for second derivatives, which it must get at any size.
     return None if compiling or torch.backends.cudnn.enabled else "cuDNN is switched off"
+
+
+def _needs_loop(input: Any, compiling: bool) -> bool:
+    """Of the transforms, PyTorch's recurrent operators can be relied on only for grad, unpacked and without cuDNN."""
+    if is_recorded() or not (private.in_func_transform() or private.in_forward_ad()):
+        return False
+    if compiling or private.in_forward_ad() or not private.transforms_are_grads():
+        return True
+    return not isinstance(input, Tensor) or (input.is_cuda and torch.backends.cudnn.enabled)
 
 
 def _autocast_dtype(x: Tensor) -> torch.dtype | None:

@@ -199,6 +199,10 @@ def test_other_threads_wait_to_synchronize(monkeypatch):
         thread.start()
         thread.join(0.1)
         assert is_clear() and not events
+    with private.holding_back_synchronize() as is_clear:  # The thread has most likely not woken yet.
+        before = None if not is_clear() else len(events)
+        thread.join(0.1)
+        assert before in (None, len(events))
     thread.join()
     assert events
 
