@@ -26,7 +26,7 @@ FLAGS = ["-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", 
 def install(monkeypatch):
     monkeypatch.setattr(driver, "kernel", Kernel)
     monkeypatch.setattr(driver, "current_stream", lambda device: 0)
-    monkeypatch.setattr(cublas, "Product", lambda *problem: functools.partial(multiply, *problem))
+    monkeypatch.setattr(cublas, "Product", lambda *problem: functools.partial(multiply, problem))
     monkeypatch.setattr(chip, "describe", describe)
     monkeypatch.setattr(costs, "cudnn_step", lambda *_: float("inf"))
 
@@ -35,16 +35,18 @@ def describe(device):
     return CHIP if device.type == "cpu" else device.type
 
 
-def multiply(precision, form, shape, strides, *addresses, add=False):
-    (m, n, k), (left, right, out) = shape, zip(addresses, strides, strict=True)
-    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(precision, torch.float32)
+def multiply(problem, *addresses, add=False):
+    precision, form, (m, n, k), strides, (count, *apart), *_ = *problem, (1, 0, 0, 0)
+    left, right, out = zip(addresses, strides, apart, [precision[:4], precision[:4], precision[-4:]], strict=True)
 
     def view(matrix, rows, columns, stored="N"):
         if stored == "T":
-            return view(matrix, columns, rows).t()
-        address, stride = matrix
-        memory = (ctypes.c_char * (((rows - 1) * stride + columns) * dtype.itemsize)).from_address(address)
-        return torch.frombuffer(memory, dtype=dtype).as_strided((rows, columns), (stride, 1))
+            return view(matrix, columns, rows).mT
+        address, stride, apart, name = matrix
+        dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(name, torch.float32)
+        size = (count - 1) * apart + (rows - 1) * stride + columns
+        memory = (ctypes.c_char * (size * dtype.itemsize)).from_address(address)
+        return torch.frombuffer(memory, dtype=dtype).as_strided((count, rows, columns), (apart, stride, 1))
 
     product = view(left, m, k, form[0]).double() @ view(right, k, n, form[1]).double()
     view(out, m, n).copy_(view(out, m, n) + product if add else product)

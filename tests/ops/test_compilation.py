@@ -103,7 +103,18 @@ def compile_in_a_fresh_process(workload, capability):
             layers,
             {"recurrence_forward", "recurrence_backward", "norm_gate_forward", "norm_gate_backward", "scan_kernel"},
         ),
-        (stepwise, {"stage", "forward_step", "backward_step"}),
+        (
+            stepwise,
+            {
+                "stage_forward",
+                "forward_step",
+                "stage_transposed",
+                "backward_step",
+                "stage_factors",
+                "cut_weights",
+                "join_directions",
+            },
+        ),
         (attention, {"sweep", "sweep_back"}),
         (
             norms_and_shifts,

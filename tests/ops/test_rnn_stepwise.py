@@ -34,10 +34,49 @@ def test_against_float64(device, cell, precision, steps, batch, hidden):
     Layer(device, cell, precision, hidden, steps, batch, directions=2, packed=True, inputs=13).check()
 
 
-@pytest.mark.parametrize("pieces", [1, 2, 4])
-def test_several_tiles_each_way(device, monkeypatch, pieces):
-    monkeypatch.setattr(tiling, "choose", lambda *_: Tiling(16, 32, 64, 4, 2, pieces))
-    Layer(device, "lstm", "fp32", hidden=50, steps=3, batch=37, directions=2, inputs=40).check()
+@pytest.mark.parametrize(("precision", "splits"), [("fp32", 1), ("tf32", 2)])
+def test_several_tiles_each_way(device, monkeypatch, precision, splits):
+    monkeypatch.setattr(tiling, "forward", lambda *_: Tiling(16, 32, 4, 64, 2, splits))
+    monkeypatch.setattr(tiling, "backward", lambda _, is_scaled: Tiling(8, 64 if is_scaled else 32, 4))
+    Layer(device, "lstm", precision, hidden=50, steps=3, batch=37, directions=2, inputs=140).check()
+
+
+@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("scale", [1e-20, 1e20])
+def test_each_sequence_and_input_keeps_its_digits_in_tf32(device, cell, scale):
+    layer = Layer(device, cell, "tf32", hidden=9, steps=3, batch=3)
+    layer.x *= scale**0.5
+    layer.weights[0] /= scale**0.5
+    layer.x[..., 1] *= 1e-12
+    layer.weights[0][:, 2] *= 1e-12
+    for cotangent in layer.cotangents:
+        cotangent[:, 1] *= scale
+    actual, expected = layer.run(), layer.run(exact=True)
+    for name, axes in {"y": (0, 2), "dx": (0,), "dh0": (0, 2), "dw_ih": (0,), "dw_hh": (0, 1), "db_hh": (0,)}.items():
+        errors, sizes = (x.abs().amax(axes) for x in (actual[name] - expected[name], expected[name]))
+        assert (errors < 2e-2 * sizes).all(), name
+
+
+@pytest.mark.parametrize(("cell", "value"), [("lstm", torch.inf), ("lstm", 1e30), ("gru", 1e6)])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_large_first_state_in_tf32(device, cell, value):
+    layer = Layer(device, cell, "tf32", hidden=9, steps=3, batch=3)
+    layer.state[0][0, 1, 2] = value
+    torch.testing.assert_close(layer.run()["y"].double(), layer.run(exact=True)["y"], rtol=5e-3, atol=5e-3)
+
+
+@pytest.mark.parametrize("kind", ["LSTM", "GRU"])
+@pytest.mark.parametrize("trained", ["bias", "weight", "x"])
+def test_with_some_gradients_in_tf32(device, kind, trained):
+    layer, x = getattr(nn, kind)(5, 7, bias=trained != "weight", device=device), torch.randn(3, 4, 5, device=device)
+    for name, weight in layer.named_parameters():
+        weight.requires_grad_(trained in name)
+    leaves = [leaf for leaf in (x.requires_grad_(trained == "x"), *layer.parameters()) if leaf.requires_grad]
+    found = []
+    for precision in "tf32", "fp32":
+        with cudnn_precision(precision):
+            found.append(torch.autograd.grad(layer(x)[0].sin().sum(), leaves))
+    torch.testing.assert_close(*found, rtol=5e-3, atol=5e-3)
 
 
 @pytest.mark.parametrize(("cell", "precision"), [("lstm", "tf32"), ("gru", "fp16")])

@@ -11,8 +11,9 @@ import torch
 
 from . import private
 
-# cudaDataType and cublasComputeType_t.
-_TYPES = {"fp32": (0, 68), "tf32": (0, 77), "fp16": (2, 68), "bf16": (14, 68)}
+# The operands' and the result's cudaDataType, and the cublasComputeType_t.
+_TYPES = {"fp32": (0, 0, 68), "tf32": (0, 0, 77), "fp16": (2, 2, 68), "bf16": (14, 14, 68)}
+_TYPES |= {f"{name} to fp32": (operands, 0, compute) for name, (operands, _, compute) in _TYPES.items()}
 # cublasMath_t: no TF32 unless the compute type asks for it, and partial sums in fp32.
 _MATH_MODE = 16
 _ANY_ALGORITHM = -1
@@ -34,16 +35,31 @@ class Product:
     """out [m, n] = left [m, k] · right [k, n], in row-major order, with sizes below 2³¹.
 
     `form` has "T" for an operand that is stored transposed, and else "N". `strides` has the elements from one stored
-    row to the next, for left, right and out.
+    row to the next, for left, right and out. `batch` has a number of such products, and then the elements from one
+    matrix to the next. A precision such as "fp16 to fp32" has a wider out.
     """
 
-    def __init__(self, precision: str, form: str, shape: tuple[int, int, int], strides: tuple[int, int, int]) -> None:
-        (data, compute), (m, n, k), library = _TYPES[precision], shape, _library()
+    def __init__(
+        self,
+        precision: str,
+        form: str,
+        shape: tuple[int, int, int],
+        strides: tuple[int, int, int],
+        batch: tuple[int, int, int, int] = (1, 0, 0, 0),
+    ) -> None:
+        (data, result, compute), (m, n, k), library = _TYPES[precision], shape, _library()
         self._set_math_mode, self._multiply = library.cublasSetMathMode, library.cublasGemmEx
         # cuBLAS is column-major, so it gets the transposed equation.
         self._problem = int(form[1] == "T"), int(form[0] == "T"), n, m, k, _ONE
-        self._left, self._right = (data, strides[0]), (data, strides[1])
-        self._out = data, strides[2], compute, _ANY_ALGORITHM
+        self._left: list[object] = [data, strides[0]]
+        self._right: list[object] = [data, strides[1]]
+        self._out: list[object] = [result, strides[2]]
+        if batch[0] > 1:
+            self._multiply = library.cublasGemmStridedBatchedEx
+            for matrix, apart in zip((self._left, self._right, self._out), batch[1:], strict=True):
+                matrix.append(ctypes.c_longlong(apart))
+            self._out.append(batch[0])
+        self._out += compute, _ANY_ALGORITHM
 
     def __call__(self, left: int, right: int, out: int, add: bool = False) -> None:
         """Takes addresses, and runs on the current stream."""

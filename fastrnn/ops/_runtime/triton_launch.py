@@ -1,7 +1,7 @@
 """A Triton launch whose sizes are settled, for operations so short that the host's time matters."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -35,11 +35,11 @@ class Launch:
     def __call__(self, first: Tensor, *others: Tensor | None) -> None:
         self._run([self._scalars], (first, *others))
 
-    def steps(self, count: int, *tensors: Any) -> None:
-        """Launches it with 0, 1, ... for its first scalar, on which the kernel must not specialise."""
-        self._run([(step, *self._scalars[1:]) for step in range(count)], tensors)
+    def steps(self, steps: Iterable[int], *tensors: Any) -> None:
+        """Launches it with each for its first scalar, on which the kernel must not specialise."""
+        self._run(((step, *self._scalars[1:]) for step in steps), tensors)
 
-    def _run(self, launches: list[tuple[Any, ...]], tensors: tuple[Any, ...]) -> None:
+    def _run(self, launches: Iterable[tuple[Any, ...]], tensors: tuple[Any, ...]) -> None:
         pointers = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
         key = (*[None if x is None else x.dtype for x in tensors], *[pointer and pointer % 16 for pointer in pointers])
         compiled = self._compiled.get(key)

@@ -1,107 +1,85 @@
 """A layer's launches, forward and backward. They take and give what those of ../passes.py do."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._runtime import driver
+from ..._runtime import cublas, driver
 from ..._runtime.triton_launch import Launch
 from .. import products, staged
 from ..chip import Chip
 from ..passes import Gradients, Sizes, Weights
-from ..tiling import VECTOR, Problem, divide_up, round_up
-from . import kernels, tiling
-
-_BLOCK = 64
-
-
-class Staging:
-    """A matrix as an operand: rounded to tf32 if need be, in rows of whole vectors."""
-
-    def __init__(self, problem: Problem, height: int, width: int, transposes: bool = False, batch: int = 1) -> None:
-        self.shape = height, round_up(width, VECTOR // problem.stored_bytes)
-        self._is_needed = transposes or problem.precision == "tf32" or self.shape[1] > width
-        programs = divide_up(height, _BLOCK) * divide_up(self.shape[1], _BLOCK)
-        constants = width, self.shape[1], transposes, problem.precision == "tf32", _BLOCK
-        self.launch = Launch(kernels.stage, programs, height, batch, *constants, num_warps=8)
-
-    def __call__(self, source: Tensor | None) -> Tensor | None:
-        if source is None or not self._is_needed:
-            return source
-        target = source.new_empty(self.shape)
-        self.launch(source, target, None)
-        return target
+from ..tiling import Problem
+from . import tiling
+from .backward_kernels import backward_step
+from .forward_kernels import forward_step
+from .gradients import ScaledGradients
+from .staging import ForwardStaging, Transposing, padded
 
 
 class Pass:
-    backward: ClassVar[bool]
-
-    def __init__(self, sizes: Sizes, problem: Problem, chip: Chip, device: torch.device) -> None:
+    def __init__(self, sizes: Sizes, problem: Problem, chip: Chip) -> None:
         self.sizes, self.problem, self.tokens = sizes, problem, math.prod(sizes.x[:-1])
-        self.is_single, self.overlaps = sizes.steps == 1, chip.architecture >= 90 and sizes.steps > 1
-        self.tiling = tiling.choose(chip, problem, self.backward, sizes.sequences, sizes.directions, self.is_single)
-        self.overlaps &= self.tiling.overlaps
+        self.is_single, self._overlaps = sizes.steps == 1, chip.architecture >= 90 and sizes.steps > 1
         self.state = sizes.directions, sizes.sequences, problem.hidden
 
-    def launcher(self, kernel: Any, counts: Sequence[int], widths: Sequence[int], *others: int) -> Launch:
-        (cell, precision, hidden), sizes, chosen = self.problem, self.sizes, self.tiling
+    def launcher(self, kernel: Any, chosen: tiling.Tiling, counts: Sequence[int], *others: int) -> Launch:
+        (cell, precision, hidden), sizes = self.problem, self.sizes
         scalars = (
             0, sizes.steps, sizes.sequences, self.tokens, *counts, cell == "lstm", sizes.directions, hidden, sizes.row,
-            *widths, chosen.rows, chosen.units, chosen.depth // self.problem.stored_bytes,
-            "tf32x3" if precision == "fp32" else "tf32", precision == "tf32", self.overlaps, *others,
+            chosen.rows, chosen.units, precision == "fp32", self._overlaps, *others,
         )  # fmt: skip
         programs = chosen.programs(hidden, sizes.sequences, sizes.directions)
         options = {"num_warps": chosen.warps, "num_stages": chosen.stages, "maxnreg": chosen.registers}
-        return Launch(kernel, programs, *scalars, **options, launch_pdl=self.overlaps)
+        return Launch(kernel, programs, *scalars, **options, launch_pdl=self._overlaps)
 
 
 class Forward(Pass):
-    backward = False
-
     def __init__(self, sizes: Sizes, problem: Problem, chip: Chip, device: torch.device) -> None:
-        super().__init__(sizes, problem, chip, device)
-        (width, hidden), inputs, (y, *_, rows) = sizes.w_hh, sizes.x[-1], sizes.result_shapes()
-        self._shapes = y, rows
-        self._x, self._w_ih = Staging(problem, self.tokens, inputs), Staging(problem, width, inputs)
-        self._w_hh = Staging(problem, width, hidden)
-        self._h0 = Staging(problem, sizes.directions * sizes.sequences, hidden, batch=sizes.sequences)
-        widths = (inputs, hidden) if self.is_single else (self._x.shape[1], self._h0.shape[1])
-        self._launch = self.launcher(kernels.forward_step, (), widths)
+        super().__init__(sizes, problem, chip)
+        y, *_, rows = sizes.result_shapes()
+        self._shapes, is_staged = (y, rows), tiling.is_staged(problem, sizes.steps, sizes.sequences)
+        self._stage = ForwardStaging(sizes, problem, self.tokens, is_staged)
+        chosen = tiling.forward(chip, problem, sizes.sequences, sizes.directions, is_staged)
+        depth = chosen.depth // (2 if is_staged and problem.precision == "tf32" else problem.stored_bytes)
+        self._launch = self.launcher(
+            forward_step, chosen, (), *self._stage.widths, depth, chosen.splits, chosen.prefetches
+        )
 
     def __call__(
         self, x: Tensor, weights: Weights, states: Sequence[Tensor | None], order: Tensor | None, layout: Tensor | None
     ) -> list[Tensor]:
         y, rows = x.new_empty(self._shapes[0]), x.new_empty(self._shapes[1]) if self.sizes.save else None
-        given, carried, old_h = [x, *_by_kind(weights)], None, None
-        if not self.is_single:
-            stagings = self._x, self._w_ih, self._w_ih, self._w_hh, self._w_hh
-            given[:5] = [staging(tensor) for staging, tensor in zip(stagings, given, strict=False)]
-            carried, old_h = x.new_empty(self.state, dtype=torch.float32), x.new_empty(2, *self._h0.shape)
-            if (h0 := states[0]) is not None:
-                for turn in range(1 if layout is None else 2):  # A packed sequence may start at an odd step.
-                    self._h0.launch(h0, old_h[turn], order)
-        self._launch.steps(self.sizes.steps, *given, *states, order, layout, y, rows, carried, old_h)
+        given = [x, *_by_kind(weights)]
+        given[:5], old_h, scales = self._stage(given[:5], states[0], order)
+        carried = None if self.is_single else x.new_empty(self.state, dtype=torch.float32)
+        self._launch.steps(range(self.sizes.steps), *given, *states, order, layout, y, rows, carried, old_h, *scales)
         return [y] if rows is None else [y, rows]
 
 
 class Backward(Pass):
-    backward = True
-
     def __init__(self, sizes: Sizes, problem: Problem, chip: Chip, device: torch.device) -> None:
-        super().__init__(sizes, problem, chip, device)
+        super().__init__(sizes, problem, chip)
         (width, hidden), dz_rows, self._device = sizes.w_hh, staged.dz_rows(self.tokens), device
-        self._w_hh = None if self.is_single else Staging(problem, hidden, width, transposes=True)
-        self._dz = sizes.directions, dz_rows, 4 * hidden
-        self._terms = sizes.directions, divide_up(sizes.sequences, self.tiling.rows), 4 * hidden
-        widths = [self._w_hh.shape[1] if self._w_hh else 0]
-        self._launch = self.launcher(
-            kernels.backward_step, [dz_rows], widths, self.tiling.pieces, self.tiling.prefetches
-        )
-        operands = products.Operands(problem, self.tokens, sizes.x[-1], sizes.row, sizes.directions, device)
-        self._gradients = Gradients(operands, chip.architecture)
+        directions, batch = sizes.directions, sizes.sequences
+        self._is_scaled = problem.precision == "tf32" and not self.is_single
+        self._dz = directions, dz_rows, padded(4 * hidden) if self._is_scaled else 4 * hidden
+        self._operand, self._product = (directions, batch, padded(width)), (directions, batch, padded(hidden))
+        depth, columns = self._operand[2], self._product[2]
+        precision = f"{'fp16' if self._is_scaled else problem.precision} to fp32"
+        if self.is_single:
+            self._multiply = cublas.Product(precision, "NN", (batch, hidden, width), (depth, hidden, columns))
+        else:
+            self._w_hh = Transposing(problem, width, hidden, directions)
+            apart = directions, batch * depth, columns * depth, batch * columns
+            self._multiply = cublas.Product(precision, "NT", (batch, columns, depth), (depth, depth, columns), apart)
+        chosen = tiling.backward(hidden, self._is_scaled)
+        self._launch = self.launcher(backward_step, chosen, [dz_rows], self._dz[2], depth, columns)
+        operands = products.Operands(problem, self.tokens, sizes.x[-1], sizes.row, directions, device)
+        self._gradients: Any = ScaledGradients(operands) if self._is_scaled else Gradients(operands, chip.architecture)
 
     def __call__(
         self,
@@ -115,21 +93,47 @@ class Backward(Pass):
         wants_dx: bool,
         wants_dw: bool,
     ) -> tuple[Tensor, list[Tensor]]:
-        w_hh, dz = _by_kind(weights)[2:4], x.new_empty(self._dz)
-        w_hh = [self._w_hh(own) for own in w_hh] if self._w_hh else w_hh
-        carried = x.new_empty(self.state, dtype=torch.float32)
-        terms = x.new_empty(self._terms, dtype=torch.float32) if len(weights[0]) > 2 else None
-        count = self.sizes.steps + (states[2] is not None)
-        self._launch.steps(count, saved, dy, *w_hh, *states, order, layout, dz, carried, terms)
-        del w_hh, carried
-        d_biases = [[] for _ in weights] if terms is None else [self._biases(own, x.dtype) for own in terms.sum(1)]
-        stream = driver.current_stream(self._device)
-        return self._gradients(stream, x, weights, saved.data_ptr(), dz.data_ptr(), d_biases, wants_dx, wants_dw)
+        dz = self._zero_padded(x, self._dz, 4 * self.problem.hidden)
+        dz_scales = x.new_empty(self._dz[:2]) if self._is_scaled else None
+        self._recur(x, [own[1] for own in weights], (saved, dy, *states, order, layout, dz), dz_scales)
+        if self._is_scaled:
+            found = self._gradients(x, weights, saved, dz, dz_scales, wants_dx, wants_dw)
+        else:
+            d_biases = [self._biases(own) if len(weights[0]) > 2 else [] for own in dz]
+            stream, rows = driver.current_stream(self._device), saved.data_ptr()
+            found = self._gradients(stream, x, weights, rows, dz.data_ptr(), d_biases, wants_dx, wants_dw)
+        return found[0], found[1]
 
-    def _biases(self, sums: Tensor, dtype: torch.dtype) -> list[Tensor]:
-        hidden, width = self.problem.hidden, self.sizes.w_hh[0]
-        of_h = sums.clone() if width == 4 * hidden else torch.cat([sums[: 2 * hidden], sums[3 * hidden :]])
-        return [sums[:width].to(dtype, copy=True), of_h.to(dtype)]
+    def _recur(self, x: Tensor, w_hh: list[Tensor], tensors: Sequence[Any], dz_scales: Tensor | None) -> None:
+        count, operand, product, w_scales = self.sizes.steps + (tensors[4] is not None), None, None, None
+        calls: list[tuple[int, ...]] = []
+        if count > 1:
+            operand = self._zero_padded(x, self._operand, self.sizes.w_hh[0])
+            product = x.new_empty(self._product, dtype=torch.float32)
+            if self.is_single:
+                calls = [tuple([x.data_ptr() for x in own]) for own in zip(operand, w_hh, product, strict=True)]
+            else:
+                transposed, w_scales = self._w_hh(w_hh)
+                calls = [(operand.data_ptr(), transposed.data_ptr(), product.data_ptr())]
+
+        def between_products() -> Iterator[int]:
+            for step in range(count):
+                for left, right, out in calls if step else ():
+                    self._multiply(left, right, out)
+                yield step
+
+        carried = x.new_empty(self.state, dtype=torch.float32)
+        self._launch.steps(between_products(), *tensors, carried, operand, product, dz_scales, w_scales)
+
+    def _zero_padded(self, like: Tensor, shape: tuple[int, int, int], width: int) -> Tensor:
+        allocate = like.new_zeros if shape[2] > width else like.new_empty
+        return allocate(shape, dtype=torch.float16 if self._is_scaled else like.dtype)
+
+    def _biases(self, dz: Tensor) -> list[Tensor]:
+        hidden, sums = self.problem.hidden, dz[: self.tokens].sum(0)
+        if self.problem.cell == "lstm":
+            return [sums, sums.clone()]
+        return [sums[: 3 * hidden].clone(), torch.cat([sums[: 2 * hidden], sums[3 * hidden :]])]
 
 
 def _by_kind(weights: Weights) -> list[Any]:

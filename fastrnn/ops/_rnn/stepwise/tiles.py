@@ -8,34 +8,10 @@ from ..._runtime.triton_math import INTERPRETED
 
 
 @triton.jit
-def operand(x, ROUNDS: tl.constexpr):
-    """Tensor cores would cut a float's last 13 bits off, which would bias every sum."""
-    if ROUNDS:
-        rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-        x = tl.where(x == x, rounded, x)
-    return x
-
-
-@triton.jit
-def multiply(
-    sums, left, has_row, right, has_column, RIGHT_STEP: tl.constexpr, LENGTH: tl.constexpr, DEPTH: tl.constexpr,
-    PRODUCT: tl.constexpr, ROUNDS: tl.constexpr,
-):  # fmt: skip
-    """Adds a product over LENGTH terms. `left` and `right` point to the first terms of the rows and of the columns."""
-    k = tl.arange(0, DEPTH)
-    left, right = left[:, None] + k[None, :], right[None, :] + k[:, None] * RIGHT_STEP
-    for start in range(0, LENGTH, DEPTH):
-        inside = start + k < LENGTH
-        a = tl.load(left, has_row[:, None] & inside[None, :], 0.0)
-        b = tl.load(right, has_column[None, :] & inside[:, None], 0.0)
-        sums = tl.dot(operand(a, ROUNDS), operand(b, ROUNDS), sums, input_precision=PRODUCT)
-        left, right = left + DEPTH, right + DEPTH * RIGHT_STEP
-    return sums
-
-
-@triton.jit
-def halves(x):
-    return tl.split(tl.permute(tl.reshape(x, x.shape[0], 2, x.shape[1] // 2), 0, 2, 1))
+def tile_of(B, H: tl.constexpr, ROWS: tl.constexpr, UNITS: tl.constexpr):
+    """The direction, the sequences and the first unit."""
+    group, groups = tl.program_id(0) // tl.cdiv(H, UNITS), tl.cdiv(B, ROWS)
+    return group // groups, group % groups * ROWS + tl.arange(0, ROWS), tl.program_id(0) % tl.cdiv(H, UNITS) * UNITS
 
 
 @triton.jit
@@ -49,8 +25,13 @@ def of_direction(direction, own, reverse):
 def sequences_of(sequence, layout, order, T, B):
     """Their lengths, which are 0 past the batch, and their places in the caller's states."""
     lengths = tl.where(sequence < B, T, 0) if layout is None else tl.load(layout + sequence, sequence < B, 0)
+    return lengths, places_of(sequence, order, B)
+
+
+@triton.jit
+def places_of(sequence, order, B):
     places = sequence if order is None else tl.load(order + sequence, sequence < B, 0)
-    return lengths, tl.minimum(tl.maximum(places, 0), B - 1).to(tl.int64)  # Nobody has checked an order on the GPU.
+    return tl.minimum(tl.maximum(places, 0), B - 1).to(tl.int64)  # Nobody has checked an order on the GPU.
 
 
 @triton.jit
@@ -66,13 +47,21 @@ def load(pointer, at, mask):
 
 
 @triton.jit
-def prefetch(pointer, at, has_row, first_unit, H: tl.constexpr, UNITS: tl.constexpr):
-    """Starts to bring the rows' units to L2, so that memory is read while the product runs."""
-    if pointer is not None and not INTERPRETED:
-        APART: tl.constexpr = 512 // pointer.dtype.element_ty.primitive_bitwidth
-        unit = tl.minimum(first_unit + tl.arange(0, (UNITS + APART - 1) // APART) * APART, H - 1)
-        address = (pointer + tl.where(has_row, at, 0)[:, None] + unit[None, :]).to(tl.int64)
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [address], tl.int32, False, 1)
+def magnitude(x):
+    """0 for what is not finite, which no scale changes, and which should not flush the rest to zero."""
+    return tl.where(tl.abs(x) < float("inf"), tl.abs(x), 0.0)
+
+
+@triton.jit
+def scale_to_fit(largest):
+    """The power of two in whose units a magnitude is just under 2¹⁵."""
+    exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 16)
+    return ((exponent - 14) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def inverse(scale):
+    return ((254 << 23) - scale.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
 
 
 @triton.jit

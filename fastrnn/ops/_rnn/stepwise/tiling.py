@@ -3,25 +3,34 @@
 from typing import NamedTuple
 
 from ..chip import Chip
+from ..generated.plan import power_of_two
 from ..tiling import Problem, divide_up
 
 
 class Tiling(NamedTuple):
     rows: int  # Sequences
     units: int
-    depth: int  # Bytes of a row that one turn of a product takes
     warps: int
-    stages: int
-    pieces: int = 1  # In which backward goes through the units
+    depth: int = 0  # Bytes of a row that one turn of a product takes
+    stages: int = 1
+    splits: int = 1  # Of a product's terms, among the warps
     registers: int | None = None  # The most for each thread, so that several programs share a multiprocessor
-    prefetches: bool = True
-    overlaps: bool = True
+    prefetches: bool = False
 
     def programs(self, hidden: int, batch: int, directions: int) -> int:
         return directions * divide_up(batch, self.rows) * divide_up(hidden, self.units)
 
 
-def choose(chip: Chip, problem: Problem, backward: bool, batch: int, directions: int, is_single: bool) -> Tiling:
-    if is_single and batch <= 32:
-        return Tiling(16, 16 if backward else 4, 512, 4, 4)
-    return Tiling(64, 64, 128, 4, 4, 2) if backward else Tiling(64, 32, 128, 4, 3)
+def is_staged(problem: Problem, steps: int, batch: int) -> bool:
+    return steps > 1 or batch > 64
+
+
+def forward(chip: Chip, problem: Problem, batch: int, directions: int, is_staged: bool) -> Tiling:
+    if not is_staged:
+        return Tiling(16, 4, 4, 128, 4, 4, None, True)
+    return Tiling(64, 32, 4, 128, 3)
+
+
+def backward(hidden: int, is_scaled: bool) -> Tiling:
+    units = power_of_two(hidden) if is_scaled else min(power_of_two(hidden), 512)
+    return Tiling(max(1, 512 // units), units, min(max(4, units // 128), 16))
