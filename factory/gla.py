@@ -23,7 +23,7 @@ from ._steps import checkpointed, stepwise_scan
 
 
 def gla_naive_creator(**keywords: Any) -> ModelDef:
-    return _bundle(Case.of(**keywords), gla_reference)
+    return _bundle(Case.of(**keywords), lambda q, k, v, gk: gla_reference(q, k, v, _by_channel(gk)))
 
 
 def gla_recurrent_creator(**keywords: Any) -> ModelDef:
@@ -40,12 +40,28 @@ def gla_creator(**keywords: Any) -> ModelDef:
 
 def gla_fla_creator(**keywords: Any) -> ModelDef:
     case = Case.of(**keywords)
-    return _bundle(case, gpu_kernels("fla.ops.gla", "fla-core", case.device).chunk_gla)
+    return _bundle(case, _fla("chunk", case))
 
 
 def gla_fla_recurrent_creator(**keywords: Any) -> ModelDef:
     case = Case.of(**keywords)
-    return _bundle(case, gpu_kernels("fla.ops.gla", "fla-core", case.device).fused_recurrent_gla)
+    return _bundle(case, _fla("fused_recurrent", case))
+
+
+def _fla(mode: str, case: Case) -> Function:
+    name = "simple_gla" if FAMILY.option(case, "gate") == "head" else "gla"
+    function: Function = getattr(gpu_kernels(f"fla.ops.{name}", "fla-core", case.device), f"{mode}_{name}")
+    return function
+
+
+def _by_channel(gk: Tensor) -> Tensor:
+    return gk if gk.ndim == 4 else gk[..., None]
+
+
+def _parse_gate(text: str) -> str:
+    if text not in ("channel", "head"):
+        raise ValueError("expected channel or head")
+    return text
 
 
 def _bundle(case: Case, attention: Function) -> ModelDef:
@@ -68,7 +84,8 @@ def _draw(case: Case) -> Tensors:
     case.reseed()
     tokens, K = (case.miniBatch, case.seqLength, case.numHeads), case.hiddenSize // case.numHeads
     q, k, v = (case.randn(*tokens, width) for width in (K, K, FAMILY.option(case, "valueSize") or K))
-    gk = F.logsigmoid(torch.randn_like(k, dtype=torch.float32)) * FAMILY.option(case, "gateScale")
+    gated = k if FAMILY.option(case, "gate") == "channel" else k[..., 0]
+    gk = F.logsigmoid(torch.randn_like(gated, dtype=torch.float32)) * FAMILY.option(case, "gateScale")
     return {"q": q, "k": k, "v": v, "gk": gk.to(case.dtype)}
 
 
@@ -85,7 +102,7 @@ def _span(q: Tensor, k: Tensor, v: Tensor, gk: Tensor, state: Tensor | None) -> 
     """o and the last state, for tokens with time first."""
     dtype, scale = q.dtype, q.shape[-1] ** -0.5
     q, k, v, gk = (x.to(at_least_fp32(dtype)) for x in (q, k, v, gk))
-    S = stepwise_scan(gk.exp()[..., None], k[..., None] * v[..., None, :], state)
+    S = stepwise_scan(_by_channel(gk).exp().expand_as(k)[..., None], k[..., None] * v[..., None, :], state)
     return ((q[..., None] * S).sum(-2) * scale).to(dtype), S[-1].clone()
 
 
@@ -103,7 +120,7 @@ def _few_heads(case: Case) -> Case:
 
 
 def _mixed_gates(tensors: Tensors, case: Case) -> Tensors:
-    """Across the channels, gates average from -0.05 to -26."""
+    """Across the channels, or else the heads, gates average from -0.05 to -26."""
     gk = tensors["gk"].float() / FAMILY.option(case, "gateScale")
     return {"gk": gk * torch.logspace(5, -4, gk.shape[-1], base=2, device=case.device)}
 
@@ -112,14 +129,19 @@ def _work(case: Case) -> Work:
     tokens, K = case.seqLength * case.miniBatch, case.hiddenSize // case.numHeads
     rows, V = tokens * case.numHeads, FAMILY.option(case, "valueSize") or K
     operations = min(4 * K * V, case.seqLength * (K + V))  # through the state, or as attention
-    return Work(tokens, rows * operations, rows * (3 * K + 2 * V), rows * (6 * K + 3 * V))
+    keys = 2 * K + (K if FAMILY.option(case, "gate") == "channel" else 1)
+    return Work(tokens, rows * operations, rows * (keys + 2 * V), rows * (2 * keys + 3 * V))
 
 
 FAMILY: Family = Family(
     name="gla",
     control="gla_naive",
     sizes=("seqLength", "hiddenSize", "miniBatch", "numHeads"),
-    options={"valueSize": Option(None, parse_count), "gateScale": Option(1 / 16, parse_positive)},
+    options={
+        "valueSize": Option(None, parse_count),
+        "gateScale": Option(1 / 16, parse_positive),
+        "gate": Option("channel", _parse_gate),
+    },
     objection=_objection,
     draw=_draw,
     reference=_reference,

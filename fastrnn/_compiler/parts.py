@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from ..ops._runtime import private, tape
+from . import hoisted
 from .passes import batching, graphs
 from .passes.graphs import aten, spec
 from .passes.split import Part
@@ -91,7 +92,7 @@ class Launcher:
             warnings.warn("Recurrent runs unfused in this CUDA graph; call it once before the capture", stacklevel=1)
             return None
         options = INDUCTOR_OPTIONS if self._is_batched else INDUCTOR_OPTIONS | CORE_OPTIONS
-        forward = _as_function(self._graph(torch.mm), with_own_products=not self._is_batched)
+        forward = _as_function(self._graph(hoisted.multiply_in_place), with_own_products=not self._is_batched)
 
         def contiguous(*args: Any) -> list[Tensor]:
             return [x.contiguous() for x in forward(*args)]

@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from ..ops._runtime import private, tape
 from ..ops._runtime.backend import choose_backend
+from . import hoisted
 from .parts import Launcher
 from .passes import graphs
 from .passes.batching import Multiply
@@ -43,7 +44,7 @@ class Runner(abc.ABC):
         checks: Sequence[Node],
         batched: Collection[str],
         fused: Collection[str],
-        multiply: Multiply = torch.mm,
+        multiply: Multiply = hoisted.multiply_in_place,
     ) -> None:
         """The scan's last ys are what `checks` read, and are not returned. `batched` and `fused` name parts."""
         self._checks = [(LATE_CHECKS[graphs.name(node)], node.args[1:]) for node in checks]

@@ -101,6 +101,11 @@ def test_compiled_runners_pass(run, hardware, name):
     assert result.frame["backend"].iloc[-1].startswith("inductor")
 
 
+def test_gla_with_a_gate_for_each_head(run, hardware):
+    options = "--option", "gate=head", "--dtype", "bf16", "--device", hardware
+    assert verdicts(run(test, "--rnns", "gla", "gla_recurrent", *options))["gla"] == {"pass"}
+
+
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
 def test_sixteen_bits(run, hardware, dtype):
     result = run(

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from examples import cells
-from fastrnn._compiler.persistent import hoisted
+from fastrnn._compiler import hoisted
 from fastrnn._unsupported import Unsupported
 from fastrnn.nn import Recurrent
 from fastrnn.ops._rnn.generated import launch, plan

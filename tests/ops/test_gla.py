@@ -227,3 +227,12 @@ def test_a_gate_for_each_head(device, shape, mode):
         lambda q, k, v, g: gla_reference(q, k, v, g.view(2, 5, 3, 1).expand_as(k))[0],
         *(q, k, v, -torch.rand(shape, device=device)),
     )
+
+
+def test_a_gate_for_each_head_beside_value_gates(device):
+    q, k, v = (torch.randn(1, 19, 2, width, device=device) for width in (11, 11, 70))
+    assert_matches(
+        lambda *inputs: gla(*inputs, reverse=True)[0],
+        lambda *inputs: gla_reference(*inputs, reverse=True)[0],
+        *(q, k, v, -torch.rand_like(k[..., :1]), -torch.rand_like(v)),
+    )

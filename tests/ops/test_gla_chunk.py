@@ -71,6 +71,23 @@ def mix_gates(gk):
     return mixed
 
 
+@every_precision
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_gate_of_any_strength_for_each_head(kernel_device, dtype, reverse):
+    q, k, v, gk, state = draw(kernel_device, dtype, T=150, H=3, sequences=3)
+    gk = gk[..., :1] * torch.tensor([1e-3, 1, 300], device=kernel_device, dtype=dtype)[:, None]
+    gk[:, 20, 1] = -torch.inf
+    assert_chunks_match(q, k, v, gk, state, reverse=reverse, cu_seqlens=torch.tensor([0, 0, 131, 150]))
+
+
+@pytest.mark.gpu
+@every_precision
+@pytest.mark.parametrize("sizes", [(128, 128), (60, 100), (256, 256), (16, 64)], ids=str)
+def test_head_gates_at_real_widths(dtype, sizes):
+    q, k, v, gk, state = draw("cuda", dtype, 2, 333, 3, *sizes)
+    assert_chunks_match(q, k, v, gk[..., 0], state)
+
+
 @pytest.mark.parametrize("case", golden_cases("gla"))
 def test_golden(kernel_device, case):
     config = case["config"]

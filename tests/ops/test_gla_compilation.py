@@ -12,7 +12,7 @@ from fastrnn.ops import gla
 from ..helpers import ROOT
 
 pytest.importorskip("triton")
-KERNELS = ["carry", "carry", "chunk_gradients", "fill_masks", "prepare"]
+KERNELS = ["carry", "carry", "chunk_gradients", "fill_masks", "gradients_by_head", "prepare", "prepare_by_head"]
 
 
 @pytest.mark.parametrize(
@@ -38,5 +38,6 @@ if __name__ == "__main__":
     with compiling_for(capability) as compiled:
         for T in range(1, 5000, 101):
             q, v = (torch.empty(1, T, 1, n, dtype=getattr(torch, sys.argv[4]), requires_grad=True) for n in (K, V))
-            gla(q, q, v, q, mode="chunk")[0].backward(torch.empty_like(v))
+            for gk in q, q[..., 0]:
+                gla(q, q, v, gk, mode="chunk")[0].backward(torch.empty_like(v))
     print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in compiled.values()]))

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map
 from examples import cells
 from fastrnn.nn import GRU, LSTM, Recurrent
 from fastrnn.ops import gla
+from fastrnn.ops._rnn.generated import plan
 
 from ..helpers import ROOT
 
@@ -36,7 +37,11 @@ def recurrent_layers():
 
 
 def stepwise_layers():
-    for kind, steps, batch, dtype in (LSTM, 3, 4099, torch.float32), (GRU, 1, 5, torch.float16):
+    for kind, steps, batch, dtype in (
+        (LSTM, 3, 4099, torch.float32),
+        (GRU, 1, 5, torch.float16),
+        (GRU, 1, 333, torch.float32),
+    ):
         layer = kind(13, 203, bidirectional=True, dtype=dtype).cuda()
         x = torch.randn(steps, batch, 13, dtype=dtype).cuda().requires_grad_()
         packed = pack_padded_sequence(x, torch.randint(1, steps + 1, (batch,)), enforce_sorted=False)
@@ -64,7 +69,8 @@ def chunked_gla():
     leaves = [x.to("cuda", torch.bfloat16).requires_grad_() for x in (q, k, v, gates)]
     # Offsets on the GPU are not checked, and the last two are wrong.
     for offsets in [0, 0, 65, 150], [0, 140, 3, 150], [-5, 4, 4, 10**6]:
-        gla(*leaves, cu_seqlens=torch.tensor(offsets).cuda(), mode="chunk")[0].sum().backward()
+        for gk in leaves[3], leaves[3][..., 0]:
+            gla(*leaves[:3], gk, cu_seqlens=torch.tensor(offsets).cuda(), mode="chunk")[0].sum().backward()
 
 
 @pytest.mark.gpu
@@ -81,7 +87,7 @@ def test_the_sanitizer_finds_nothing(work, tool):
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     sanitizer = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no", "--tool", tool]
     sanitizer += ["--kernel-name", "regex=^(recur|gather)$"] * (tool == "racecheck")
-    command = [*sanitizer, sys.executable, "-m", __name__, work.__name__]
+    command = [*sanitizer, sys.executable, "-m", __name__, work.__name__, tool]
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=240)
     assert result.returncode == 0 and re.search("SUMMARY: 0 (errors|hazards)", result.stdout), (
         result.stdout + result.stderr
@@ -89,5 +95,7 @@ def test_the_sanitizer_finds_nothing(work, tool):
 
 
 if __name__ == "__main__":
+    if sys.argv[2] == "racecheck":  # The tool itself fails on larger clusters.
+        plan.LARGEST_CLUSTER = 4
     globals()[sys.argv[1]]()
     torch.cuda.synchronize()

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...ops._runtime import private
+from .. import hoisted
 from ..passes import batching, graphs
 from ..passes.graphs import spec
 from ..passes.split import Scan
@@ -94,7 +95,7 @@ class Stepped(Runner):
             if term in scan.totals:
                 total.add_(values[scan.totals[term]])
             else:
-                total.addmm_(*batching.over_all_steps(next(factors), next(factors)))
+                hoisted.add_product(total, *batching.over_all_steps(next(factors), next(factors)))
         return carries
 
     def _loop(

@@ -55,13 +55,8 @@ def gla(
     """
     if mode not in _MODES:
         raise ValueError(f"mode is {mode!r}; expected one of {', '.join(_MODES)}")
-    if (
-        isinstance(gk, Tensor)
-        and isinstance(q, Tensor)
-        and q.ndim == 4
-        and gk.shape in (q.shape[:3], (*q.shape[:3], 1))
-    ):
-        gk = gk.reshape(*q.shape[:3], 1).expand(q.shape)
+    if isinstance(gk, Tensor) and isinstance(q, Tensor) and gk.shape == q.shape[:3]:
+        gk = gk[..., None]
     check_arguments(q, k, v, gk, gv, initial_state, cu_seqlens, state_v_first=state_v_first)
     o, state = attend(q, k, v, gk, gv, initial_state, cu_seqlens, scale, reverse, state_v_first, False, mode)
     return o, outlasting(state) if output_final_state else None

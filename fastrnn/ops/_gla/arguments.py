@@ -26,7 +26,8 @@ def check_arguments(
     B, H, K, V = q.shape[0], q.shape[1 if head_first else 2], q.shape[3], v.shape[3]
     check_shape("k", k, q.shape, "the shape of q")
     check_shape("v", v, (*q.shape[:3], V), f"the {axes} of q")
-    check_shape("gk", gk, q.shape, "the shape of k")
+    if gk is not None and gk.shape != (*q.shape[:3], 1):
+        check_shape("gk", gk, q.shape, "the shape of k, or 1 for K")
     check_shape("gv", gv, v.shape, "the shape of v")
     if cu_seqlens is not None:
         _check_offsets(cu_seqlens, q)

@@ -12,6 +12,7 @@ from .chunk_gradient_kernels import chunk_gradients
 from .chunk_kernels import carry, clear_ends, prepare
 from .chunk_tiles import fill_masks
 from .chunk_tiling import choose_tiling, count_segments, pad
+from .head_kernels import gradients_by_head, prepare_by_head
 from .operands import Operands
 
 
@@ -31,7 +32,7 @@ def backward(op: Operands, precision: str, saved: list[Tensor], do: Tensor, d_fi
     d_states = torch.empty_like(states)
     call.clear_ends(dq, dk, dv, dg)
     call.carry(prepared, decays, do, dv, d_states, d_final, d_initial, backward=True)
-    call.gradients(do, masks, decays, states, d_states, dq, dk, dg)
+    call.gradients(do, masks, prepared, decays, states, d_states, dq, dk, dg)
     return [grad for grad in grads if grad is not None]
 
 
@@ -62,9 +63,11 @@ class _Call:
 
     def prepare(self, masks: Tensor, prepared: Tensor, decays: Tensor) -> None:
         op, (C, KP, _), (BK, warps, stages) = self.op, self.padded, self.tiling.prepare
-        on_grid(fill_masks, masks.shape[0])(masks, C)
-        on_grid(prepare, decays.shape[0])(
-            op.q, op.k, op.gk, masks, prepared, decays, op.scale, *self.layout, self.K, KP, BK, C, self.precision,
+        if not op.has_head_gates:
+            on_grid(fill_masks, masks.shape[0])(masks, C)
+        kernel, own = (prepare_by_head, ()) if op.has_head_gates else (prepare, (masks,))
+        on_grid(kernel, decays.shape[0])(
+            op.q, op.k, op.gk, *own, prepared, decays, op.scale, *self.layout, self.K, KP, BK, C, self.precision,
             num_warps=warps, num_stages=stages,
         )  # fmt: skip
 
@@ -81,10 +84,14 @@ class _Call:
                 num_warps=warps, num_stages=stages,
             )  # fmt: skip
 
-    def gradients(self, do: Tensor, masks: Tensor, decays: Tensor, *tensors: Any) -> None:
+    def gradients(self, do: Tensor, masks: Tensor, prepared: Tensor, decays: Tensor, *tensors: Any) -> None:
         op, (C, KP, VP), (BK, warps, stages) = self.op, self.padded, self.tiling.gradients
-        on_grid(chunk_gradients, decays.shape[0] * -(-self.K // BK))(
-            op.q, op.k, op.v, op.gk, do, masks, decays, *tensors, op.scale, *self.layout,
+        if op.has_head_gates:
+            launch, own = on_grid(gradients_by_head, len(decays)), [prepared]
+        else:
+            launch, own = on_grid(chunk_gradients, len(decays) * -(-self.K // BK)), [masks, decays]
+        launch(
+            op.q, op.k, op.v, op.gk, do, *own, *tensors, op.scale, *self.layout,
             self.K, self.V, KP, VP, BK, self.tiling.gradient_columns, C, self.precision,
             num_warps=warps, num_stages=stages,
         )  # fmt: skip

@@ -23,7 +23,7 @@ def allocate(*args: Any) -> list[Tensor]:
         gate_dtype = op.gk.dtype
     return [
         *op.new_results(),
-        op.q.new_empty(C.bit_length() + 2, C, C, dtype=gate_dtype),
+        op.q.new_empty(0 if op.has_head_gates else C.bit_length() + 2, C, C, dtype=gate_dtype),
         op.q.new_empty(slots, C * (2 * K + C), dtype=dtype),
         op.q.new_empty(slots, K, dtype=torch.float32),
         op.q.new_empty(slots if training else 0, K, V, dtype=dtype),

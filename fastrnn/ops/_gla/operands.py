@@ -29,6 +29,10 @@ class Operands(NamedTuple):
         sequences = B if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
         return (sequences, H, T) if self.head_first else (sequences, T, H)
 
+    @property
+    def has_head_gates(self) -> bool:
+        return self.gk is not None and self.gk.shape[3] < self.k.shape[3]
+
     def new_results(self) -> list[Tensor]:
         """o and the final state, unfilled."""
         sequences, _, H = self.sizes

@@ -64,7 +64,13 @@ def backward(op: Operands, do: Tensor, d_final: Tensor | None) -> list[Tensor]:
         _launch(sweep_back, op, tensors, key_rows, span, tiling)
 
     _launch(sweep, op, (do, dq, op.initial, None, None if dgk is None else checkpoints), True, span)
-    sweep_side(True, (op.q, do), dk, dgk, d_initial)
+    if dgk is not None and op.has_head_gates:
+        blocks = -(-op.k.shape[3] // _tiling(op, True, recomputes=True).rows)
+        terms = (do.new_empty if op.cu_seqlens is None else do.new_zeros)((*dgk.shape[:3], blocks), dtype=torch.float32)
+        sweep_side(True, (op.q, do), dk, terms, d_initial)
+        dgk.copy_(terms.sum(3, keepdim=True))
+    else:
+        sweep_side(True, (op.q, do), dk, dgk, d_initial)
     if dgv is not None:
         # This pass is for its checkpoints, laid out by value rows; its output lands in dv and is overwritten.
         _launch(sweep, op, (op.q, dv, op.initial, None, checkpoints), False, span)
@@ -91,7 +97,8 @@ def _launch(
     tiling: Tiling | None = None,
 ) -> None:
     sequences, T, H = op.sizes
-    recurrence = (op.k, op.v, op.gk, op.gv) if key_rows else (op.v, op.k, op.gv, op.gk)
+    gk, by_head = (None, op.gk) if op.has_head_gates else (op.gk, None)
+    recurrence = (op.k, op.v, gk, op.gv, by_head) if key_rows else (op.v, op.k, op.gv, gk, by_head)
     R, C = recurrence[0].shape[-1], recurrence[1].shape[-1]
     tiling = tiling or _tiling(op, key_rows, recomputes=False)
     on_grid(kernel, sequences * H * -(-R // tiling.rows))(

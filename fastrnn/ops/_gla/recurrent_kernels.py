@@ -43,8 +43,10 @@ def _vector(tensor, token, index, SIZE: tl.constexpr, inside):
 @triton.jit
 def _load_step(recurrence, token, row, col, R: tl.constexpr, C: tl.constexpr, inside):
     """The written row and column vectors, and the decay. A step outside the sequence changes nothing."""
-    row_value, col_value, row_gate, col_gate = recurrence
+    row_value, col_value, row_gate, col_gate, head_gate = recurrence
     decay = tl.full((1, 1), 1, tl.float32)
+    if head_gate is not None:
+        decay *= exp(tl.load(head_gate + token, inside, other=0.0).to(tl.float32))
     if row_gate is not None:
         decay *= exp(_vector(row_gate, token, row, R, inside))
     if col_gate is not None:
@@ -60,7 +62,7 @@ def _checkpoint(start, slot, group, span, H):
 
 @triton.jit(do_not_specialize=_RUN_TIME)
 def sweep(
-    row_value, col_value, row_gate, col_gate, col_query, out, initial, final, checkpoints, cu_seqlens,
+    row_value, col_value, row_gate, col_gate, head_gate, col_query, out, initial, final, checkpoints, cu_seqlens,
     scale, T, H, span, head_first, reverse,
     R: tl.constexpr, C: tl.constexpr, ROW_MAJOR: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
     STEPS: tl.constexpr,
@@ -82,7 +84,7 @@ def sweep(
         steps = ()
         for i in tl.static_range(STEPS):
             here, inside = token + (first + i) * stride, first + i < length
-            step = _load_step((row_value, col_value, row_gate, col_gate), here, row, col, R, C, inside)
+            step = _load_step((row_value, col_value, row_gate, col_gate, head_gate), here, row, col, R, C, inside)
             steps += (step + (_vector(col_query, here, col, C, inside),),)
         for i in tl.static_range(STEPS):
             r, c, decay, query = steps[i]
@@ -96,7 +98,7 @@ def sweep(
 
 @triton.jit(do_not_specialize=_RUN_TIME)
 def sweep_back(
-    row_value, col_value, row_gate, col_gate, row_query, col_query, d_value, d_gate, d_final, d_initial,
+    row_value, col_value, row_gate, col_gate, head_gate, row_query, col_query, d_value, d_gate, d_final, d_initial,
     checkpoints, scratch, cu_seqlens, scale, T, H, span, head_first, reverse,
     R: tl.constexpr, C: tl.constexpr, ROW_MAJOR: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
     STEPS: tl.constexpr,
@@ -106,8 +108,10 @@ def sweep_back(
     d_value_t = dS_t·col_value_t, and d_gate_t sums dS_t ⊙ decay_t ⊙ S_{t-1} over columns. That needs the states
     again, newest first: a checkpoint is expanded to one state for every STEPS steps in `scratch`, and each of
     those to every state, in registers. The usual shortcut, a running sum of q·dq - k·dk, drifts with T and
-    cancels to noise under strong decay.
+    cancels to noise under strong decay. Of a head's gate, each program gives one term.
     """
+    BLOCKS: tl.constexpr = (R + ROWS - 1) // ROWS
+    SUMS_ROWS: tl.constexpr = row_gate is None
     row, slot, start, length, token, stride = _place(cu_seqlens, T, H, head_first, reverse, R, ROWS)
     col = tl.arange(0, COLS)[None, :]
     cell, live = row * C + col, (row < R) & (col < C)
@@ -127,7 +131,9 @@ def sweep_back(
             for chunk in range(1, chunks):
                 for i in tl.static_range(STEPS):
                     here = token + (group * span + (chunk - 1) * STEPS + i) * stride
-                    r, c, decay = _load_step((row_value, col_value, row_gate, col_gate), here, row, col, R, C, True)
+                    r, c, decay = _load_step(
+                        (row_value, col_value, row_gate, col_gate, head_gate), here, row, col, R, C, True
+                    )
                     S = decay * S + r * c
                 tl.store(scratch + scratch_at + chunk * (R * C), S, live)
             tl.debug_barrier()
@@ -140,7 +146,9 @@ def sweep_back(
             steps, kept = (), ()
             for i in tl.static_range(STEPS):
                 here, inside = token + (first + i) * stride, first + i < length
-                r, c, decay = _load_step((row_value, col_value, row_gate, col_gate), here, row, col, R, C, inside)
+                r, c, decay = _load_step(
+                    (row_value, col_value, row_gate, col_gate, head_gate), here, row, col, R, C, inside
+                )
                 asked = scale * _vector(row_query, here, row, R, inside)
                 steps += ((c, decay, asked, _vector(col_query, here, col, C, inside)),)
                 if d_gate is not None:
@@ -153,7 +161,11 @@ def sweep_back(
                 at, mask = (token + (first + i) * stride) * R + row, (first + i < length) & (row < R)
                 tl.store(d_value + at, tl.sum(dS * c, 1)[:, None], mask)
                 if d_gate is not None:
-                    tl.store(d_gate + at, tl.sum(dS * kept[i], 1)[:, None], mask)
+                    if SUMS_ROWS:
+                        place = (token + (first + i) * stride) * BLOCKS + tl.program_id(0) % BLOCKS
+                        tl.store(d_gate + place, tl.sum(dS * kept[i]), first + i < length)
+                    else:
+                        tl.store(d_gate + at, tl.sum(dS * kept[i], 1)[:, None], mask)
                 dS *= decay
         if d_gate is not None:
             tl.debug_barrier()

@@ -27,8 +27,8 @@ class ScaledGradients:
             sizes = inputs, units, of.width + hidden, of.row, padded(inputs), width, _ROWS, _COLUMNS, _MOST_SPANS
             stage = Launch(kernels.stage_factors, of.directions * spans * blocks, tokens, rows, span, spans, *sizes)
             multiply = cublas.Product("fp16 to fp32", "TN", (dz_width, width, tokens), (dz_width, width, width))
-            sizes = of.problem.gates, inputs, hidden, padded(inputs), width, padded(inputs) + units, 512
-            cuts = [Launch(kernels.cut_weights, of.width, way, *sizes) for way in range(of.directions)]
+            parts = of.problem.gates, inputs, hidden, padded(inputs), width, padded(inputs) + units, 512
+            cuts = [Launch(kernels.cut_weights, of.width, way, *parts) for way in range(of.directions)]
             self._factors[wants_dw] = width, spans, stage, multiply, cuts
 
         self._w_ih = Transposing(of.problem, of.width, of.inputs, of.directions)

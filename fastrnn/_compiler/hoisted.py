@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ...ops._rnn import chip, copying
-from ...ops._rnn.tiling import round_up
-from ...ops._runtime import driver, tape
-from ...ops._runtime.tf32 import allows_tf32
-from ..passes import graphs
-from ..passes.graphs import aten, name
-from ..passes.nodes import arguments_of, cat, mm, transposed, widths
-from ..passes.rewrite import CONSTANT, Ranks
+from ..ops._rnn import chip, copying
+from ..ops._rnn.tiling import round_up
+from ..ops._runtime import driver, tape
+from ..ops._runtime.tf32 import allows_tf32
+from .passes import graphs
+from .passes.graphs import aten, name
+from .passes.nodes import arguments_of, cat, mm, transposed, widths
+from .passes.products import LARGEST_COPY
+from .passes.rewrite import CONSTANT, Ranks
 
 # Below these, a copy takes as long as it saves.
 LEAST_ROWS, LEAST_WORK = 1536, 1 << 31
@@ -24,6 +25,18 @@ _VECTOR, _LINE = 4, 32  # Floats
 
 def multiply(a: Tensor, weight: Tensor) -> Tensor:
     return torch.mm(a, _joined([weight]) if _gains(a, [weight]) else weight)
+
+
+def multiply_in_place(a: Tensor, weight: Tensor) -> Tensor:
+    """Copies no weight. The transposed product has a's rows for its right factor."""
+    is_large = isinstance(count := weight.numel(), int) and 4 * count > LARGEST_COPY
+    if is_large and a.is_cuda and a.dtype == torch.float32 and weight.stride(1) == 1:
+        return torch.mm(weight.t(), a.t()).t()
+    return torch.mm(a, weight)
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    total.addmm_(a, _joined([b]) if _gains(a, [b]) else b)
 
 
 def multiply_each(a: Tensor, factors: Sequence[Tensor]) -> Sequence[Tensor]:
