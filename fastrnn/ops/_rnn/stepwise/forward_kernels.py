@@ -33,7 +33,8 @@ def forward_step(
     token, live = tokens_at(t, sequence, lengths, layout, T, B)
     is_first, is_last = (t - onward < 0) | (t - onward >= lengths), (t + onward < 0) | (t + onward >= lengths)
     own, given = direction.to(tl.int64) * B + sequence, direction.to(tl.int64) * B + places
-    unit = (first_unit + tl.arange(0, UNITS))[None, :]
+    # With accesses of two widths, Triton would compute the cell twice.
+    unit = tl.max_contiguous(first_unit + tl.arange(0, UNITS), 4)[None, :]
     mask, at_own, at_given = live[:, None] & (unit < H), own[:, None] * H + unit, given[:, None] * H + unit
 
     # The columns are the four sums side by side. A GRU's third and fourth are the two parts of n's.
@@ -43,20 +44,20 @@ def forward_step(
     x_row, h_row = part * H + member, tl.minimum(part, GATES - 1) * H + member
     w_ih = of_direction(direction, w_ih, w_ih_reverse) + x_row.to(tl.int64) * X_WIDTH
     w_hh = of_direction(direction, w_hh, w_hh_reverse) + h_row.to(tl.int64) * H_WIDTH
+    if b_ih is not None:
+        b_ih, b_hh = of_direction(direction, b_ih, b_ih_reverse), of_direction(direction, b_hh, b_hh_reverse)
     if PREFETCHES:
         _prefetch(w_ih, of_x, X_WIDTH)
         if h0 is not None:
             _prefetch(w_hh, of_h, H_WIDTH)
-    bias = tl.zeros((4 * UNITS,), tl.float32)
-    if b_ih is not None:
-        bias += load(of_direction(direction, b_ih, b_ih_reverse), x_row, of_x)
-        bias += load(of_direction(direction, b_hh, b_hh_reverse), h_row, of_h)
+        if b_ih is not None:
+            _prefetch(b_ih + x_row, of_x, 1)
+            _prefetch(b_hh + h_row, of_h, 1)
     if carried is None:
         state = load(c0 if LSTM else h0, at_given, mask)
     if x_scales is not None:
         x_scale = tl.load(x_scales + token, live, 1.0)
-        ih_scale = tl.load(w_scales + direction * GATES * H + x_row, of_x, 1.0)
-        hh_scale = tl.load(w_scales + (D + direction) * GATES * H + h_row, of_h, 1.0)
+        ih_scales, hh_scales = w_scales + direction * GATES * H, w_scales + (D + direction) * GATES * H
         # An LSTM's later states are below 1, and a GRU's below the larger of that and h0.
         h_scale = tl.full((ROWS,), _UNIT_SCALE, tl.float32)
         new_scale = h_scale
@@ -69,10 +70,11 @@ def forward_step(
     if not LSTM:
         sums = tl.where(part[None, :] < GATES, sums, 0.0)  # An infinite x times the zeros there is NaN.
     if x_scales is not None:
-        sums = (sums * ih_scale[None, :] * x_scale[:, None] + bias[None, :]) * inverse(h_scale)[:, None]
-        sums *= inverse(hh_scale)[None, :]
-    else:
-        sums += bias[None, :]
+        sums = sums * tl.load(ih_scales + x_row, of_x, 1.0)[None, :] * x_scale[:, None]
+    if b_ih is not None:
+        sums += (load(b_ih, x_row, of_x) + load(b_hh, h_row, of_h))[None, :]
+    if x_scales is not None:
+        sums = sums * inverse(h_scale)[:, None] * inverse(tl.load(hh_scales + h_row, of_h, 1.0))[None, :]
 
     wait_for_last_step(OVERLAPS)
     if carried is not None:
@@ -84,11 +86,14 @@ def forward_step(
         sums = _multiply(sums, left, has_h, w_hh, of_h, H_WIDTH, DEPTH, SPLITS, EXACT)
     elif h0 is not None:
         sums = _multiply(sums, h0 + given * H, live, w_hh, of_h, H, DEPTH, SPLITS, EXACT)
-    if x_scales is not None:
-        sums = sums * hh_scale[None, :] * h_scale[:, None]
     front, back = _halves(sums)
     z0, z1 = _halves(front)
     z2, z3 = _halves(back)
+    if x_scales is not None:  # They are read again, since they would take many registers during the product.
+        z0 = z0 * load(hh_scales, unit, unit < H) * h_scale[:, None]
+        z1 = z1 * load(hh_scales, H + unit, unit < H) * h_scale[:, None]
+        z2 = (z2 * load(hh_scales, 2 * H + unit, unit < H) if LSTM else z2) * h_scale[:, None]
+        z3 = z3 * load(hh_scales, (GATES - 1) * H + unit, unit < H) * h_scale[:, None]
 
     if LSTM:
         new = sigmoid_pair(z1)[0] * state + sigmoid_pair(z0)[0] * tanh(z2, EXACT)
