@@ -59,7 +59,7 @@ def _module_bundle(kind: type[nn.RNNBase], case: Case) -> ModelDef:
 
 def _draw(case: Case, kind: type[nn.RNNBase] = nn.GRU) -> tuple[Tensor, Tensor, nn.RNNBase]:
     case.reseed()
-    x = case.randn(case.seqLength, case.miniBatch, case.inputSize)
+    x = lstm.draw_input(case)
     h0 = case.randn(case.numLayers * case.directions, case.miniBatch, case.hiddenSize)
     return x, h0, lstm.draw_module(case, kind=kind)
 

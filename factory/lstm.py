@@ -64,7 +64,13 @@ def draw(case: Case, dropout: float = 0.0, kind: type[nn.RNNBase] = nn.LSTM) -> 
 
 def draw_data(case: Case) -> tuple[Tensor, State]:
     case.reseed()
-    return case.randn(case.seqLength, case.miniBatch, case.inputSize), draw_state(case)
+    return draw_input(case), draw_state(case)
+
+
+def draw_input(case: Case) -> Tensor:
+    """[T, B, I]. With `batch_first` it is a view of [B, T, I], as inside a layer that has that flag."""
+    x = case.randn(case.seqLength, case.miniBatch, case.inputSize)
+    return x.transpose(0, 1).contiguous().transpose(0, 1) if case.options.get("batch_first") else x
 
 
 def draw_state(case: Case) -> State:
@@ -239,6 +245,10 @@ BASE = Family(
 )
 FAMILY = replace(
     BASE,
-    options={"bidirectional": Option(False, parse_bool), "proj_size": Option(0, _parse_projection)},
+    options={
+        "bidirectional": Option(False, parse_bool),
+        "proj_size": Option(0, _parse_projection),
+        "batch_first": Option(False, parse_bool),
+    },
     objection=_objection,
 )

@@ -28,7 +28,9 @@ def _parser() -> PlainParser:
     parser = PlainParser("scoreboard", __doc__)
     parser.prog = parser.command = "scripts/scoreboard"
     parser.epilog = "Other flags, such as --budget and --timeout, go to bench."
-    parser.flag("--only", nargs="+", action="extend", default=[], metavar="NAME", help="families, rows, or cells")
+    parser.flag(
+        "--only", nargs="+", action="extend", default=[], metavar="NAME", help="families, rows, cells or models"
+    )
     parser.flag("--list", action="store_true", help="prints each row with its flags for bench, test and profile")
     raw = "the raw run; running again resumes (default: scoreboard.jsonl in the checkout)"
     parser.flag("--save", type=Path, default=ROOT / "scoreboard.jsonl", metavar="FILE", help=raw)

@@ -37,7 +37,8 @@ def make_figure(scores: Sequence[Score]) -> Figure:
     figure.legend(legend.values(), legend, loc="outside upper center", ncols=len(legend), frameon=False, fontsize=8)
     peers = {score.row.runners.group: score.row.runners.peer_title for score in scores}
     cards = " and ".join(filter(None, dict.fromkeys(score.card for score in scores)))
-    caption = f"Forward plus backward on {cards}. Peers: {'; '.join(f'{peer} ({of})' for of, peer in peers.items())}."
+    caption = f"Forward plus backward on {cards}, unless a row says inference. "
+    caption += f"Peers: {'; '.join(f'{peer} ({of})' for of, peer in peers.items())}."
     figure.supxlabel(textwrap.fill(caption, 185), fontsize=7, color="0.25")
     return figure
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from fastrnn.runners._data.saved import Record, read_records
 
-from .rows import Row
+from .rows import PHASES, Row
 
 _DIGITS = 6
 _LOCAL = ("command", "gpu_uuid")  # They name paths and parts of someone's machine.
@@ -40,17 +40,20 @@ def _why_empty(row: Row, record: Record) -> str | None:
 
 
 def published(record: Record) -> Record:
-    """Forward plus backward only, with the environment once. `fastrnn.report` still reads it."""
+    """Without forward and backward by themselves, and with the environment once. `fastrnn.report` still reads it."""
     environment = {name: value for name, value in record["environment"].items() if name not in _LOCAL}
     if host := environment.get("host"):  # A comparison only asks whether it is the same.
         environment["host"] = hashlib.sha256(host.encode()).hexdigest()[:8]
     rows = [
         {name: _trimmed(cell) for name, cell in result.items() if name not in record["environment"]}
         for result in record["rows"]
-        if result["phase"] == "train"
+        if result["phase"] in PHASES
     ]
     samples = {
-        name: {clock: {"train": list(map(_trimmed, phases.get("train", [])))} for clock, phases in clocks.items()}
+        name: {
+            clock: {phase: list(map(_trimmed, times)) for phase, times in phases.items() if phase in PHASES}
+            for clock, phases in clocks.items()
+        }
         for name, clocks in record["samples"].items()
     }
     return {"finished": record.get("finished"), "rows": rows, "samples": samples, "environment": environment}

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parents[2]
 _FEW_STEPS = 8
+BOTH_WAYS, BATCH_FIRST = "bidirectional=true", "batch_first=true"
+PHASES = "train", "inference"
 
 
 class Runners(NamedTuple):
@@ -20,16 +22,19 @@ class Runners(NamedTuple):
     clock: str = "device"  # that of the times and the bar
 
     is_cell: bool = False  # The family is a cell of examples/cells.py.
+    is_model: bool = False  # The sizes are a public model's.
+    phase: str = "train"
 
     @property
     def group(self) -> str:
-        return "cells" if self.is_cell else self.family
+        return "cells" if self.is_cell else "models" if self.is_model else self.family
 
     def flags(self) -> list[str]:
         if self.is_cell:
             cell = f"{os.path.relpath(ROOT / 'examples/cells.py')}:{self.family}"
             return ["--cell", cell, *(["--rnns", self.ours] if len(self.peers) == 1 else [])]
-        return ["--control", self.peers[0], "--rnns", self.ours, *self.peers[1:]]
+        inference = ["--inference"] * (self.phase == "inference")
+        return [*inference, "--control", self.peers[0], "--rnns", self.ours, *self.peers[1:]]
 
 
 @dataclass(frozen=True)
@@ -43,7 +48,8 @@ class Row:
 
     @property
     def label(self) -> str:
-        return f"{self.title}, {self.dtype}" + ", wall" * (self.runners.clock == "wall")
+        unusual = {self.runners.clock, self.runners.phase} - {"device", "train"}
+        return f"{self.title}, {self.dtype}" + "".join(f", {word}" for word in unusual)
 
     @property
     def case(self) -> dict[str, Any]:
@@ -72,7 +78,7 @@ class Row:
 
     def is_measured_by(self, results: list[dict]) -> bool:
         """`results` are those of one saved case."""
-        wanted = {**self.case, "family": self.runners.family, "phase": "train"}
+        wanted = {**self.case, "family": self.runners.family, "phase": self.runners.phase}
         names = {result.get("name") for result in results if wanted.items() <= result.items()}
         return self.runners.ours in names and not names.isdisjoint(self.runners.peers)
 
@@ -106,6 +112,23 @@ def cell(key: str, name: str, T: int, B: int, H: int, dtype: str = "tf32") -> Ro
     return Row(f"cell-{key}", f"Cell {name} T{T} B{B} H{H}", runners, shape(T, B, H), dtype)
 
 
+def model(name: str, runners: Runners, sizes: tuple[int, ...], dtype: str, *words: str) -> Row:
+    """`sizes` are T, B, the inputs, H and the layers. `words` are options, and perhaps "inference"."""
+    T, B, inputs, H, layers = sizes
+    runners = runners._replace(is_model=True, phase="inference" if "inference" in words else "train")
+    options = " ".join(sorted(set(words) - {"inference"}))
+    kind = f"{layers}×" * (layers > 1) + "Bi" * (BOTH_WAYS in words) + runners.family.upper()
+    key = name.lower().replace(" ", "-")
+    return Row(
+        key,
+        f"{name}: {kind} T{T} B{B} H{H}",
+        runners,
+        shape(T, B, H, inputSize=inputs, numLayers=layers),
+        dtype,
+        options,
+    )
+
+
 def with_milder(rows: Sequence[Row]) -> list[Row]:
     return list({row.key: row for row in [*rows, *(one for row in rows for one in row.milder())]}.values())
 
@@ -121,14 +144,6 @@ ROWS = [
     Row("lstm-wide-fp16", "LSTM T512 B32 H1024", LSTM, rnn(512, 32, 1024), "fp16"),
     Row("lstm-batch", "LSTM T256 B256 H512", LSTM, rnn(256, 256, 512), "bf16"),
     Row("lstm-layers", "LSTM T35 B20 H650, 2 layers", LSTM, rnn(35, 20, 650, layers=2), "tf32"),
-    Row(
-        "lstm-projected",
-        "BiLSTM T418 B16 H2048, proj 640",
-        LSTM,
-        shape(418, 16, 2048, inputSize=640, numLayers=1),
-        "tf32",
-        "bidirectional=true proj_size=640",
-    ),
     Row("gru-tf32", "GRU T100 B64 H512", GRU, rnn(100, 64, 512), "tf32"),
     Row("gru-fp16", "GRU T100 B64 H512", GRU, rnn(100, 64, 512), "fp16"),
     Row("vl_lstm", "Packed LSTM T≤100 B64 H512", VL_LSTM, rnn(100, 64, 512), "tf32"),
@@ -157,4 +172,25 @@ ROWS = [
     cell("reset-first", "ResetFirstGru", 100, 64, 512),
     cell("spiking", "Spiking", 250, 128, 512),
     cell("attention", "AttentionDecoder", 100, 32, 512),
+    model("EnCodec", LSTM, (75, 64, 512, 512, 2), "tf32"),
+    model("EnCodec 32k", LSTM, (1500, 1, 1024, 1024, 2), "tf32", "inference"),
+    model("pyannote", LSTM, (589, 32, 60, 128, 4), "tf32", "inference", BOTH_WAYS, BATCH_FIRST),
+    model("Kokoro", LSTM, (128, 1, 640, 256, 1), "tf32", "inference", BOTH_WAYS, BATCH_FIRST),
+    model("RNN-T predictor", LSTM, (64, 16, 640, 640, 1), "bf16"),
+    model("RNN-T decoding", LSTM, (1, 16, 640, 640, 1), "tf32", "inference"),
+    model("NeMo LSTM-CTC", LSTM, (418, 16, 640, 2048, 1), "tf32", BOTH_WAYS, "proj_size=640"),
+    model("BSRNN time", LSTM, (401, 136, 196, 392, 1), "tf32", BOTH_WAYS, BATCH_FIRST),
+    model("BSRNN band", LSTM, (34, 1604, 196, 392, 1), "tf32", BOTH_WAYS, BATCH_FIRST),
+    model("DPRNN", LSTM, (130, 1000, 128, 128, 1), "tf32", BOTH_WAYS, BATCH_FIRST),
+    model("TF-GridNet", LSTM, (260, 1030, 192, 200, 1), "tf32", BOTH_WAYS, BATCH_FIRST),
+    model("RMVPE", GRU, (1024, 1, 384, 256, 1), "fp16", "inference", BOTH_WAYS, BATCH_FIRST),
+    model("DeepFilterNet", GRU, (300, 64, 256, 256, 2), "tf32", BATCH_FIRST),
+    model("Bonito", LSTM, (1667, 64, 1024, 1024, 1), "fp16"),
+    model("Bonito calling", LSTM, (1667, 512, 384, 384, 1), "fp16", "inference"),
+    model("NeuralHydrology", LSTM, (365, 256, 32, 128, 1), "tf32"),
+    model("DeepAR", LSTM, (47, 32, 50, 40, 2), "tf32", BATCH_FIRST),
+    model("rsl_rl", LSTM, (24, 1024, 47, 256, 1), "tf32"),
+    model("rsl_rl rollout", LSTM, (1, 4096, 47, 256, 1), "tf32", "inference"),
+    model("AWD-LSTM", LSTM, (70, 80, 1150, 1150, 1), "tf32"),
+    model("CRDNN", LSTM, (400, 8, 2048, 1024, 1), "tf32", BOTH_WAYS, BATCH_FIRST),
 ]

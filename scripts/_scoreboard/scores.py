@@ -17,7 +17,7 @@ from fastrnn.runners._report.formats import as_markdown
 from fastrnn.runners._report.tables import Cell, Column, Table, digits
 from fastrnn.runners._report.view import VERSIONS
 
-from .rows import Row, with_milder
+from .rows import PHASES, Row, with_milder
 
 _START, _END = "<!-- scripts/scoreboard writes from here -->", "<!-- to here -->"
 _LIBRARIES = VERSIONS | {name: name for name in ("driver", "fla-core", "liger-kernel", "accelerated-scan")}
@@ -55,7 +55,7 @@ def read_scores(rows: Sequence[Row], path: Path) -> list[Score]:
     results = load([path])
     scores = {row.key: Score(row, caveats=[NOT_MEASURED]) for row in rows}
     statuses: dict[str, str] = {}
-    for _, case in results.frame[results.frame["phase"] == "train"].groupby("_record"):
+    for _, case in results.frame[results.frame["phase"].isin(PHASES)].groupby("_record"):
         cells = case.to_dict("records")
         scores |= {row.key: _score(row, Results(case, results.samples)) for row in rows if row.is_measured_by(cells)}
         statuses |= {row.key: row.status_in(cells) for row in with_milder(rows) if row.is_measured_by(cells)}
@@ -123,13 +123,14 @@ def _summary(scores: Sequence[Score]) -> str:
     measured = [score for score in scores if score.cell("speedup") > 0]
     losses = sum(bool(score.losses) for score in scores)
     text = f"The peer is faster in {losses} of the {len(measured)} rows with a ratio."
-    recurrent = [score for score in measured if score.row.runners.family in ("lstm", "gru")]
-    if ratios := [[s.cell("speedup", clock) for clock in CLOCKS] for s in recurrent if s.text("wall")]:
-        device, wall = map(statistics.geometric_mean, zip(*ratios, strict=True))
-        text += (
-            f" The geometric mean over {len(ratios)} fixed-length LSTM and GRU rows is {device:.2f} on the device clock"
-            f" and {wall:.2f} on the wall clock."
-        )
+    for title, groups in {"public models": ("models",), "plain LSTM and GRU rows": ("lstm", "gru")}.items():
+        own = [score for score in measured if score.row.runners.group in groups and score.text("wall")]
+        if ratios := [[score.cell("speedup", clock) for clock in CLOCKS] for score in own]:
+            device, wall = map(statistics.geometric_mean, zip(*ratios, strict=True))
+            text += (
+                f" The geometric mean over {len(ratios)} {title} is {device:.2f} on the device clock"
+                f" and {wall:.2f} on the wall clock."
+            )
     return text
 
 

@@ -70,6 +70,7 @@ def stepwise():
     for cell, T, B, H, dtype in [
         ("lstm", 2, 4096, 512, torch.float32),
         ("gru", 1, 3, 75, torch.bfloat16),
+        ("lstm", 1, 16, 640, torch.float32),
         ("gru", 2, 600, 75, torch.float16),
     ]:
         gates = H * (4 if cell == "lstm" else 3)

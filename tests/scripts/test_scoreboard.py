@@ -70,7 +70,7 @@ def test_every_outcome_is_spelled_out(scoreboard):
     result = scoreboard("--draw", raw, draws=True)
     for key, line in result.lines.items():
         assert (line["device ratio"], line["remarks"]) == expected.get(key, (None, "", "not measured"))[1:]
-    assert "over 4 fixed-length LSTM and GRU rows is 2.38 on the device clock" in result.page
+    assert "over 4 plain LSTM and GRU rows is 2.38 on the device clock" in result.page
     assert "The peer is faster in 1 of the 7 rows" in result.page
     assert Path("scoreboard/ratios.png").read_bytes().startswith(b"\x89PNG")
 
@@ -145,6 +145,17 @@ def test_an_inconclusive_cell_is_run_at_milder_cases_until_one_decides(scoreboar
     assert result.lines["cell-spiking"]["remarks"].endswith("passes at T8 in fp32")
 
 
+def test_public_models_have_a_mean_of_their_own_with_inference_in_it(scoreboard):
+    decoding = timed("rnn-t-decoding", 2, 1)
+    decoding["rows"] = [row | {"phase": "inference"} for row in decoding["rows"] if row["phase"] == "train"]
+    for clocks in decoding["samples"].values():
+        clocks |= {clock: {"inference": phases["train"]} for clock, phases in clocks.items()}
+    result = scoreboard("--draw", save(Path("a.jsonl"), decoding, timed("deepar", 8, 1), timed("gru-tf32", 3, 1)))
+    assert "over 2 public models is 4.00" in result.page and "over 1 plain LSTM and GRU rows is 3.00" in result.page
+    assert result.lines["rnn-t-decoding"]["row"].endswith("inference")
+    assert scoreboard("--draw").page == result.page
+
+
 def test_new_results_replace_only_their_own_rows(scoreboard):
     first = [timed(key, 4, 1, hardware="NVIDIA A", host="mine", command="/home/me") for key in ("gru-tf32", "relshift")]
     scoreboard("--draw", save(Path("a.jsonl"), *first))
@@ -212,7 +223,7 @@ def test_bench_takes_each_row_and_saves_it_as_the_row_expects():
         sizes = {name: getattr(flags, name)[0] for name in row.sizes}
         case = replace(Case.of(**sizes, device="cpu", dtype=DTYPES[flags.dtype[0]]), tf32=row.dtype == "tf32")
         (comparison,) = select(flags.rnns, [], flags.control, flags.option, case, cells=flags.cell)
-        results = result_frame([(comparison, list(map(Outcome, comparison.runners)))], inference=False).to_dict(
+        results = result_frame([(comparison, list(map(Outcome, comparison.runners)))], flags.inference).to_dict(
             "records"
         )
         assert [other for other in ROWS if other.is_measured_by(results)] == [row]

@@ -8,6 +8,7 @@ import torch
 from .._runtime.backend import Backend, can_launch_triton, fallback
 from .._runtime.private import assume_constant_result
 from . import chip, plan, precision
+from .stepwise import tiling as stepwise_tiling
 from .tiling import Problem
 
 _EXCHANGES = {"Local": "one block", "Cluster": "cluster", "Mailbox": "cooperative"}
@@ -32,7 +33,9 @@ def backend(
         return fallback(str(dtype).removeprefix("torch."))
     problem = Problem(cell, precision.current(dtype), hidden)
     if is_stepwise(device, problem, batch, directions, steps):
-        return Backend(True, f"cuda ({'one step' if steps == 1 else 'wide batch'}, in Triton)")
+        is_scaled = problem.precision == "tf32" and stepwise_tiling.is_staged(problem, steps, batch)
+        remark = precision.remark(problem.precision) * is_scaled
+        return Backend(True, f"cuda ({'one step' if steps == 1 else 'wide batch'}, in Triton{remark})")
     return _persistent(found, problem, batch, directions)
 
 

@@ -12,6 +12,7 @@ from .tiling import Problem, Tiling, divide_up, tilings
 
 _LARGEST_BATCH = 1 << 16
 LEAST_WIDE, _WIDEST_ESTIMATED = 128, 16384
+_MOST_WIDE_UNITS = 4096  # A program of the stepwise backward has them all in registers.
 # Nine in ten estimates are about this close. In doubt, cuDNN runs.
 _MARGIN = 1.17
 
@@ -57,14 +58,15 @@ def largest_batch(chip: Chip, problem: Problem, directions: int) -> int:
 @functools.cache
 def least_wide_batch(chip: Chip, problem: Problem, directions: int) -> int:
     """From this on the stepwise kernels beat both the persistent ones and cuDNN."""
+    if problem.precision == "fp32" or problem.hidden > _MOST_WIDE_UNITS:
+        return sys.maxsize
     largest, sizes = largest_batch(chip, problem, directions), (directions, chip.multiprocessors)
 
     def wins(batch: int) -> bool:
-        if batch <= largest:
-            plans = [best(chip, problem, way, batch, directions) for way in (False, True)]
-            peer = sum(plan.step_ns for plan in plans if plan)
-        else:
-            peer = 2 * costs.cudnn_step(problem, batch, *sizes)
+        if batch > largest:  # cuDNN has the same launches, and a product more.
+            return True
+        plans = [best(chip, problem, way, batch, directions) for way in (False, True)]
+        peer = sum(plan.step_ns for plan in plans if plan)
         return costs.stepwise_steps(problem, batch, *sizes) < peer + costs.input_product(problem, batch, *sizes)
 
     batches = range(LEAST_WIDE, _WIDEST_ESTIMATED + 1, LEAST_WIDE // 2)

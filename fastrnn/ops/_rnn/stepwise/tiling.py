@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from ..chip import Chip
-from ..generated.plan import power_of_two
 from ..tiling import Problem, divide_up
 
 
@@ -21,6 +20,9 @@ class Tiling(NamedTuple):
         return directions * divide_up(batch, self.rows) * divide_up(hidden, self.units)
 
 
+_LARGE = Tiling(128, 32, 8, 128, 3), Tiling(128, 16, 8, 128, 4)
+
+
 def is_staged(problem: Problem, steps: int, batch: int) -> bool:
     return steps > 1 or batch > 64
 
@@ -28,9 +30,12 @@ def is_staged(problem: Problem, steps: int, batch: int) -> bool:
 def forward(chip: Chip, problem: Problem, batch: int, directions: int, is_staged: bool) -> Tiling:
     if not is_staged:
         return Tiling(16, 4, 4, 128, 4, 4, None, True)
-    return Tiling(64, 32, 4, 128, 3)
+    # A larger tile loads less from L2, so long as nearly every multiprocessor gets one.
+    sizes = problem.hidden, batch, directions
+    return next((x for x in _LARGE if x.programs(*sizes) >= 0.9 * chip.multiprocessors), Tiling(64, 16, 4, 128, 4))
 
 
 def backward(hidden: int, is_scaled: bool) -> Tiling:
-    units = power_of_two(hidden) if is_scaled else min(power_of_two(hidden), 512)
+    units = 1 << (hidden - 1).bit_length()
+    units = units if is_scaled else min(units, 512)
     return Tiling(max(1, 512 // units), units, min(max(4, units // 128), 16))
