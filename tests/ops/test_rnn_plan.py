@@ -113,3 +113,11 @@ def test_the_fit_recovers_the_prices_behind_its_timings(monkeypatch, backward):
     cases = [[(each, 3 * each.step_ns) for each in of_a_batch] for of_a_batch in plans]
     fitted = script.fit(H100, cases, overlapping=False)
     assert fitted == pytest.approx({name: 3 * row[2 * backward] for name, row in costs.PRICES.items()}, abs=1e-6)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "tf32"])
+@pytest.mark.parametrize("hidden", [200, 1024, 4096])
+def test_no_wide_batch_is_handed_to_cudnn(precision, hidden):
+    problem = Problem("lstm", precision, hidden)
+    least, largest = plan.least_wide_batch(H100, problem, 2), plan.largest_batch(H100, problem, 2)
+    assert plan.LEAST_WIDE <= least <= max(plan.LEAST_WIDE, largest + 1)

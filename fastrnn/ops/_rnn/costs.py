@@ -35,7 +35,8 @@ MEASURED_ON = 132
 CUDNN_MULTIPLY = {"fp16": 3e-6, "bf16": 3e-6, "tf32": 1.1e-5, "fp32": 3.3e-5}
 CUBLAS_MULTIPLY = {"fp16": 3e-6, "bf16": 3e-6, "tf32": 6e-6}
 STEPWISE_MULTIPLY = {"fp16": 4e-6, "bf16": 4e-6, "tf32": 4e-6}
-STEPWISE_LAUNCHES, STEPWISE_TERM, BYTE = 9000, 6.0, 3e-4
+STEPWISE_LAUNCHES, STEPWISE_TERM, STEPWISE_BYTE = 9000, 6.0, 3e-4
+BYTE = 3e-4
 
 
 def step(tiling: Tiling, rows: int, tiles: int, teams: int) -> float:
@@ -112,6 +113,6 @@ def input_product(problem: Problem, batch: int, directions: int, multiprocessors
 
 def stepwise_steps(problem: Problem, batch: int, directions: int, multiprocessors: int) -> float:
     """One forward, with that input product, and one backward."""
-    each = 3 * 4 * problem.hidden * STEPWISE_MULTIPLY[problem.precision] + 17 * problem.stored_bytes * BYTE
+    each = 3 * 4 * problem.hidden * STEPWISE_MULTIPLY[problem.precision] + 17 * problem.stored_bytes * STEPWISE_BYTE
     serial = STEPWISE_TERM * problem.hidden
     return STEPWISE_LAUNCHES + serial + directions * batch * problem.hidden * each * MEASURED_ON / multiprocessors

@@ -71,7 +71,7 @@ def least_wide_batch(chip: Chip, problem: Problem, directions: int) -> int:
 
     batches = range(LEAST_WIDE, _WIDEST_ESTIMATED + 1, LEAST_WIDE // 2)
     place = bisect.bisect_left(batches, True, key=wins)
-    return batches[place] if place < len(batches) else sys.maxsize
+    return max(LEAST_WIDE, min([largest + 1, *batches[place : place + 1]]))
 
 
 @functools.cache
