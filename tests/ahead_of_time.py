@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import re
 from types import SimpleNamespace
 from unittest import mock
 
@@ -38,3 +39,17 @@ def compiling_for(capability, processors=132):
             stack.enter_context(mock.patch.object(module, "multiprocessors", lambda _: processors))
         stack.enter_context(mock.patch("fastrnn.ops._gla.chunk.is_hopper", lambda _: capability == 90))
         yield compiled
+
+
+def refills_too_early(kernel):
+    """Whether a loop copies into a buffer while a product may still read it: one with fewer slots than stages."""
+    events = r"local_alloc : \(\) -> !ttg.memdesc<(\d+)x|(scf.for)|pendings = (\d+)|(async_copy_global)"
+    allocated, slots, pending = [], [], 0
+    for count, loop, waits, copy in re.findall(events, kernel.asm["ttgir"]):
+        if loop and allocated:
+            slots, allocated = allocated, []
+        allocated += [int(count)] if count else []
+        pending = int(waits) if waits else pending
+        if copy and pending and min(slots) < kernel.metadata.num_stages:
+            return True
+    return False

@@ -28,7 +28,7 @@ SLOW = (
     "tests/ops/test_gla.py::test_strong_gates_keep_only_the_current_token[kernels",
     "tests/ops/test_gla_chunk.py::test_any_length_and_strength",
     "tests/ops/test_gla_chunk.py::test_mixed_gates_in_both_directions[torch.float32",
-    "tests/ops/test_gla_compilation.py::test_fifty_lengths_compile_each_kernel_once_and_fit[90",
+    "tests/ops/test_gla_compilation.py::test_fifty_lengths_compile_each_kernel_once_and_fit[90-227-256",
     "tests/ops/test_rnn_kernels.py::test_any_plan_matches",
     "tests/ops/test_rnn_kernels.py::test_each_exchange_matches[Cluster-gru",
     "tests/ops/test_rnn_kernels.py::test_each_exchange_matches[Local-gru",

@@ -31,7 +31,7 @@ def multiply_in_place(a: Tensor, weight: Tensor) -> Tensor:
     """Copies no weight. The transposed product has a's rows for its right factor."""
     is_large = isinstance(count := weight.numel(), int) and 4 * count > LARGEST_COPY
     if is_large and a.is_cuda and a.dtype == torch.float32 and weight.stride(1) == 1:
-        return torch.mm(weight.t(), a.t()).t()
+        return torch.mm(weight.t(), a.t()).t().contiguous()
     return torch.mm(a, weight)
 
 

@@ -140,10 +140,11 @@ def test_new_lengths_do_not_keep_compiling():
 
 
 if __name__ == "__main__":
-    from ..ahead_of_time import compiling_for
+    from ..ahead_of_time import compiling_for, refills_too_early
 
     with compiling_for(int(sys.argv[2])) as compiled:
         for y in globals()[sys.argv[1]]():
             y.backward(torch.empty_like(y))
     assert all(kernel.metadata.enable_fp_fusion for kernel in compiled.values())
+    assert not [kernel.name for kernel in compiled.values() if refills_too_early(kernel)]
     print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in compiled.values()]))

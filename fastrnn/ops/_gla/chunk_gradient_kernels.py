@@ -14,6 +14,7 @@ from .chunk_tiles import (
     clamped,
     count_halvings,
     find_chunk,
+    finished,
     gate_sums,
     is_mild,
     load,
@@ -58,7 +59,7 @@ def chunk_gradients(
         state, d_state = tl.load(states + slot * (KP * VP) + cell), tl.load(d_states + slot * (KP * VP) + cell)
         d_scores = product(grad, value.T, d_scores, PRECISION)
         d_query = product(state, grad.T, d_query, PRECISION)
-        d_key = product(d_state, value.T, d_key, PRECISION)
+        d_key = finished(product(d_state, value.T, d_key, PRECISION))
         passing += tl.sum(state.to(tl.float32) * d_state.to(tl.float32), 1)
     d_scores = rounded(tl.where(j <= i, d_scores * scale, 0.0), PRECISION)
     incoming = d_query, d_key, d_scores, (passing * whole)[:, None]

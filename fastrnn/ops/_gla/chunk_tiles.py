@@ -99,6 +99,15 @@ def product(a, b, total, PRECISION: tl.constexpr):
 
 
 @triton.jit
+def finished(total):
+    """Ends a loop's products before its next loads start.
+
+    On Hopper, Triton lets those overwrite an operand that is still in use, if the loop also reads it outside a product.
+    """
+    return total if INTERPRETED else tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, False, 1)
+
+
+@triton.jit
 def load_gates(g, place):
     """Missing gates are 0."""
     return tl.zeros(place[1].shape, tl.float16) if g is None else load(g, place)

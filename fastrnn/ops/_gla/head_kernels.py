@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from .._runtime.triton_math import exp
-from .chunk_tiles import RUN_TIME, find_chunk, load, product, rounded, store, tile
+from .chunk_tiles import RUN_TIME, find_chunk, finished, load, product, rounded, store, tile
 
 
 @triton.jit(do_not_specialize=RUN_TIME)
@@ -66,7 +66,7 @@ def gradients_by_head(
             cell = slot * (KP * VP) + (channel[:, None] * VP + column + tl.arange(0, BV)[None, :])
             state, d_state = tl.load(states + cell), tl.load(d_states + cell)
             d_query = product(rounded(load(do, values), PRECISION), state.T, d_query, PRECISION)
-            d_key = product(rounded(load(v, values), PRECISION), d_state.T, d_key, PRECISION)
+            d_key = finished(product(rounded(load(v, values), PRECISION), d_state.T, d_key, PRECISION))
             passing += tl.sum(state.to(tl.float32) * d_state.to(tl.float32), 1)
         d_query *= (through * scale)[:, None]
         d_key *= after[:, None]
