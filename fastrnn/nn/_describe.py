@@ -54,6 +54,7 @@ def _entries(module: nn.Module) -> _Entries:
         choose = module._backend
         return {
             "_backend": lambda *args, **kwargs: choose(*args, **kwargs).label,
+            "_with_state": lambda x, *_: _Hgru.backend(module, x, output_final_state=True),
             "inference": _always("one step of decoding"),
             "forward_naive": _always("the reference"),
         }

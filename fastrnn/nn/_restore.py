@@ -41,7 +41,7 @@ def _remember(item: Any) -> tuple[Callable[[], object] | None, list[Any]]:
         grad = item.grad if item.is_leaf else None
         is_odd = item.is_meta or item.is_nested or item.is_quantized or item.layout != torch.strided
         # A GPU may have no room for a second model.
-        values = None if is_odd or type(item.data) is not Tensor else item.data.to("cpu", copy=True)
+        values = None if is_odd or type(item.data) is not Tensor else _unexpanded(item.data).to("cpu", copy=True)
         return partial(_restore_tensor, item, item.data, values, grad), [grad]
     if isinstance(item, torch.Generator):
         return partial(item.set_state, item.get_state()), []
@@ -57,11 +57,16 @@ def _restore_tensor(x: Tensor, memory: Tensor, values: Tensor | None, grad: Tens
     if values is not None:
         if not x.is_set_to(memory):
             x.data = memory
-        if not torch.equal(memory.cpu(), values):
+        if not torch.equal(_unexpanded(memory).cpu(), values):
             with torch.inference_mode(memory.is_inference()):
-                memory.copy_(values)
+                _unexpanded(memory).copy_(values)
     if x.is_leaf and x.grad is not grad:
         x.grad = grad
+
+
+def _unexpanded(x: Tensor) -> Tensor:
+    """An expanded tensor cannot be written to, and its copy could be huge."""
+    return x[tuple(slice(None if stride else 1) for stride in x.stride())]
 
 
 def _refill(container: Any, contents: Any) -> None:

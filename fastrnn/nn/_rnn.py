@@ -278,7 +278,11 @@ class LSTM(_Recurrent, nn.LSTM):
     def forward(
         self, input: Tensor | PackedSequence, hx: tuple[Tensor, Tensor] | None = None, reset: Tensor | None = None
     ) -> Any:
-        return self._run_any_path(input, hx, reset)
+        try:
+            run = self._run_any_path
+        except AttributeError:
+            return _run_reverted(self, input, hx, reset)
+        return run(input, hx, reset)
 
 
 class _OneState(_Recurrent):
@@ -293,7 +297,11 @@ class _OneState(_Recurrent):
     ) -> tuple[PackedSequence, Tensor]: ...
 
     def forward(self, input: Tensor | PackedSequence, hx: Tensor | None = None, reset: Tensor | None = None) -> Any:
-        return self._run_any_path(input, hx, reset)
+        try:
+            run = self._run_any_path
+        except AttributeError:
+            return _run_reverted(self, input, hx, reset)
+        return run(input, hx, reset)
 
 
 class GRU(_OneState, nn.GRU):
@@ -313,6 +321,11 @@ class RNN(_OneState, nn.RNN):
     @property
     def _cell(self) -> str:  # type: ignore[override]
         return "rnn_tanh" if self.mode == "RNN_TANH" else "rnn_relu"
+
+
+def _run_reverted(layer: nn.Module, input: Any, hx: Any, reset: Any) -> Any:
+    """A wrapper may still hold our `forward`, bound to a layer that `revert` has made torch.nn's."""
+    return type(layer).forward(layer, input, hx, **({} if reset is None else {"reset": reset}))
 
 
 def _reason_for_pytorch(compiling: bool) -> str | None:

@@ -111,7 +111,7 @@ def _cover_padding(xs: Any, valid: Tensor, reverse: bool) -> Any:
     Zeros would not do: a cell may divide by its input, and a gradient of zero does not stop a NaN.
     """
     lengths = valid.sum(0)
-    sequences = torch.where(lengths > 0, torch.arange(len(lengths), device=valid.device), lengths.argmax())
+    sequences = torch.where(lengths > 0, torch.arange(lengths.shape[0], device=valid.device), lengths.argmax())
     times = (lengths[sequences] - 1).clamp(min=0) if reverse else torch.zeros_like(lengths)
     return map_tensors(lambda x: choose(valid, x, x[times, sequences], "xs"), xs)
 
@@ -122,14 +122,15 @@ def _unpack(xs: Any, leaves: list[PackedSequence], state: Any) -> tuple[Any, Ten
     for other in leaves[1:]:
         if not (_same(other.batch_sizes, sizes) and _same(other.sorted_indices, order)):
             raise ValueError("the PackedSequences of xs must have the same lengths, in the same order")
+    batch: Any  # A trace would keep what len or int returns as a constant.
     if order is not None:
-        batch = len(order)
+        batch = order.shape[0]
     elif torch.compiler.is_dynamo_compiling() and state is not None:
         batch = len(tensors(state)[0])  # The compiler cannot read batch_sizes.
     else:
-        batch = int(sizes[0])
+        batch = sizes[0] if torch.jit.is_tracing() else int(sizes[0])
     steps, sizes = len(sizes), _upload(sizes, data.device)
-    ends, rows = sizes.cumsum(0), torch.arange(len(data), device=data.device)
+    ends, rows = sizes.cumsum(0), torch.arange(data.shape[0], device=data.device)
     times = torch.searchsorted(ends, rows, right=True)
     places = rows - (ends - sizes)[times]
     rows = times * batch + (places if order is None else order[places])

@@ -143,6 +143,16 @@ def test_a_forward_kept_on_the_instance_follows_the_class():
     assert_same(revert(layer)(x), expected)
 
 
+@pytest.mark.parametrize("kind", [LSTM, GRU, RNN])
+def test_a_forward_that_a_wrapper_holds_runs_after_revert(kind):
+    layer, x = kind(I, H), torch.randn(3, 2, I)
+    held, expected = layer.forward, layer(x)
+    layer.forward = lambda *args, **kwargs: held(*args, **kwargs)
+    assert_same(revert(layer)(x), expected)
+    with pytest.raises(TypeError, match="reset"):
+        layer(x, reset=torch.zeros(3, 2, dtype=torch.bool))
+
+
 @pytest.mark.parametrize("function", [convert, revert])
 def test_only_modules_are_accepted(function):
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got list"):

@@ -167,3 +167,17 @@ def test_no_recurrent_module_and_no_module():
     assert describe(nn.Linear(I, H), torch.ones(I)) == "The model has no recurrent module."
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got function"):
         describe(lambda: None)
+
+
+def test_hgru_with_a_state_is_counted(kernel_device):
+    layer, x = Hgru1d(4).to(kernel_device), torch.randn(3, 2, 4, device=kernel_device)
+    path = layer.backend(x, output_final_state=True)
+    assert rows(layer, x, output_final_state=True) == [("(model)", "Hgru1d", "1", path)]
+
+
+def test_expanded_tensors_are_restored():
+    layer, count = GRU(I, H), torch.zeros(1)
+    layer.counts = count.expand(3)
+    layer.register_forward_hook(lambda *_: count.add_(1))
+    rows(layer, torch.full((I,), torch.nan).expand(3, 2, I))
+    assert layer.counts.tolist() == [0, 0, 0]

@@ -205,3 +205,22 @@ def test_a_layer_built_on_the_meta_device_can_be_initialised(kind):
         module.reset_parameters()
     assert not any(parameter.isnan().any() for parameter in layer.parameters())
     assert all(torch.equal(x, layer.get_parameter(name)) for name, x in kind(4).named_parameters() if "theta" in name)
+
+
+@pytest.mark.parametrize("name", ["scan", "shift", "PolyNorm", "BiHgru1d"])
+def test_a_graph_is_created_on_the_meta_device(name):
+    x = sample("meta").requires_grad_()
+    assert gradients(MODELS[name]().to("meta"), x, create_graph=True)[0].shape == x.shape
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_a_traced_cell_takes_other_packed_sequences(is_sorted):
+    def run(x, lengths):
+        ys, h = layer(pack_padded_sequence(x, lengths, enforce_sorted=is_sorted))
+        return ys.data, h
+
+    layer = ours.Recurrent(nn.GRUCell(4, 4), reverse=True).requires_grad_(False)
+    traced = torch.jit.trace(run, (sample(), torch.tensor([5, 2])))
+    for lengths in [5, 4], [3, 2, 2], [4]:
+        arguments = torch.randn(5, len(lengths), 4), torch.tensor(lengths)
+        assert_all_close(traced(*arguments), run(*arguments))

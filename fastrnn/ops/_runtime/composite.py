@@ -4,6 +4,7 @@ A composite changes no tensor in place. Where it is recorded, it depends on no t
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -36,7 +37,9 @@ def differentiate(
 ) -> tuple[Tensor | None, ...]:
     """Runs forward again, so that autograd can find a gradient for each argument that is wanted."""
     creates_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), private.outside_transforms(), torch.autocast(args[0].device.type, enabled=False):
+    kind = args[0].device.type
+    no_autocast = torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext()
+    with torch.enable_grad(), private.outside_transforms(), no_autocast:
         # One argument may have been computed from another, or be given twice.
         args = [x.view_as(x) if flag else x for x, flag in zip(args, wanted, strict=True)]
         results = composite(*args)
