@@ -148,13 +148,14 @@ class _Recurrent(private.TraceableRNN):
     def _current_weights(self, compiling: bool) -> list[Any]:
         """By name, since `_flat_weights` misses parametrisations and functional_call."""
         names = private.rnn_weight_names(self)
-        if not compiling:
-            # A module is slow to find its parameters.
-            parameters, attributes = private.own_parameters(self), vars(self)
-            weights = [parameters[name] for name in names if name in parameters and name not in attributes]
-            if len(weights) == len(names):
-                return weights
-        return [getattr(self, name, None) for name in names]
+        if compiling:
+            return [getattr(self, name, None) for name in names]
+        # A module is slow to find its parameters.
+        parameters, attributes = private.own_parameters(self), vars(self)
+        weights: list[Any] = [parameters[name] for name in names if name in parameters and name not in attributes]
+        if len(weights) < len(names):
+            weights = [getattr(self, name, None) for name in names]
+        return private.rnn_weights_in_force(self, weights)
 
     def _is_state(self, state: object) -> bool:
         if not isinstance(state, (tuple, list)) or len(state) != (2 if self._cell == "lstm" else 1):

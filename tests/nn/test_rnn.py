@@ -354,3 +354,11 @@ def test_changed_weights_are_used(rnn_device, change):
         results.append([y, torch.autograd.grad(y.sum(), [raw, *layer.parameters()], materialize_grads=True)])
     assert_same(*results, FP32)
     assert not torch.allclose(results[0][0], before)
+
+
+def test_an_edit_of_torchs_own_list_of_weights_is_used(rnn_device):
+    layer, x = LSTM(I, H, device=rnn_device), torch.randn(3, 2, I, device=rnn_device)
+    halved = copy.deepcopy(layer)
+    halved.weight_hh_l0.data /= 2
+    layer._flat_weights[1] = layer.weight_hh_l0 / 2
+    assert_same(layer(x), halved(x), FP32)

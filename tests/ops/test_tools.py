@@ -224,3 +224,24 @@ def test_a_traced_cell_takes_other_packed_sequences(is_sorted):
     for lengths in [5, 4], [3, 2, 2], [4]:
         arguments = torch.randn(5, len(lengths), 4), torch.tensor(lengths)
         assert_all_close(traced(*arguments), run(*arguments))
+
+
+def test_a_trace_with_reset_takes_other_packed_sequences():
+    layer, x = ours.GRU(4, 4, bidirectional=True).requires_grad_(False), torch.randn(5, 3, 4)
+
+    def run(x, lengths):
+        y, h = layer(pack_padded_sequence(x, lengths, enforce_sorted=False), reset=x[..., 0] > 0.5)
+        return y.data, h
+
+    traced = torch.jit.trace(run, (x, torch.tensor([5, 2, 3])))
+    for lengths in torch.tensor([[1, 5, 4], [5, 5, 3]]):
+        torch.testing.assert_close(traced(x, lengths), run(x, lengths))
+
+
+def test_gla_on_the_meta_device_and_in_the_older_onnx_exporter():
+    x = torch.randn(5, 2, 4)
+    assert attention(x.to("meta")).shape == attention(x).shape
+    reference, file = pytest.importorskip("onnx.reference"), io.BytesIO()
+    torch.onnx.export(Calling(attention), (x,), file, dynamo=False, input_names=["x"])
+    (found,) = reference.ReferenceEvaluator(file.getvalue()).run(None, {"x": x.cos().numpy()})
+    torch.testing.assert_close(torch.tensor(found), attention(x.cos()))

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .._runtime.checks import state_dtype
-from .._runtime.composite import why_composite
+from .._runtime.composite import why_composite, without_autocast
 from .._scan.composite import scan
 
 _CHUNK = 64
@@ -46,9 +46,9 @@ def attend(
         sequences = B if cu_seqlens is None else cu_seqlens.shape[0] - 1
         initial = q.new_zeros(sequences, H, K, v.shape[-1], dtype=state_dtype(q.dtype))
     elif state_v_first:
-        initial = initial.mT
+        initial = initial.transpose(-1, -2)
     initial = initial.to(state_dtype(q.dtype))
-    with torch.autocast(q.device.type, enabled=False):
+    with without_autocast(q):
         if cu_seqlens is None:
             o, final = _attend_batch((q, k, v, gk, gv), initial, reverse)
         elif why_composite():
@@ -61,7 +61,7 @@ def attend(
                 for state, *sequence in zip(initial.split(1), *pieces, strict=True)
             ]
             o, final = torch.cat([o for o, _ in results], 1), torch.cat([state for _, state in results])
-    return [(o * scale).to(q.dtype).contiguous(), (final.mT if state_v_first else final).contiguous()]
+    return [(o * scale).to(q.dtype).contiguous(), (final.transpose(-1, -2) if state_v_first else final).contiguous()]
 
 
 def _attend_padded(
@@ -98,16 +98,20 @@ def _attend_batch(inputs: tuple[Tensor | None, ...], S: Tensor, reverse: bool) -
         (early_keys, late_keys), (early_values, late_values) = _split(keys), _split(values)
         assert late_keys.reader is not None
         early, late = _halves(o)
-        crossing = _times(late_keys.reader @ early_keys.writer.mT @ early_values.writer, late_values.reader)
+        crossing = _times(
+            late_keys.reader @ early_keys.writer.transpose(-1, -2) @ early_values.writer, late_values.reader
+        )
         o = torch.cat((early, late + crossing), 1)
         keys, values = _merge(early_keys, late_keys), _merge(early_values, late_values)
 
     def by_chunk(x: Tensor) -> Tensor:
         return x.reshape(B, H, chunks, *x.shape[1:]).permute(2, 0, 1, 3, 4)
 
-    decays = [by_chunk(keys.decay.mT)] if keys.decay is not None else []
+    decays = [by_chunk(keys.decay.transpose(-1, -2))] if keys.decay is not None else []
     decays += [by_chunk(values.decay)] if values.decay is not None else []
-    entries, S = (_carry if is_fixed else _carry_by_scan)(S, decays, by_chunk(keys.writer.mT @ values.writer))
+    entries, S = (_carry if is_fixed else _carry_by_scan)(
+        S, decays, by_chunk(keys.writer.transpose(-1, -2) @ values.writer)
+    )
     assert keys.reader is not None
     o = o + _times(keys.reader @ entries.flatten(0, 2), values.reader)
     o = o.reshape(B, H, chunks * size, v.shape[-1])[:, :, :T]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .._runtime.composite import is_recorded
 from .._runtime.snapshot import host_operation, outlasting
 from . import packing
 
@@ -63,7 +64,9 @@ def _find_rows(
 ) -> Tensor:
     """Where each packed row lies in [T·B]."""
     firsts = list(itertools.accumulate(packing.checked(batch_sizes, tokens, batch)[:-1], initial=0))
-    if on_kernels:
+    if is_recorded():  # A list would become a constant.
+        starts = (batch_sizes.cumsum(0) - batch_sizes).to(device)
+    elif on_kernels:
         with torch.cuda.device(device if device.type == "cuda" else -1):
             starts = packing.upload(firsts, device).long()
     else:

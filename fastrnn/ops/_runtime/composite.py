@@ -4,7 +4,7 @@ A composite changes no tensor in place. Where it is recorded, it depends on no t
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -32,14 +32,16 @@ def is_backward_watched(grads: Sequence[Tensor | None]) -> bool:
     return torch.is_grad_enabled() or any([private.is_transformed(x) for x in grads if x is not None])  # noqa: C419
 
 
+def without_autocast(x: Tensor) -> AbstractContextManager[object]:
+    return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
+
+
 def differentiate(
     composite: Callable[..., Sequence[Tensor]], args: Sequence[Any], wanted: Sequence[bool], grads: Sequence[Any]
 ) -> tuple[Tensor | None, ...]:
     """Runs forward again, so that autograd can find a gradient for each argument that is wanted."""
     creates_graph = torch.is_grad_enabled()
-    kind = args[0].device.type
-    no_autocast = torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else nullcontext()
-    with torch.enable_grad(), private.outside_transforms(), no_autocast:
+    with torch.enable_grad(), private.outside_transforms(), without_autocast(args[0]):
         # One argument may have been computed from another, or be given twice.
         args = [x.view_as(x) if flag else x for x, flag in zip(args, wanted, strict=True)]
         results = composite(*args)

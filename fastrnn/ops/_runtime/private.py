@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any, TypeVar
 
 import torch
@@ -135,6 +135,14 @@ def _admit_traceable_rnns() -> None:
 
     wrap = builder._wrap_any_module = builder.wrap_module
     builder.wrap_module = wrap_module
+
+
+def rnn_weights_in_force(layer: nn.RNNBase, named: list[Any]) -> list[Any]:
+    """torch.nn's layer goes by its own list, which some code edits, until it sees that a named weight was replaced."""
+    listed, seen = layer._flat_weights, layer._flat_weight_refs
+    if all(map(is_, listed, named)) or any(not r or r() is not x for r, x in zip(seen, named, strict=False)):
+        return named
+    return list(listed)
 
 
 def call_methods(kind: type[nn.Module]) -> tuple[object, object]:
