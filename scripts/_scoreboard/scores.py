@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fastrnn.runners._core.columns import SPEEDUP
+from fastrnn.runners._core.columns import SPEEDUP, Caveat
 from fastrnn.runners._data.results import Results, load
 from fastrnn.runners._report.cases import find_cases
-from fastrnn.runners._report.caveats import full_status
+from fastrnn.runners._report.caveats import full_status, wording
 from fastrnn.runners._report.controls import with_controls
 from fastrnn.runners._report.formats import as_markdown
 from fastrnn.runners._report.tables import Cell, Column, Table, digits
@@ -23,6 +23,7 @@ _START, _END = "<!-- scripts/scoreboard writes from here -->", "<!-- to here -->
 _LIBRARIES = VERSIONS | {name: name for name in ("driver", "fla-core", "liger-kernel", "accelerated-scan")}
 CLOCKS = ("device", "wall")
 NOT_MEASURED = "not measured"
+_OF_THE_MACHINE = {wording(code).words for code in (Caveat.SHARED_GPU, Caveat.THROTTLED)}  # Said once for a row
 
 
 @dataclass
@@ -102,8 +103,10 @@ def _score(row: Row, results: Results) -> Score:
         by_name = {result["name"]: result for result in frame.to_dict("records")}
         score.ours[str(clock)] = by_name[runners.ours]
         for name in [runners.ours, *runners.peers] if clock == runners.clock else []:
-            if (status := full_status(by_name[name], "time") if name in by_name else "not run") != "ok":
-                score.caveats.append(status if name == runners.ours else f"{name} {status}")
+            status = full_status(by_name[name], "time") if name in by_name else "not run"
+            for words in status.split(", "):
+                if words != "ok" and not (words in _OF_THE_MACHINE and words in score.caveats):
+                    score.caveats.append(words if name == runners.ours else f"{name} {words}")
     return score if runners.clock in score.ours else Score(row, score.ours, [f"no {runners.clock} clock"])
 
 

@@ -58,7 +58,8 @@ def outcome(run, cell, xs, state, used=lambda results: results):
     outputs = [y for y in tree_leaves(used(results)) if torch.is_tensor(y) and y.requires_grad]
     leaves = [x for x in (*tree_leaves((xs, state)), *cell.parameters()) if torch.is_tensor(x) and x.requires_grad]
     grads = [
-        torch.arange(y.numel(), device=y.device).view(y.shape).add(i).sin().to(y.dtype) for i, y in enumerate(outputs)
+        torch.arange(y.numel(), device=y.device).view(y.shape).add(i).double().sin().to(y.dtype)
+        for i, y in enumerate(outputs)
     ]
     return results, torch.autograd.grad(outputs, leaves, grads, allow_unused=True) if outputs else ()
 

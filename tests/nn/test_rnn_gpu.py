@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -127,11 +126,12 @@ def on_a_share_of_the_gpu():
     assert layer.backend(x).startswith("cuda") and cell.backend(x, h).startswith("cuda")
     torch.cuda.synchronize()
     context = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=0)
-    for enter in (lambda: torch.cuda.stream(context.Stream())), lambda: context.set_context() or nullcontext():
-        with enter():
-            assert "green context" in layer.backend(x) and "green context" in cell.backend(x, h)
-            for _ in range(3):
-                assert_same([run() for run in runs], expected, 5e-3)
+    with torch.cuda.stream(context.Stream()):
+        assert "green context" in layer.backend(x) and "green context" in cell.backend(x, h)
+        for _ in range(3):
+            assert_same([run() for run in runs], expected, 5e-3)
+    context.set_context()  # Autograd's thread does not follow, so even torch.nn's backward races with its forward.
+    assert "green context" in layer.backend(x) and "green context" in cell.backend(x, h)
 
 
 def test_a_green_context_takes_another_path():

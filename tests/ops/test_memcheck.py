@@ -14,7 +14,6 @@ from torch.utils._pytree import tree_map
 from examples import cells
 from fastrnn.nn import GRU, LSTM, Recurrent
 from fastrnn.ops import gla
-from fastrnn.ops._rnn.generated import plan
 
 from ..helpers import ROOT
 
@@ -51,12 +50,23 @@ def stepwise_layers():
 
 def generated_kernels():
     """One block, clusters, mailboxes and no team, with ragged sizes."""
-    for name, width, batch, dtype in (
+    run_cells(("LayerNormLstm", 200, 13, torch.float16))
+    kernels_that_racecheck_can_run()
+
+
+def kernels_that_racecheck_can_run():
+    """It has an internal error on a cluster's forward in 16 bits."""
+    run_cells(
         ("ResetFirstGru", 30, 5, torch.float32),
-        ("LayerNormLstm", 200, 13, torch.float16),
+        ("LayerNormLstm", 128, 13, torch.float32),
+        ("LayerNormLstm", 100, 13, torch.float16),
         ("NormGru", 900, 19, torch.bfloat16),
         ("Spiking", 77, 3, torch.float32),
-    ):
+    )
+
+
+def run_cells(*cases):
+    for name, width, batch, dtype in cases:
         cell = getattr(cells, name)(width).to("cuda", dtype)
         xs, state = tree_map(lambda x, dtype=dtype: x.to("cuda", dtype).requires_grad_(), cell.example(4, batch))
         Recurrent(cell, backend="persistent")(xs, state)[0].sum().backward()
@@ -79,7 +89,7 @@ def chunked_gla():
     ("work", "tool"),
     [
         *[(work, "memcheck") for work in (recurrent_layers, stepwise_layers, generated_kernels, chunked_gla)],
-        (generated_kernels, "racecheck"),
+        (kernels_that_racecheck_can_run, "racecheck"),
     ],
 )
 def test_the_sanitizer_finds_nothing(work, tool):
@@ -87,7 +97,7 @@ def test_the_sanitizer_finds_nothing(work, tool):
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     sanitizer = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no", "--tool", tool]
     sanitizer += ["--kernel-name", "regex=^(recur|gather)$"] * (tool == "racecheck")
-    command = [*sanitizer, sys.executable, "-m", __name__, work.__name__, tool]
+    command = [*sanitizer, sys.executable, "-m", __name__, work.__name__]
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=240)
     assert result.returncode == 0 and re.search("SUMMARY: 0 (errors|hazards)", result.stdout), (
         result.stdout + result.stderr
@@ -95,7 +105,5 @@ def test_the_sanitizer_finds_nothing(work, tool):
 
 
 if __name__ == "__main__":
-    if sys.argv[2] == "racecheck":  # The tool itself fails on larger clusters.
-        plan.LARGEST_CLUSTER = 4
     globals()[sys.argv[1]]()
     torch.cuda.synchronize()

@@ -115,8 +115,7 @@ def test_the_fit_recovers_the_prices_behind_its_timings(monkeypatch, backward):
     assert fitted == pytest.approx({name: 3 * row[2 * backward] for name, row in costs.PRICES.items()}, abs=1e-6)
 
 
-@pytest.mark.parametrize("precision", ["fp16", "tf32"])
-@pytest.mark.parametrize("hidden", [200, 1024, 4096])
+@pytest.mark.parametrize(("precision", "hidden"), [("fp16", 200), ("bf16", 1024), ("tf32", 392), ("tf32", 4096)])
 def test_no_wide_batch_is_handed_to_cudnn(precision, hidden):
     problem = Problem("lstm", precision, hidden)
     least, largest = plan.least_wide_batch(H100, problem, 2), plan.largest_batch(H100, problem, 2)

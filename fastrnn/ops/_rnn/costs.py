@@ -34,8 +34,9 @@ PRICES: dict[str, tuple[float, float, float, float]] = {
 MEASURED_ON = 132
 CUDNN_MULTIPLY = {"fp16": 3e-6, "bf16": 3e-6, "tf32": 1.1e-5, "fp32": 3.3e-5}
 CUBLAS_MULTIPLY = {"fp16": 3e-6, "bf16": 3e-6, "tf32": 6e-6}
-STEPWISE_MULTIPLY = {"fp16": 4e-6, "bf16": 4e-6, "tf32": 4e-6}
-STEPWISE_LAUNCHES, STEPWISE_TERM, STEPWISE_BYTE = 9000, 6.0, 3e-4
+# These fit the difference from the persistent kernels. tf32's is net of what it saves in the gradients' products.
+STEPWISE_MULTIPLY = {"fp16": 2.1e-6, "bf16": 2.1e-6, "tf32": 1.3e-6}
+STEPWISE_LAUNCHES, STEPWISE_TERM, STEPWISE_BYTE = 7000, 3.5, 3.4e-4
 BYTE = 3e-4
 
 

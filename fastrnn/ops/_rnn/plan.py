@@ -12,7 +12,8 @@ from .tiling import Problem, Tiling, divide_up, tilings
 
 _LARGEST_BATCH = 1 << 16
 LEAST_WIDE, _WIDEST_ESTIMATED = 128, 16384
-_MOST_WIDE_UNITS = 4096  # A program of the stepwise backward has them all in registers.
+# In 16 bits cuDNN's larger products are faster. In tf32 a program of backward has all the units in registers.
+_MOST_WIDE_UNITS = {"fp16": 1024, "bf16": 1024, "tf32": 4096, "fp32": 0}
 # Nine in ten estimates are about this close. In doubt, cuDNN runs.
 _MARGIN = 1.17
 
@@ -58,7 +59,7 @@ def largest_batch(chip: Chip, problem: Problem, directions: int) -> int:
 @functools.cache
 def least_wide_batch(chip: Chip, problem: Problem, directions: int) -> int:
     """From this on the stepwise kernels beat both the persistent ones and cuDNN."""
-    if problem.precision == "fp32" or problem.hidden > _MOST_WIDE_UNITS:
+    if problem.hidden > _MOST_WIDE_UNITS[problem.precision]:
         return sys.maxsize
     largest, sizes = largest_batch(chip, problem, directions), (directions, chip.multiprocessors)
 

@@ -150,9 +150,10 @@ class _Tape(private.TorchDispatchMode):
                     found.append([])
                 found[-1].append(line)
                 freed = [name for name in line.reads if last[name] is line and name not in returned]
-                grows = any(self._bytes.get(name, 0) > _LARGE for later in stretch[place + 1 :] for name in later.sets)
+                to_come = max([self._bytes.get(name, 0) for x in stretch[place + 1 :] for name in x.sets], default=0)
+                least = max(much, to_come) if to_come > _LARGE else math.inf  # A smaller one can lie in a result.
                 ends = any(
-                    self._bytes.get(name, 0) > (_LARGE if name in earlier else much if grows else math.inf)
+                    self._bytes.get(name, 0) > (_LARGE if name in earlier else least)
                     for name in freed
                     if name not in self._inputs
                 )

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import logging
 import random
 import subprocess
@@ -114,7 +115,8 @@ def test_a_loop_comes_to_replay_both_passes(name, replays, cuda_kernel_device, c
     with caplog.at_level(logging.DEBUG, "fastrnn.graphs"):
         found = [(step(turn), counts.append(len(replays)))[0] for turn in turns]
     assert not [record.message for record in caplog.records if record.name == "fastrnn.graphs"]
-    assert counts[-1] - counts[-2] >= (1 if name == "inference" else 2)
+    # On a GPU a pass may meet new addresses at any step.
+    assert max(b - a for a, b in itertools.pairwise(counts[len(counts) // 2 :])) >= (1 if name == "inference" else 2)
     assert_equal(found[-2:], without_graphs(lambda: [step(turn) for turn in turns[-2:]]))
 
 

@@ -63,10 +63,10 @@ def test_a_large_tensor_is_freed_after_its_last_use_in_a_later_stretch():
     assert run_often(function, lambda _: [torch.randn(3)]) == 2 and not any(alive)
 
 
-def test_a_stretch_ends_between_a_large_intermediate_and_a_large_result(monkeypatch):
+def test_a_stretch_ends_between_a_large_intermediate_and_a_result_that_cannot_hold_it(monkeypatch):
     stretches = []
     monkeypatch.setattr(tape.graphs, "Replayed", lambda function, is_warm: stretches.append(function) or function)
-    for size, count in (1, 1), (1 << 18, 2):
+    for size, count in (1, 1), (1 << 17, 2), (1 << 18, 1):
         stretches.clear()
         run_often(lambda a, size=size: [(a.repeat(1 << 18).sum() * a).repeat(size)], lambda _: [torch.randn(3)])
         assert len(stretches) == count

@@ -7,7 +7,7 @@ in fp32 from one step to the next. A sequence's first step takes them from the c
 import triton
 import triton.language as tl
 
-from ..._runtime.triton_math import INTERPRETED, sigmoid_pair, tanh
+from ..._runtime.triton_math import sigmoid_pair, tanh
 from .tiles import inverse, load, of_direction, sequences_of, tile_of, tokens_at, wait_for_inputs, wait_for_last_step
 
 _UNIT_SCALE = tl.constexpr(2.0**-14)  # scale_to_fit(1)
@@ -19,7 +19,7 @@ def forward_step(
     y, rows, carried, old_h, x_scales, w_scales, h0_scales, step, T, B, tokens,
     LSTM: tl.constexpr, D: tl.constexpr, H: tl.constexpr, ROW: tl.constexpr, ROWS: tl.constexpr, UNITS: tl.constexpr,
     EXACT: tl.constexpr, OVERLAPS: tl.constexpr, X_WIDTH: tl.constexpr, H_WIDTH: tl.constexpr, DEPTH: tl.constexpr,
-    SPLITS: tl.constexpr, PREFETCHES: tl.constexpr,
+    SPLITS: tl.constexpr,
 ):  # fmt: skip
     """`old_h` [2, D, B, H_WIDTH] has h as an operand, for even and odd steps. The scales are `stage_forward`'s.
 
@@ -46,13 +46,6 @@ def forward_step(
     w_hh = of_direction(direction, w_hh, w_hh_reverse) + h_row.to(tl.int64) * H_WIDTH
     if b_ih is not None:
         b_ih, b_hh = of_direction(direction, b_ih, b_ih_reverse), of_direction(direction, b_hh, b_hh_reverse)
-    if PREFETCHES:
-        _prefetch(w_ih, of_x, X_WIDTH)
-        if h0 is not None:
-            _prefetch(w_hh, of_h, H_WIDTH)
-        if b_ih is not None:
-            _prefetch(b_ih + x_row, of_x, 1)
-            _prefetch(b_hh + h_row, of_h, 1)
     if carried is None:
         state = load(c0 if LSTM else h0, at_given, mask)
     if x_scales is not None:
@@ -160,16 +153,3 @@ def _operand(x, EXACT: tl.constexpr):
 @triton.jit
 def _halves(x):
     return tl.split(tl.permute(tl.reshape(x, x.shape[0], 2, x.shape[1] // 2), 0, 2, 1))
-
-
-@triton.jit
-def _prefetch(rows, has_row, LENGTH: tl.constexpr):
-    """Asks for all of them at once. The product's loop would make one trip to memory after another."""
-    if not INTERPRETED:
-        APART: tl.constexpr = 512 // rows.dtype.element_ty.primitive_bitwidth
-        for start in range(0, LENGTH, 16 * APART):
-            address = rows[:, None] + tl.minimum(start + tl.arange(0, 16) * APART, LENGTH - 1)[None, :]
-            tl.inline_asm_elementwise(
-                "{ .reg .pred p; setp.ne.u32 p, $2, 0; @p prefetch.global.L2 [$1]; }",
-                "=r,l,r", [address.to(tl.int64), has_row[:, None].to(tl.int32)], tl.int32, False, 1,
-            )  # fmt: skip

@@ -1,4 +1,4 @@
-"""The tiles of a step's kernels."""
+"""The tiles of a step's kernels, as measured on an H100. They fit in 99 KB of shared memory."""
 
 from typing import NamedTuple
 
@@ -13,29 +13,26 @@ class Tiling(NamedTuple):
     depth: int = 0  # Bytes of a row that one turn of a product takes
     stages: int = 1
     splits: int = 1  # Of a product's terms, among the warps
-    registers: int | None = None  # The most for each thread, so that several programs share a multiprocessor
-    prefetches: bool = False
 
     def programs(self, hidden: int, batch: int, directions: int) -> int:
         return directions * divide_up(batch, self.rows) * divide_up(hidden, self.units)
 
 
-_LARGE = Tiling(128, 32, 8, 128, 3), Tiling(128, 16, 8, 128, 4)
-
-
 def is_staged(problem: Problem, steps: int, batch: int) -> bool:
-    return steps > 1 or batch > 64
+    """Small tiles read the weights again for each 16 sequences, which soon costs more than to copy them."""
+    return steps > 1 or batch > (128 if problem.precision == "fp32" else 16)
 
 
 def forward(chip: Chip, problem: Problem, batch: int, directions: int, is_staged: bool) -> Tiling:
     if not is_staged:
-        return Tiling(16, 4, 4, 128, 4, 4, None, True)
-    # A larger tile loads less from L2, so long as nearly every multiprocessor gets one.
-    sizes = problem.hidden, batch, directions
-    return next((x for x in _LARGE if x.programs(*sizes) >= 0.9 * chip.multiprocessors), Tiling(64, 16, 4, 128, 4))
+        return Tiling(16, 4, 4, 128, 4, splits=4)
+    if (usual := Tiling(64, 32, 4, 128, 3)).programs(problem.hidden, batch, directions) < 0.7 * chip.multiprocessors:
+        return Tiling(64, 16, 4, 128, 4)
+    # A long product gains from a tile that loads less from L2, and a short one from two tiles on a multiprocessor.
+    return Tiling(128, 32, 8, 128, 3) if problem.hidden > 256 and batch > 64 else usual
 
 
 def backward(hidden: int, is_scaled: bool) -> Tiling:
     units = 1 << (hidden - 1).bit_length()
     units = units if is_scaled else min(units, 512)
-    return Tiling(max(1, 512 // units), units, min(max(4, units // 128), 16))
+    return Tiling(max(1, 256 // units), units, min(max(2, units // 128), 16))
