@@ -31,7 +31,7 @@ def compiling_for(capability, processors=132):
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", driver))
         stack.enter_context(mock.patch.object(JITFunction, "run", compile_only))
-        for name in "ops._runtime.backend", "ops._gla", "nn._hgru":
+        for name in "ops._runtime.backend", "ops._gla", "ops._gla.choice", "nn._hgru":
             module = importlib.import_module(f"fastrnn.{name}")
             stack.enter_context(mock.patch.object(module, "choose_backend", lambda *_: Backend(True, "triton")))
         for name in "ops._scan.launch", "ops._hgru.launch", "ops._gla.recurrent", "ops._gla.chunk":

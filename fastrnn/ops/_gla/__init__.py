@@ -5,26 +5,23 @@ o_t = scale·q_tᵀ S_t
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._runtime.autograd import differentiable
-from .._runtime.backend import Backend, choose_backend, fallback
-from .._runtime.composite import why_composite
+from .._runtime.backend import Backend, choose_backend
+from .._runtime.composite import pull_back, why_composite
 from .._runtime.memory import dense
 from .._runtime.snapshot import outlasting
-from .._runtime.tf32 import allows_tf32
 from . import chunk_buffers, vectorised
-from .arguments import check_arguments, check_offset_values
-from .choice import chunk_precision, why_recurrent
+from .arguments import check_arguments, check_mode, check_scale
+from .choice import WIDEST, chunk_precision, current_settings, describe_path, why_recurrent
 from .offsets import copy_offsets
 from .operands import Operands
-
-_MODES = ("auto", "chunk", "recurrent")
-# A recurrent program holds whole rows of the state in registers.
-_MAX_FEATURES = 2048
+from .sequences import attend_sequences
 
 
 def gla(
@@ -53,8 +50,7 @@ def gla(
     `mode="chunk"` runs on tensor cores, and "recurrent" token by token in fp32. "auto" takes the former, except for a
     few tokens and for fp32 while matrix products may not use TF32. `gv`, or K or V above 256, is always recurrent.
     """
-    if mode not in _MODES:
-        raise ValueError(f"mode is {mode!r}; expected one of {', '.join(_MODES)}")
+    check_mode(mode)
     if isinstance(gk, Tensor) and isinstance(q, Tensor) and gk.shape == q.shape[:3]:
         gk = gk[..., None]
     check_arguments(q, k, v, gk, gv, initial_state, cu_seqlens, state_v_first=state_v_first)
@@ -77,56 +73,28 @@ def attend(
     mode: str,
 ) -> Sequence[Tensor]:
     """o and the final state, for checked arguments in either layout."""
-    if isinstance(scale, Tensor) and scale.requires_grad:
-        raise TypeError("scale must be a number, and gets no gradient; multiply q by a learned scale instead")
-    scale = float(q.shape[-1] ** -0.5 if scale is None else scale)
+    scale = check_scale(scale, q)
     if why_composite():
         return _vectorised(q, k, v, gk, gv, initial, cu_seqlens, scale, reverse, state_v_first, head_first)
-    compiling = torch.compiler.is_compiling()
-    if compiling:
-        from .traced import constant_settings
-
-        kernels, tf32 = constant_settings(q.device, q.dtype)
-    else:
-        kernels, tf32 = settings(q.device, q.dtype)
+    kernels, tf32 = current_settings(q)
     if cu_seqlens is not None and cu_seqlens.is_cpu:
         reader = q.device if kernels and _fits_kernels(q, v) else cu_seqlens.device
         cu_seqlens = copy_offsets(cu_seqlens, q.shape[2 if head_first else 1], reader)
     args = (q, k, v, gk, gv, initial, cu_seqlens, scale, bool(reverse), bool(state_v_first), head_first)
     training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in args[:6])
-    if kernels and q.numel() > 0 and not why_recurrent(Operands(*args), mode, tf32):
+    if kernels and q.numel() > 0 and not why_recurrent(q, k, v, Operands(*args).sizes, mode, tf32, gv):
         return _chunked(*args, chunk_precision(q, k, v, tf32), training)
     # Traced, the PyTorch path would unroll over T and could not read cu_seqlens; the op hides it from the compiler.
-    return _recurrent(*args) if compiling or _uses_kernels(q, v) else _vectorised(*args)
-
-
-def settings(device: torch.device, dtype: torch.dtype) -> tuple[bool, bool]:
-    """Whether there are kernels for such tensors, and whether matrix products may use TF32."""
-    return choose_backend(device, dtype).kernels, allows_tf32("matmul")
+    return _recurrent(*args) if torch.compiler.is_compiling() or _uses_kernels(q, v) else _vectorised(*args)
 
 
 def backend(q: Tensor, k: Tensor, v: Tensor, gv: Tensor | None = None, mode: str = "auto") -> Backend:
     """What `gla` runs for these unpacked tensors, and why if it is not what `mode` names."""
-    chosen = fallback(reason) if (reason := why_composite()) else _kernel_backend(q, v)
-    if not chosen.kernels:
-        return chosen
-    _, tf32 = settings(q.device, q.dtype)
-    reason = why_recurrent(Operands(q, k, v, None, gv, None, None, 1.0, False, False, False), mode, tf32)
-    if reason is None:
-        path = f"chunk, {chunk_precision(q, k, v, tf32)}"
-    else:
-        path = "recurrent" if mode == "recurrent" else f"recurrent: {reason}"
-    return Backend(True, f"{chosen.label} ({path})")
-
-
-def _kernel_backend(q: Tensor, v: Tensor) -> Backend:
-    chosen = choose_backend(q.device, q.dtype)
-    too_wide = chosen.kernels and max(q.shape[3], v.shape[3]) > _MAX_FEATURES
-    return fallback(f"K or V above {_MAX_FEATURES}") if too_wide else chosen
+    return describe_path(q, k, v, mode, gv)
 
 
 def _fits_kernels(q: Tensor, v: Tensor) -> bool:
-    return q.numel() > 0 and q.shape[3] <= _MAX_FEATURES and v.shape[3] <= _MAX_FEATURES
+    return q.numel() > 0 and q.shape[3] <= WIDEST and v.shape[3] <= WIDEST
 
 
 def _uses_kernels(q: Tensor, v: Tensor) -> bool:
@@ -135,10 +103,9 @@ def _uses_kernels(q: Tensor, v: Tensor) -> bool:
 
 def _vectorised(*args: Any) -> list[Tensor]:
     *tokenwise, initial, cu_seqlens, scale, reverse, state_v_first, head_first = args
-    q, k, v, gk, gv = (x.transpose(1, 2) if head_first and x is not None else x for x in tokenwise)
-    if cu_seqlens is not None and not why_composite():
-        check_offset_values(cu_seqlens, q.shape[1])
-    o, final = vectorised.attend(q, k, v, gk, gv, initial, cu_seqlens, scale, reverse, state_v_first)
+    inputs = [x.transpose(1, 2) if head_first and x is not None else x for x in tokenwise]
+    attention = partial(vectorised.attend, reverse=reverse)
+    o, final = attend_sequences(attention, inputs, initial, cu_seqlens, scale, state_v_first)
     return [o.transpose(1, 2).contiguous() if head_first else o, final]
 
 
@@ -161,26 +128,16 @@ def _forward(*args: Any) -> list[Tensor]:
 
 
 def _backward(grads: list[Tensor | None], results: list[Tensor], *args: Any) -> list[Tensor]:
-    do, d_final = _incoming(grads, args)
     if not _uses_kernels(args[0], args[2]):
-        return _vectorised_backward(do, d_final, args)
+        return pull_back(_vectorised, grads, args)
     from . import recurrent
 
-    return recurrent.backward(_operands(args), do, d_final)
+    return recurrent.backward(_operands(args), *_incoming(grads, args))
 
 
 def _incoming(grads: list[Tensor | None], args: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
     do, d_final = (None if grad is None else dense(grad) for grad in grads)
     return args[0].new_zeros(args[2].shape) if do is None else do, d_final
-
-
-def _vectorised_backward(do: Tensor, d_final: Tensor | None, args: tuple[Any, ...]) -> list[Tensor]:
-    def run(leaves: dict[int, Tensor]) -> list[Tensor]:
-        return _vectorised(*(leaves.get(index, arg) for index, arg in enumerate(args)))
-
-    (_, final), pull, *_ = torch.func.vjp(run, {index: x for index, x in enumerate(args[:6]) if x is not None})
-    (grads,) = pull([do, torch.zeros_like(final) if d_final is None else d_final])
-    return [grad.clone(memory_format=torch.contiguous_format) for grad in grads.values()]
 
 
 def _chunked_forward(*args: Any) -> list[Tensor]:

@@ -5,6 +5,8 @@ from torch import Tensor
 
 from .._runtime.checks import REAL, check_shape, check_tensors, given
 
+_MODES = ("auto", "chunk", "recurrent")
+
 
 def check_arguments(
     q: Tensor,
@@ -20,15 +22,37 @@ def check_arguments(
 ) -> None:
     check_tensors(REAL, q=q, k=k, v=v, **given(gk=gk, gv=gv, initial_state=initial_state))
     axes = "B, H, T" if head_first else "B, T, H"
-    for name, tensor, features in ("q", q, "K"), ("v", v, "V"):
-        if tensor.ndim != 4 or tensor.shape[-1] == 0:
-            raise ValueError(f"{name} has shape {list(tensor.shape)}; expected [{axes}, {features}], {features} > 0")
-    B, H, K, V = q.shape[0], q.shape[1 if head_first else 2], q.shape[3], v.shape[3]
-    check_shape("k", k, q.shape, "the shape of q")
+    check_keys(q, k, v, axes)
+    H, V = q.shape[1 if head_first else 2], v.shape[3]
     check_shape("v", v, (*q.shape[:3], V), f"the {axes} of q")
     if gk is not None and gk.shape != (*q.shape[:3], 1):
         check_shape("gk", gk, q.shape, "the shape of k, or 1 for K")
     check_shape("gv", gv, v.shape, "the shape of v")
+    check_state(initial_state, cu_seqlens, q, H, V, state_v_first)
+
+
+def check_mode(mode: str) -> None:
+    if mode not in _MODES:
+        raise ValueError(f"mode is {mode!r}; expected one of {', '.join(_MODES)}")
+
+
+def check_scale(scale: float | None, q: Tensor) -> float:
+    if isinstance(scale, Tensor) and scale.requires_grad:
+        raise TypeError("scale must be a number, and gets no gradient; multiply q by a learned scale instead")
+    return float(q.shape[-1] ** -0.5 if scale is None else scale)
+
+
+def check_keys(q: Tensor, k: Tensor, v: Tensor, axes: str) -> None:
+    for name, tensor, features in ("q", q, "K"), ("v", v, "V"):
+        if tensor.ndim != 4 or tensor.shape[-1] == 0:
+            raise ValueError(f"{name} has shape {list(tensor.shape)}; expected [{axes}, {features}], {features} > 0")
+    check_shape("k", k, q.shape, "the shape of q")
+
+
+def check_state(
+    initial_state: Tensor | None, cu_seqlens: Tensor | None, q: Tensor, H: int, V: int, state_v_first: bool
+) -> None:
+    B, K = q.shape[0], q.shape[3]
     if cu_seqlens is not None:
         _check_offsets(cu_seqlens, q)
         B = cu_seqlens.shape[0] - 1

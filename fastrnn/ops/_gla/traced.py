@@ -2,7 +2,7 @@
 
 import torch
 
-from . import settings
+from .choice import settings
 
 
 @torch.compiler.assume_constant_result

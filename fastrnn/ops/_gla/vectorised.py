@@ -6,18 +6,15 @@ divided or subtracted as logarithms, so strong gates and -inf neither overflow n
 """
 
 import math
-from itertools import pairwise
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .._runtime.checks import state_dtype
-from .._runtime.composite import why_composite, without_autocast
 from .._scan.composite import scan
-
-_CHUNK = 64
+from .sequences import cut_into_chunks
 
 
 class _Side(NamedTuple):
@@ -28,61 +25,11 @@ class _Side(NamedTuple):
     decay: Tensor | None  # over the whole block
 
 
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    gk: Tensor | None,
-    gv: Tensor | None,
-    initial: Tensor | None,
-    cu_seqlens: Tensor | None,
-    scale: float,
-    reverse: bool,
-    state_v_first: bool,
-) -> list[Tensor]:
-    """o and the final state, differentiable by autograd."""
-    B, _, H, K = q.shape
-    if initial is None:
-        sequences = B if cu_seqlens is None else cu_seqlens.shape[0] - 1
-        initial = q.new_zeros(sequences, H, K, v.shape[-1], dtype=state_dtype(q.dtype))
-    elif state_v_first:
-        initial = initial.transpose(-1, -2)
-    initial = initial.to(state_dtype(q.dtype))
-    with without_autocast(q):
-        if cu_seqlens is None:
-            o, final = _attend_batch((q, k, v, gk, gv), initial, reverse)
-        elif why_composite():
-            o, final = _attend_padded((q, k, v, gk, gv), initial, cu_seqlens.to(q.device).long(), reverse)
-        else:
-            lengths = [end - start for start, end in pairwise(cu_seqlens.tolist())]
-            pieces = [[None] * len(lengths) if x is None else x.split(lengths, 1) for x in (q, k, v, gk, gv)]
-            results = [
-                _attend_batch(tuple(sequence), state, reverse)
-                for state, *sequence in zip(initial.split(1), *pieces, strict=True)
-            ]
-            o, final = torch.cat([o for o, _ in results], 1), torch.cat([state for _, state in results])
-    return [(o * scale).to(q.dtype).contiguous(), (final.transpose(-1, -2) if state_v_first else final).contiguous()]
-
-
-def _attend_padded(
-    inputs: tuple[Tensor | None, ...], S: Tensor, offsets: Tensor, reverse: bool
-) -> tuple[Tensor, Tensor]:
-    """Reads no offsets. Each sequence gets all T tokens, with zeros for the others', which leave its state alone."""
-    assert inputs[0] is not None
-    t = torch.arange(inputs[0].shape[1], device=S.device)
-    is_own = ((offsets[:-1, None] <= t) & (t < offsets[1:, None]))[..., None, None]
-    o, final = _attend_batch(tuple(None if x is None else torch.where(is_own, x, 0) for x in inputs), S, reverse)
-    return torch.where(is_own, o, 0).sum(0, keepdim=True), final
-
-
-def _attend_batch(inputs: tuple[Tensor | None, ...], S: Tensor, reverse: bool) -> tuple[Tensor, Tensor]:
+def attend(inputs: Sequence[Tensor | None], S: Tensor, reverse: bool) -> tuple[Tensor, Tensor]:
+    """The unscaled o and the last state."""
     assert inputs[0] is not None
     B, T, H, _ = inputs[0].shape
-    if is_fixed := isinstance(T, int):
-        size = min(_CHUNK, 1 << max(T - 1, 0).bit_length())
-        chunks = max(1, -(-T // size))
-    else:  # A recording that serves any length. It would take a single chunk for a special case.
-        size, chunks = _CHUNK, T // _CHUNK + 2
+    size, chunks = cut_into_chunks(T)
 
     def tokens(x: Tensor) -> Tensor:
         x = x.to(S.dtype).transpose(1, 2)
@@ -109,7 +56,7 @@ def _attend_batch(inputs: tuple[Tensor | None, ...], S: Tensor, reverse: bool) -
 
     decays = [by_chunk(keys.decay.transpose(-1, -2))] if keys.decay is not None else []
     decays += [by_chunk(values.decay)] if values.decay is not None else []
-    entries, S = (_carry if is_fixed else _carry_by_scan)(
+    entries, S = (_carry if isinstance(T, int) else _carry_by_scan)(
         S, decays, by_chunk(keys.writer.transpose(-1, -2) @ values.writer)
     )
     assert keys.reader is not None

@@ -52,3 +52,17 @@ def differentiate(
     ys, given = zip(*pairs, strict=True)
     found = iter(torch.autograd.grad(ys, leaves, given, create_graph=creates_graph, allow_unused=True))
     return tuple([next(found) if flag else None for flag in wanted])
+
+
+def pull_back(
+    composite: Callable[..., list[Tensor]], grads: Sequence[Tensor | None], args: Sequence[Any]
+) -> list[Tensor]:
+    """The gradient of each floating tensor, inside a custom op, where autograd is off."""
+
+    def run(leaves: dict[int, Tensor]) -> list[Tensor]:
+        return composite(*(leaves.get(index, arg) for index, arg in enumerate(args)))
+
+    floating = {index: x for index, x in enumerate(args) if isinstance(x, Tensor) and x.is_floating_point()}
+    results, pull, *_ = torch.func.vjp(run, floating)
+    (found,) = pull([torch.zeros_like(y) if grad is None else grad for y, grad in zip(results, grads, strict=True)])
+    return [grad.clone(memory_format=torch.contiguous_format) for grad in found.values()]
