@@ -34,10 +34,11 @@ def compiling_for(capability, processors=132):
         for name in "ops._runtime.backend", "ops._gla", "ops._gla.choice", "nn._hgru":
             module = importlib.import_module(f"fastrnn.{name}")
             stack.enter_context(mock.patch.object(module, "choose_backend", lambda *_: Backend(True, "triton")))
-        for name in "ops._scan.launch", "ops._hgru.launch", "ops._gla.recurrent", "ops._gla.chunk":
-            module = importlib.import_module(f"fastrnn.{name}")
+        for name in "_scan.launch", "_hgru.launch", "_gla.recurrent", "_gla.chunk", "_delta.recurrent", "_delta.chunk":
+            module = importlib.import_module(f"fastrnn.ops.{name}")
             stack.enter_context(mock.patch.object(module, "multiprocessors", lambda _: processors))
-        stack.enter_context(mock.patch("fastrnn.ops._gla.chunk.is_hopper", lambda _: capability == 90))
+        for name in "_gla", "_delta":
+            stack.enter_context(mock.patch(f"fastrnn.ops.{name}.chunk.is_hopper", lambda _: capability == 90))
         yield compiled
 
 

@@ -11,6 +11,8 @@ LAUNCHERS = [
     "_hgru.launch",
     "_gla.recurrent",
     "_gla.chunk",
+    "_delta.recurrent",
+    "_delta.chunk",
     "_poly_norm.launch",
     "_relative_shift.launch",
 ]

@@ -1,6 +1,5 @@
 """Which kernels of linear attention take a call, and in what precision."""
 
-
 import torch
 from torch import Tensor
 

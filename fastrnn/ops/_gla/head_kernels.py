@@ -21,7 +21,7 @@ def prepare_by_head(
     slot = tl.program_id(0).to(tl.int64)
     prepared += slot * (C * (2 * KP + C))
     i, j = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
-    through, after, between, whole = _decays(g, row, stride, left, C)
+    through, after, between, whole = head_decays(g, row, stride, left, C)
     tl.store(decays + slot * KP + tl.arange(0, KP), whole)
     scores = tl.zeros((C, C), tl.float32)
     for first in range(0, KP, BK):
@@ -45,7 +45,7 @@ def gradients_by_head(
         return
     slot = tl.program_id(0).to(tl.int64)
     i, j = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
-    through, after, between, whole = _decays(g, row, stride, left, C)
+    through, after, between, whole = head_decays(g, row, stride, left, C)
     d_scores = tl.zeros((C, C), tl.float32)
     for column in range(0, V, BV):
         values = tile(row, stride, left, column, V, BV, C)
@@ -79,7 +79,7 @@ def gradients_by_head(
 
 
 @triton.jit
-def _decays(g, row, stride, left, C: tl.constexpr):
+def head_decays(g, row, stride, left, C: tl.constexpr):
     """Through each token, after it, from token j to token i, and over the chunk. None is a difference of sums."""
     i, j = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
     gates = tl.load(g + row + tl.arange(0, C) * stride, tl.arange(0, C) < left, 0.0).to(tl.float32)

@@ -14,7 +14,7 @@ _RUN_TIME = ["T", "H", "span", "head_first", "reverse"]
 
 
 @triton.jit
-def _place(cu_seqlens, T, H, head_first, reverse, R: tl.constexpr, ROWS: tl.constexpr):
+def find_rows(cu_seqlens, T, H, head_first, reverse, R: tl.constexpr, ROWS: tl.constexpr):
     """This program's rows, its (sequence, head) slot, and where and how long its sequence is."""
     BLOCKS: tl.constexpr = (R + ROWS - 1) // ROWS
     row = tl.program_id(0) % BLOCKS * ROWS + tl.arange(0, ROWS)[:, None]
@@ -36,7 +36,7 @@ def _place(cu_seqlens, T, H, head_first, reverse, R: tl.constexpr, ROWS: tl.cons
 
 
 @triton.jit
-def _vector(tensor, token, index, SIZE: tl.constexpr, inside):
+def load_vector(tensor, token, index, SIZE: tl.constexpr, inside):
     return tl.load(tensor + token * SIZE + index, inside & (index < SIZE), other=0.0).to(tl.float32)
 
 
@@ -48,14 +48,14 @@ def _load_step(recurrence, token, row, col, R: tl.constexpr, C: tl.constexpr, in
     if head_gate is not None:
         decay *= exp(tl.load(head_gate + token, inside, other=0.0).to(tl.float32))
     if row_gate is not None:
-        decay *= exp(_vector(row_gate, token, row, R, inside))
+        decay *= exp(load_vector(row_gate, token, row, R, inside))
     if col_gate is not None:
-        decay *= exp(_vector(col_gate, token, col, C, inside))
-    return _vector(row_value, token, row, R, inside), _vector(col_value, token, col, C, inside), decay
+        decay *= exp(load_vector(col_gate, token, col, C, inside))
+    return load_vector(row_value, token, row, R, inside), load_vector(col_value, token, col, C, inside), decay
 
 
 @triton.jit
-def _checkpoint(start, slot, group, span, H):
+def find_checkpoint(start, slot, group, span, H):
     """Sequence n's groups start at start // span + n, which no other sequence's reach."""
     return (start // span + group) * H + slot
 
@@ -68,7 +68,7 @@ def sweep(
     STEPS: tl.constexpr,
 ):  # fmt: skip
     """out_t = scale·S_t·col_query_t. `checkpoints` gets the state before every `span` steps."""
-    row, slot, start, length, token, stride = _place(cu_seqlens, T, H, head_first, reverse, R, ROWS)
+    row, slot, start, length, token, stride = find_rows(cu_seqlens, T, H, head_first, reverse, R, ROWS)
     col = tl.arange(0, COLS)[None, :]
     cell, live = row * C + col, (row < R) & (col < C)
     state_at = slot * (R * C) + (cell if ROW_MAJOR else col * R + row)
@@ -78,14 +78,14 @@ def sweep(
 
     for first in range(0, length, STEPS):
         if checkpoints is not None:
-            at = _checkpoint(start, slot, first // span, span, H) * (R * C) + cell
+            at = find_checkpoint(start, slot, first // span, span, H) * (R * C) + cell
             tl.store(checkpoints + at, S, live & (first % span == 0))
         # All loads come before the first store, so that they are in flight together.
         steps = ()
         for i in tl.static_range(STEPS):
             here, inside = token + (first + i) * stride, first + i < length
             step = _load_step((row_value, col_value, row_gate, col_gate, head_gate), here, row, col, R, C, inside)
-            steps += (step + (_vector(col_query, here, col, C, inside),),)
+            steps += (step + (load_vector(col_query, here, col, C, inside),),)
         for i in tl.static_range(STEPS):
             r, c, decay, query = steps[i]
             S = decay * S + r * c
@@ -112,7 +112,7 @@ def sweep_back(
     """
     BLOCKS: tl.constexpr = (R + ROWS - 1) // ROWS
     SUMS_ROWS: tl.constexpr = row_gate is None
-    row, slot, start, length, token, stride = _place(cu_seqlens, T, H, head_first, reverse, R, ROWS)
+    row, slot, start, length, token, stride = find_rows(cu_seqlens, T, H, head_first, reverse, R, ROWS)
     col = tl.arange(0, COLS)[None, :]
     cell, live = row * C + col, (row < R) & (col < C)
     state_at = slot * (R * C) + (cell if ROW_MAJOR else col * R + row)
@@ -126,7 +126,7 @@ def sweep_back(
         group = groups - 1 - countdown
         chunks = tl.cdiv(tl.minimum(span, length - group * span), STEPS)
         if d_gate is not None:
-            S = tl.load(checkpoints + _checkpoint(start, slot, group, span, H) * (R * C) + cell, live, other=0.0)
+            S = tl.load(checkpoints + find_checkpoint(start, slot, group, span, H) * (R * C) + cell, live, other=0.0)
             tl.store(scratch + scratch_at, S, live)
             for chunk in range(1, chunks):
                 for i in tl.static_range(STEPS):
@@ -149,8 +149,8 @@ def sweep_back(
                 r, c, decay = _load_step(
                     (row_value, col_value, row_gate, col_gate, head_gate), here, row, col, R, C, inside
                 )
-                asked = scale * _vector(row_query, here, row, R, inside)
-                steps += ((c, decay, asked, _vector(col_query, here, col, C, inside)),)
+                asked = scale * load_vector(row_query, here, row, R, inside)
+                steps += ((c, decay, asked, load_vector(col_query, here, col, C, inside)),)
                 if d_gate is not None:
                     S *= decay
                     kept += (S,)

@@ -1,0 +1,95 @@
+"""Launches of the delta rule's chunked kernels."""
+
+import torch
+from torch import Tensor
+
+from .._gla.chunk import is_hopper
+from .._gla.chunk_kernels import clear_ends
+from .._gla.chunk_tiles import fill_masks
+from .._gla.chunk_tiling import count_segments, pad
+from .._runtime.backend import multiprocessors
+from .._runtime.triton_launch import on_grid
+from . import keys
+from .carry_kernels import carry, join_segments
+from .chunk_kernels import prepare
+from .gradient_kernels import gradients_by_channel, gradients_by_head
+from .operands import Operands
+from .tiling import choose_tiling
+
+_JOINED_COLUMNS = 16
+
+
+def forward(op: Operands, o: Tensor, final: Tensor, *buffers: Tensor) -> None:
+    masks, prepared, decays, states, residuals = buffers
+    call = _Call(op, prepared, decays)
+    call.clear_ends(o)
+    call.prepare(masks)
+    kept = (states, residuals) if op.training else (None, None)
+    call.carry(op.v, o, *kept, op.initial, final, backward=False)
+
+
+def backward(op: Operands, saved: list[Tensor], do: Tensor, d_final: Tensor | None) -> list[Tensor | None]:
+    """The gradient of each of the six floating arguments, or None where it is missing."""
+    masks, prepared, decays, states, residuals = saved
+    call = _Call(op, prepared, decays)
+    dq, dk = keys.new_terms(op)
+    dv, dg, d_beta, d_initial = (None if x is None else torch.empty_like(x) for x in op[2:6])
+    d_states = torch.empty_like(states)
+    call.clear_ends(dq, dk, dv, dg, d_beta)
+    call.carry(do, dv, d_states, None, d_final, d_initial, backward=True)
+    call.gradients(masks, do, dv, residuals, states, d_states, dq, dk, dg, d_beta)
+    del d_states
+    return [keys.gather(op, op.q, dq), keys.gather(op, op.k, dk), dv, dg, d_beta, d_initial]
+
+
+class _Call:
+    """What the launches of one pass have in common."""
+
+    def __init__(self, op: Operands, prepared: Tensor, decays: Tensor) -> None:
+        self.op, self.prepared, self.decays = op, prepared, decays
+        self.K, self.V = op.k.shape[3], op.v.shape[3]
+        self.padded = pad(self.K, self.V, op.path)
+        self.tiling = choose_tiling(self.padded, op.path, is_hopper(op.q.device))
+        self.processors = multiprocessors(op.q.device)
+        self.N, self.T, self.H = op.sizes
+        # Nobody has checked offsets on the GPU. Made to rise within [0, T], they give each chunk a slot of its own.
+        offsets = None if op.cu_seqlens is None else op.cu_seqlens.clamp(0, self.T).cummax(0).values
+        self.layout = offsets, self.N, self.T, self.H
+
+    def clear_ends(self, *results: Tensor | None) -> None:
+        if self.op.cu_seqlens is not None:
+            tensors = tuple(x for x in results if x is not None)
+            on_grid(clear_ends, 4 * self.processors)(tensors, *self.layout, tuple(x.shape[3] for x in tensors), 1024)
+
+    def prepare(self, masks: Tensor) -> None:
+        op, (C, KP, _), (BK, warps, stages) = self.op, self.padded, self.tiling.prepare
+        if op.has_channel_gates:
+            on_grid(fill_masks, len(masks))(masks, C)
+        on_grid(prepare, len(self.decays))(
+            op.q, op.k, op.g, op.beta, masks if op.has_channel_gates else None, self.prepared, self.decays, op.scale,
+            *self.layout, self.K, KP, BK, C, op.group, op.normalize, op.path, num_warps=warps, num_stages=stages,
+        )  # fmt: skip
+
+    def carry(self, *tensors: Tensor | None, backward: bool) -> None:
+        op, (C, KP, VP), (BV, warps, stages) = self.op, self.padded, self.tiling.carry
+        states = self.N * self.H
+        segments = count_segments(states * (VP // BV), len(op.q) * self.T // (self.N * C), self.processors)
+        # With one segment nothing is summarised, and any fp32 tensor stands in.
+        summaries = self.decays if segments == 1 else self.decays.new_empty(states * segments, VP + KP, KP)
+        for summarise in (0,) if segments == 1 else (1, 0):
+            on_grid(carry, states * segments * (VP // BV + summarise * -(-KP // BV)))(
+                self.prepared, self.decays, *tensors, summaries, segments, summarise, *self.layout,
+                self.K, self.V, KP, VP, BV, C, op.path, op.state_v_first, backward, stages,
+                num_warps=warps, num_stages=stages,
+            )  # fmt: skip
+            if summarise:
+                on_grid(join_segments, states * VP // _JOINED_COLUMNS)(summaries, segments, KP, VP, _JOINED_COLUMNS)
+
+    def gradients(self, masks: Tensor, *tensors: Tensor | None) -> None:
+        op, (C, KP, VP), (BK, warps, stages) = self.op, self.padded, self.tiling.gradients
+        kernel, own = (gradients_by_channel, (masks, self.decays)) if op.has_channel_gates else (gradients_by_head, ())
+        on_grid(kernel, len(self.decays))(
+            op.q, op.k, op.g, op.beta, *own, *tensors, op.scale, *self.layout,
+            self.K, self.V, KP, VP, BK, self.tiling.gradient_columns, C, op.group, op.normalize, op.path,
+            num_warps=warps, num_stages=stages,
+        )  # fmt: skip
