@@ -202,8 +202,9 @@ class _Recurrent(private.TraceableRNN):
 
         if batch_sizes is not None:
             packing = batch_sizes, order
-            if torch.is_grad_enabled() and layer is not loop.layer and not is_one:  # Backward reads them again.
-                packing = snapshot(batch_sizes), snapshot(order) if order is not None and order.is_cpu else order
+            if torch.is_grad_enabled() and layer is not loop.layer:  # Backward reads them again.
+                sizes = batch_sizes if is_one else snapshot(batch_sizes)  # One operation keeps its own layout.
+                packing = sizes, snapshot(order) if order is not None and order.is_cpu else order
             y, final = stack(layer, x, state, weights, reset, *packing)
             return PackedSequence(y, batch_sizes, order, input.unsorted_indices), final
         if x.ndim == 2:
