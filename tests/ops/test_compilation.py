@@ -127,7 +127,9 @@ def compile_in_a_fresh_process(workload, capability):
 def test_kernels_compile_and_fit_small_cards(workload, kernels, capability):
     compiled = compile_in_a_fresh_process(workload, capability)
     assert {name for name, _ in compiled} == kernels
-    assert max(shared for _, shared in compiled) <= SMALLEST_SHARED_MEMORY
+    # Asynchronous products take more buffers, and all cards that have them have room.
+    limit = 227 * 1024 if workload is stepwise and capability in (90, 100) else SMALLEST_SHARED_MEMORY
+    assert max(shared for _, shared in compiled) <= limit
 
 
 def test_every_activation_compiles():

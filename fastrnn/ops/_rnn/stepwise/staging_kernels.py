@@ -59,15 +59,6 @@ def stage_transposed(
     _copy(source + row, target, scales, direction * WIDTH + row, row < WIDTH, WIDTH, HEIGHT, TO_WIDTH, COLUMNS, 0.0)
 
 
-@triton.jit(do_not_specialize=["height"])
-def stage_rows(
-    source, target, scales, height,
-    WIDTH: tl.constexpr, TO_WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-):  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    _copy(source + row * WIDTH, target + row * TO_WIDTH, scales, row, row < height, 1, WIDTH, TO_WIDTH, COLUMNS, 0.0)
-
-
 @triton.jit
 def _copy(
     source, target, scales, place, has_row,

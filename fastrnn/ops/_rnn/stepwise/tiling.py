@@ -1,4 +1,4 @@
-"""The tiles of a step's kernels, as measured on an H100. They fit in 99 KB of shared memory."""
+"""The tiles of a step's kernels, as measured on an H100. Cards with 99 KB of shared memory can run them too."""
 
 from typing import NamedTuple
 
