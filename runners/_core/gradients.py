@@ -2,10 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
+from graphlib import TopologicalSorter
 from typing import Any
 
 import torch
 from torch import Tensor
+
+_MANY_NODES = 20_000
 
 
 def outside_leaf(outputs: Iterable[Tensor], leaves: Iterable[Tensor]) -> Tensor | None:
@@ -13,13 +16,26 @@ def outside_leaf(outputs: Iterable[Tensor], leaves: Iterable[Tensor]) -> Tensor 
     listed = set(map(id, leaves))
     waiting = [y.grad_fn for y in outputs if y.grad_fn]
     seen = set(waiting)
+    found = None
     while waiting:
         node: Any = waiting.pop()
-        if isinstance(leaf := getattr(node, "variable", None), Tensor) and id(leaf) not in listed:
-            return leaf
+        if found is None and isinstance(leaf := getattr(node, "variable", None), Tensor) and id(leaf) not in listed:
+            found = leaf
         waiting += (following := {other for other, _ in node.next_functions if other is not None} - seen)
         seen |= following
-    return None
+    if len(seen) > _MANY_NODES:
+        _free_in_order(seen)
+    return found
+
+
+def _free_in_order(nodes: set[Any]) -> None:
+    """PyTorch 2.13 frees nodes that Python has seen by recursion, so the graph of a long loop overflows the stack.
+
+    The last node holds the others in a list, which lets go of them from its end, each before its inputs.
+    """
+    inputs = {node: [other for other, _ in node.next_functions if other in nodes] for node in nodes}
+    *others, last = TopologicalSorter(inputs).static_order()
+    last.metadata["fastrnn"] = others
 
 
 class Backward:
