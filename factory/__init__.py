@@ -14,6 +14,12 @@ from ._family import Family as Family
 from ._family import Layout as Layout
 from ._family import Option as Option
 from ._regimes import Regime as Regime
+from .delta import delta_chunk_creator as delta_chunk_creator
+from .delta import delta_creator as delta_creator
+from .delta import delta_cudnn_creator as delta_cudnn_creator
+from .delta import delta_fla_creator as delta_fla_creator
+from .delta import delta_naive_creator as delta_naive_creator
+from .delta import delta_recurrent_creator as delta_recurrent_creator
 from .gla import gla_chunk_creator as gla_chunk_creator
 from .gla import gla_creator as gla_creator
 from .gla import gla_fla_creator as gla_fla_creator

@@ -1,29 +1,27 @@
 """The gla family: gated linear attention over [B, T, numHeads, H / numHeads]."""
 
-import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from .._values import parse_count, parse_positive
 from ..ops import gla
 from ..ops._gla.reference import gla_reference
-from ._bundle import ModelDef, at_least_fp32, simple_backward, simple_backward_setup
+from ._attention import bundle_of, by_channel, draw_gates, few_heads, in_spans, mixed_gates, one_of, uneven_heads
+from ._bundle import ModelDef, at_least_fp32
 from ._case import Case
 from ._compilers import Function
 from ._family import Family, Option, Tensors, Work
 from ._peers import gpu_kernels
-from ._regimes import ODD, RAGGED, SHORT, TINY, few_tokens, long_memory, saturated, scaled, tiny
+from ._regimes import ODD, RAGGED, SHORT, TINY, long_memory, saturated, scaled, tiny
 from ._rounding import through_chunk_sums, truncated_to_tf32
-from ._steps import checkpointed, stepwise_scan
+from ._steps import stepwise_scan
 
 
 def gla_naive_creator(**keywords: Any) -> ModelDef:
-    return _bundle(Case.of(**keywords), lambda q, k, v, gk: gla_reference(q, k, v, _by_channel(gk)))
+    return _bundle(Case.of(**keywords), lambda q, k, v, gk: gla_reference(q, k, v, by_channel(gk)))
 
 
 def gla_recurrent_creator(**keywords: Any) -> ModelDef:
@@ -54,55 +52,30 @@ def _fla(mode: str, case: Case) -> Function:
     return function
 
 
-def _by_channel(gk: Tensor) -> Tensor:
-    return gk if gk.ndim == 4 else gk[..., None]
-
-
-def _parse_gate(text: str) -> str:
-    if text not in ("channel", "head"):
-        raise ValueError("expected channel or head")
-    return text
-
-
 def _bundle(case: Case, attention: Function) -> ModelDef:
-    def forward(q: Tensor, k: Tensor, v: Tensor, gk: Tensor) -> Any:
-        return attention(q, k, v, gk)[0]
-
-    inputs = [x.requires_grad_() for x in _draw(case).values()]
-    return ModelDef(inputs, [], forward, simple_backward_setup, simple_backward)
-
-
-def _objection(case: Case) -> str | None:
-    if case.hiddenSize % case.numHeads:
-        return f"gla needs a hiddenSize that numHeads divides, not {case.hiddenSize} and {case.numHeads}"
-    return None
+    return bundle_of(attention, _draw(case))
 
 
 def _draw(case: Case) -> Tensors:
-    if objection := _objection(case):
+    if objection := FAMILY.objection(case):
         raise ValueError(objection)
     case.reseed()
     tokens, K = (case.miniBatch, case.seqLength, case.numHeads), case.hiddenSize // case.numHeads
     q, k, v = (case.randn(*tokens, width) for width in (K, K, FAMILY.option(case, "valueSize") or K))
     gated = k if FAMILY.option(case, "gate") == "channel" else k[..., 0]
-    gk = F.logsigmoid(torch.randn_like(gated, dtype=torch.float32)) * FAMILY.option(case, "gateScale")
+    gk = draw_gates(gated.shape, case) * FAMILY.option(case, "gateScale")
     return {"q": q, "k": k, "v": v, "gk": gk.to(case.dtype)}
 
 
 def _reference(tensors: Tensors, case: Case) -> Tensors:
-    """Checkpointed every sqrt(T) steps: plain autograd would keep a [K, V] state for every token."""
-    outputs, state, step = [], None, checkpointed(_span, tensors["k"].numel() * tensors["v"].shape[-1])
-    for span in zip(*(x.transpose(0, 1).split(math.isqrt(case.seqLength)) for x in tensors.values()), strict=True):
-        o, state = step(*span, state)
-        outputs.append(o)
-    return {"o": torch.cat(outputs).transpose(0, 1)}
+    return in_spans(_span, list(tensors.values()))
 
 
 def _span(q: Tensor, k: Tensor, v: Tensor, gk: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
     """o and the last state, for tokens with time first."""
     dtype, scale = q.dtype, q.shape[-1] ** -0.5
     q, k, v, gk = (x.to(at_least_fp32(dtype)) for x in (q, k, v, gk))
-    S = stepwise_scan(_by_channel(gk).exp().expand_as(k)[..., None], k[..., None] * v[..., None, :], state)
+    S = stepwise_scan(by_channel(gk).exp().expand_as(k)[..., None], k[..., None] * v[..., None, :], state)
     return ((q[..., None] * S).sum(-2) * scale).to(dtype), S[-1].clone()
 
 
@@ -114,15 +87,8 @@ def _like_chunks(tensors: Tensors, case: Case) -> Tensors:
     return _reference(operands | {"gk": through_chunk_sums(tensors["gk"], 1)}, case)
 
 
-def _few_heads(case: Case) -> Case:
-    heads = min(case.numHeads, 4)
-    return replace(few_tokens(case), numHeads=heads, hiddenSize=case.hiddenSize // case.numHeads * heads)
-
-
 def _mixed_gates(tensors: Tensors, case: Case) -> Tensors:
-    """Across the channels, or else the heads, gates average from -0.05 to -26."""
-    gk = tensors["gk"].float() / FAMILY.option(case, "gateScale")
-    return {"gk": gk * torch.logspace(5, -4, gk.shape[-1], base=2, device=case.device)}
+    return {"gk": mixed_gates(tensors["gk"].float() / FAMILY.option(case, "gateScale"))}
 
 
 def _work(case: Case) -> Work:
@@ -140,15 +106,15 @@ FAMILY: Family = Family(
     options={
         "valueSize": Option(None, parse_count),
         "gateScale": Option(1 / 16, parse_positive),
-        "gate": Option("channel", _parse_gate),
+        "gate": Option("channel", one_of("channel", "head")),
     },
-    objection=_objection,
+    objection=partial(uneven_heads, "gla"),
     draw=_draw,
     reference=_reference,
     yardsticks=(_like_chunks,),
     may_cast=False,
     time_axes=dict.fromkeys(("q", "k", "v", "gk", "o"), 1),
-    small=_few_heads,
+    small=few_heads,
     regimes=(
         long_memory(scaled(1 / 256, "gk")),
         saturated(_mixed_gates),

@@ -69,7 +69,7 @@ def test_the_wheel_works_without_triton_a_gpu_or_the_extras(tmp_path):
     tested = command("test", "--rnns", "fused", "mine:creator", "--regime", "default")
     assert "\nfused: pass" in tested and "\ncreator: pass" in tested
 
-    ours = ["fused", "gru_fused", "vl_fused", "hgru", "scan", "gla", "polynorm", "relshift"]
+    ours = ["fused", "gru_fused", "vl_fused", "hgru", "scan", "gla", "delta", "polynorm", "relshift"]
     peers = {"gla_fla": "fla-core", "polynorm_liger": "liger-kernel", "scan_accelerated": "accelerated-scan"}
     command("bench", "--rnns", *ours, *peers, "--nloops", "1", "--warmup", "0", "--no-verify", "--csv", "run.csv")
     rows = fastrnn.read_results(work / "run.csv").query("phase == 'train'").set_index("name")

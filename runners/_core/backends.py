@@ -9,7 +9,7 @@ from torch.autograd import profiler_legacy
 
 from ...factory._bundle import ModelDef
 from ...factory._case import Case
-from ...ops import _gla, _relative_shift
+from ...ops import _delta, _gla, _relative_shift
 from ...ops._runtime.backend import choose_backend
 
 RNN_LIBRARIES = {"aten::_cudnn_rnn": "cuDNN", "aten::mkldnn_rnn_layer": "oneDNN", "aten::miopen_rnn": "MIOpen"}
@@ -63,3 +63,8 @@ def recurrent(bundle: ModelDef, case: Case) -> str:
 def gla(bundle: ModelDef, case: Case, mode: str = "auto") -> str:
     q, k, v, _ = bundle.inputs
     return _gla.backend(q, k, v, mode=mode).label
+
+
+def delta(bundle: ModelDef, case: Case, mode: str = "auto") -> str:
+    q, k, v, *_ = bundle.inputs
+    return _delta.backend(q, k, v, mode=mode).label

@@ -16,7 +16,7 @@ from ..._values import unknown_name
 from ...factory import lstm
 from ...factory._bundle import Creator, ModelDef, is_floating, tensors_in
 from ...factory._case import DTYPES, Case
-from ...factory._family import Family, Layout, Reference
+from ...factory._family import Family, Layout, Reference, Tensors
 from ...factory._regimes import DOMAINS
 from . import backends
 from .contents import module_of
@@ -51,6 +51,10 @@ class RNNRunner:
     domains: Mapping[Any, str | None] | None = field(default=None, hash=False)
     # Why it cannot be verified, if so.
     unverifiable: str | None = None
+    # Why it cannot take a regime's values, where its calls could not tell without waiting for the GPU.
+    objection: Callable[[Tensors, Case], str | None] = lambda tensors, case: None
+    # What a reader of its results must know. It is asked once the runner has been built.
+    note: Callable[[Case], str | None] = lambda case: None
     # The user's file that it was loaded from.
     source: Path | None = None
     # What --rnns takes for it, where that is not its name.

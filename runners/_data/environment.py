@@ -14,7 +14,7 @@ from ... import __version__
 from .._core.errors import OWN_FOLDERS
 from .._timing.gpu_state import driver_version
 
-_PEERS = ("accelerated-scan", "fla-core", "liger-kernel", "torchvision")
+_PEERS = ("accelerated-scan", "fla-core", "liger-kernel", "nvidia-cudnn-frontend", "torchvision")
 
 
 @functools.cache

@@ -3,7 +3,20 @@
 from functools import partial
 
 from ..._values import unknown_name
-from ...factory import gla, gru, hgru, lstm, lstm_dropout, lstm_layernorm, polynorm, relshift, resnet, scan, vl_lstm
+from ...factory import (
+    delta,
+    gla,
+    gru,
+    hgru,
+    lstm,
+    lstm_dropout,
+    lstm_layernorm,
+    polynorm,
+    relshift,
+    resnet,
+    scan,
+    vl_lstm,
+)
 from ...factory._case import Case
 from ...factory._family import Family, Layout, Reference
 from ...factory._rnn_reference import Forms
@@ -28,6 +41,11 @@ def _on_our_kernels(family: Family, forms: Forms) -> partial[RNNRunner]:
     return partial(RNNRunner, family=family, yardsticks=declared, yardsticks_for=yardsticks_for, backend=backends.layer)
 
 
+def _unless_recurrent(backend: str, case: Case) -> tuple[Reference, ...]:
+    """The delta rule's PyTorch path works in chunks too, whatever the mode."""
+    return () if backend.startswith("triton (recurrent") else delta.FAMILY.yardsticks
+
+
 _EAGER, _INDUCTOR, _ACCELERATED = map(backends.always, ("eager", "inductor", "accelerated-scan"))
 # A family's own yardsticks cover any honest algorithm. Each runner here declares just those of its own.
 _lstm = partial(RNNRunner, family=lstm.FAMILY, yardsticks=(lstm.FORMS.stepwise,))
@@ -39,6 +57,7 @@ _hgru = partial(RNNRunner, family=hgru.FAMILY, yardsticks=())
 _scan = partial(RNNRunner, family=scan.FAMILY, yardsticks=(), uses_tf32=False)
 _gla = partial(RNNRunner, family=gla.FAMILY, yardsticks=(), uses_tf32=False)
 _fla = partial(RNNRunner, family=gla.FAMILY, backend=backends.always("flash-linear-attention"))
+_delta = partial(RNNRunner, family=delta.FAMILY, yardsticks=(), yardsticks_for=_unless_recurrent)
 _polynorm = partial(RNNRunner, family=polynorm.FAMILY, uses_tf32=False)
 _relshift = partial(RNNRunner, family=relshift.FAMILY, uses_tf32=False)
 _resnet = partial(RNNRunner, family=resnet.FAMILY, unverifiable=resnet.TIMED_ONLY)
@@ -88,6 +107,24 @@ _RUNNERS = [
     _gla("gla", gla.gla_creator, backend=backends.gla, uses_tf32=True),
     _fla("gla_fla", gla.gla_fla_creator),
     _fla("gla_fla_recurrent", gla.gla_fla_recurrent_creator, uses_tf32=False),
+    _delta("delta_naive", delta.delta_naive_creator, backend=_EAGER, yardsticks_for=None, uses_tf32=False),
+    _delta(
+        "delta_recurrent",
+        delta.delta_recurrent_creator,
+        backend=partial(backends.delta, mode="recurrent"),
+        uses_tf32=False,
+    ),
+    _delta("delta_chunk", delta.delta_chunk_creator, backend=partial(backends.delta, mode="chunk")),
+    _delta("delta", delta.delta_creator, backend=backends.delta),
+    _fla("delta_fla", delta.delta_fla_creator, delta.running_fla, family=delta.FAMILY, note=delta.fla_note),
+    RNNRunner(
+        "delta_cudnn",
+        delta.delta_cudnn_creator,
+        delta.running_cudnn,
+        family=delta.FAMILY,
+        backend=backends.always("cudnn-frontend"),
+        objection=delta.cudnn_objection,
+    ),
     _polynorm("polynorm_torch", polynorm.polynorm_torch_creator, backend=_EAGER),
     _polynorm("polynorm_compile", polynorm.polynorm_compile_creator, backend=_INDUCTOR),
     _polynorm("polynorm", polynorm.polynorm_creator, backend=backends.layer),
@@ -107,7 +144,7 @@ _RUNNERS = [
 
 BUILT_IN = {runner.name: runner for runner in _RUNNERS}
 # The first release lacked these names, so a user's runner may have one, and then replaces ours.
-REPLACEABLE = frozenset({"recurrent", "fused_layernorm"})
+REPLACEABLE = frozenset({"recurrent", "fused_layernorm", *(one.name for one in _RUNNERS if one.family is delta.FAMILY)})
 nn_runners: dict[str, RNNRunner] = dict(BUILT_IN)
 
 

@@ -38,8 +38,7 @@ def select(
     narrowed = {of_cells[name].family for name in names if name in of_cells}
     names = [*(name for name, runner in of_cells.items() if runner.family not in narrowed), *names]
     known = resolve([*implied, *names], controls, of_cells)
-    users = {runner.name for runner in known.values() if runner.spec}
-    implied = [name for name in implied if not (name in users and gives_way(known[name]))]
+    implied = [name for name in implied if not any(_displaces(other, known[name]) for other in known.values())]
     known = {name: known[name] for name in [*controls, *implied, *names]}
     if versus is not None:
         known[versus] = _versus_runner(versus, known | of_cells)
@@ -73,6 +72,13 @@ def select(
         if comparison.family in named and (objection := comparison.family.objection(comparison.case)):
             raise ValueError(objection)
     return comparisons
+
+
+def _displaces(own: RNNRunner, runner: RNNRunner) -> bool:
+    """A newer family gives way whole if the user has taken its name, or its control's."""
+    family = runner.family
+    takes_family = own.family is not family and (own.family.name == family.name or own.name == family.control)
+    return gives_way(runner) and (takes_family or bool(own.spec and own.name == runner.name))
 
 
 def _load_cells(specs: Sequence[str], options: Sequence[str], case: Case) -> dict[str, RNNRunner]:
@@ -181,7 +187,8 @@ def default_control(runner: RNNRunner, of_cells: Mapping[str, RNNRunner] = _NO_C
         raise ValueError(
             f"the {family.name} family's control is an {unknown_name('runner', family.control, nn_runners)}"
         )
-    return nn_runners[family.control]
+    control = nn_runners[family.control]
+    return BUILT_IN[family.control] if gives_way(runner) and control.family is not family else control
 
 
 def repeat_command(comparison: Comparison, runner: RNNRunner, regime: str, flags: Sequence[str]) -> str:

@@ -88,6 +88,7 @@ class _Benchmark:
             outcome = self.outcomes[runner.name] = Outcome(runner, runner is comparison.control)
             with self._working_on(runner.name):
                 instance = build(runner, comparison, **self._scope.overrides)
+                outcome.notes += filter(None, [runner.note(instance.case)])
                 if verified:
                     verify_runner(instance, comparison, oracles, outcome, self._scope)
                 if outcome.first_failure and comparison.family.sizes:

@@ -62,6 +62,7 @@ def verify_all(comparison: Comparison, scope: Scope, graphs: bool = False) -> It
 
     def examine(runner: RNNRunner, outcome: Outcome) -> None:
         instance = build(runner, comparison, **scope.overrides)
+        outcome.notes += filter(None, [runner.note(instance.case)])
         results = verify_runner(instance, comparison, oracles, outcome, scope)
         if outcome.is_control:
             control_results.update(results)

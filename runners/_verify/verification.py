@@ -148,6 +148,8 @@ class Verification:
         is_usual = has_grad_mode and (case.training or case == self._small)
         is_shared = not is_usual and self._oracles.get(self._small, trial.regime).ignores_modes
         oracle = self._oracles.get(self._small if is_shared else case, trial.regime)
+        if objection := self._runner.objection(oracle.tensors, case):
+            raise Unsupported(objection)
         instance = self._bundle(case, trial)
         judge = Judge(instance, oracle, self._scope.gradients and (has_grad_mode or is_shared), self._scope.steps)
         if trial.expanded == "inputs":

@@ -40,6 +40,8 @@ from .conftest import BRIEFLY
         ("--rnns vl_py --option bidirectional=true", "belongs to the lstm and gru families, and none of their runners"),
         ("--rnns jit_dropout jit_layernorm --option bidirectional=true", "belongs to the lstm and gru families"),
         ("--rnns gru_jit --option bidirectional=2", "expected true or false"),
+        ("--rnns delta --hiddenSize 6", "delta needs a hiddenSize that numHeads divides"),
+        ("--rnns delta --option gate=both", "expected head, channel or none"),
         ("--rnns gla --option gateScale=nan", "expected a number above 0"),
         ("--csv /no/such/folder/out.csv", "cannot write /no/such/folder/out.csv: No such file"),
         ("--csv .", "it is a directory"),

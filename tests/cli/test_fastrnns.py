@@ -30,6 +30,7 @@ def test_every_runner_is_in_its_family_with_the_control_first():
         "hgru": "hgru_naive hgru_jit hgru_compile hgru hgru_accelerated",
         "scan": "scan_naive scan scan_accelerated",
         "gla": "gla_naive gla_recurrent gla_chunk gla gla_fla gla_fla_recurrent",
+        "delta": "delta_naive delta_recurrent delta_chunk delta delta_fla delta_cudnn",
         "polynorm": "polynorm_torch polynorm_compile polynorm polynorm_liger",
         "relshift": "relshift_torch relshift",
         "resnet": "resnet18 resnet50 resnet18_jit resnet50_jit",

@@ -69,6 +69,13 @@ def test_packed_lengths_between_given_bounds_come_back_padded():
         ("scan", {}, [[5, 2, 4]] * 2),
         ("gla", {"numHeads": 1}, [[2, 5, 1, 4]] * 4),
         ("gla", {"numHeads": 2, "valueSize": 3}, [[2, 5, 2, 2], [2, 5, 2, 2], [2, 5, 2, 3], [2, 5, 2, 2]]),
+        ("delta", {"numHeads": 2}, [[2, 5, 2, 2]] * 3 + [[2, 5, 2]] * 2),
+        ("delta", {"numHeads": 1, "gate": "none"}, [[2, 5, 1, 4]] * 3 + [[2, 5, 1]]),
+        (
+            "delta",
+            {"numHeads": 1, "gate": "channel", "valueHeads": 2, "valueSize": 3},
+            [[2, 5, 1, 4], [2, 5, 1, 4], [2, 5, 2, 3], [2, 5, 2, 4], [2, 5, 2]],
+        ),
         ("polynorm", {}, [[2, 5, 4]]),
         ("relshift", {}, [[2, 5, 4]]),
     ],

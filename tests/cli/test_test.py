@@ -20,10 +20,17 @@ PEERS = {
     "scan_accelerated": ("accelerated_scan.complex", "accelerated-scan"),
     "gla_fla": ("fla.ops.gla", "fla-core"),
     "gla_fla_recurrent": ("fla.ops.gla", "fla-core"),
+    "delta_fla": ("fla.ops.gated_delta_rule", "fla-core"),
+    "delta_cudnn": ("cudnn.linear_attention.ops", "nvidia-cudnn-frontend"),
     "polynorm_liger": ("liger_kernel.ops.poly_norm", "liger-kernel"),
 }
 PLAIN = [name for name, runner in nn_runners.items() if name not in (*COMPILED, *PEERS) and not runner.unverifiable]
 BOTH_WAYS = ["--option", "bidirectional=true"]
+OTHER_OPTIONS = {
+    "hgru": ["causal=false"],
+    "gla": ["valueSize=3", "gateScale=8"],
+    "delta": ["gate=channel", "valueSize=3", "valueHeads=2"],
+}
 # For tests that are not about the regimes.
 AS_REQUESTED = ["--regime", "default"]
 
@@ -38,7 +45,7 @@ def verdicts(result):
 @pytest.mark.parametrize("family", sorted({nn_runners[name].family.name for name in PLAIN}))
 def test_every_runner_passes(run, hardware, family, layers):
     names = [name for name in PLAIN if nn_runners[name].family.name == family]
-    options = {"hgru": ["causal=false"], "gla": ["valueSize=3", "gateScale=8"]}.get(family) if layers == "3" else None
+    options = OTHER_OPTIONS.get(family) if layers == "3" else None
     flags = ["--numLayers", layers, "--device", hardware, "--dtype", "fp32"]
     flags += ["--option", *options] if options else AS_REQUESTED if layers == "3" else []
     result = run(test, "--rnns", *names, *flags)
@@ -104,6 +111,13 @@ def test_compiled_runners_pass(run, hardware, name):
 def test_gla_with_a_gate_for_each_head(run, hardware):
     options = "--option", "gate=head", "--dtype", "bf16", "--device", hardware
     assert verdicts(run(test, "--rnns", "gla", "gla_recurrent", *options))["gla"] == {"pass"}
+
+
+def test_the_delta_rule_without_gates(run, hardware):
+    flags = "--option", "gate=none", "--dtype", "bf16", "--device", hardware, "--hiddenSize", "64"
+    result = run(test, "--rnns", "delta_chunk", *flags, "--regime", "default", "saturated", "resets", "long_memory")
+    assert verdicts(result) == {"delta_naive": {"pass"}, "delta_chunk": {"pass"}}, result.out
+    assert set(result.frame["tensor"]) == {"o", "grad q", "grad k", "grad v", "grad beta"}
 
 
 @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
@@ -173,7 +187,8 @@ def test_a_missing_peer_is_skipped_with_its_install_command(run, monkeypatch, na
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", [name for name in PEERS if name != "gla_fla"])  # It tunes itself for minutes.
+# fla's chunks tune themselves for minutes, and cuDNN takes no such sizes.
+@pytest.mark.parametrize("name", [name for name in PEERS if name not in ("gla_fla", "delta_fla", "delta_cudnn")])
 def test_peers_pass(run, name):
     pytest.importorskip(PEERS[name][0])
     result = run(test, "--rnns", name, "--device", "cuda", *AS_REQUESTED)

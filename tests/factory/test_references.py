@@ -44,7 +44,15 @@ def test_the_reference_is_torch_nn(control, kind, options, layers, bidirectional
 
 @pytest.mark.parametrize(
     ("control", "options"),
-    [("scan_naive", {}), ("hgru_naive", {}), ("hgru_naive", {"causal": False}), ("gla_naive", {"valueSize": 3})],
+    [
+        ("scan_naive", {}),
+        ("hgru_naive", {}),
+        ("hgru_naive", {"causal": False}),
+        ("gla_naive", {"valueSize": 3}),
+        ("delta_naive", {"valueSize": 3}),
+        ("delta_naive", {"gate": "channel", "valueHeads": 2}),
+        ("delta_naive", {"gate": "none"}),
+    ],
 )
 @pytest.mark.parametrize("T", [1, 11])
 def test_a_written_out_backward_is_autograds(control, options, T):

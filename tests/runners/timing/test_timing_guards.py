@@ -122,7 +122,15 @@ def test_cudnn_and_cublas_are_timed_at_one_precision(tf32):
 
 @pytest.mark.parametrize(
     "names",
-    ["cudnn py fused", "vl_cudnn vl_py", "gru_cudnn gru_fused", "hgru_naive hgru", "gla_naive gla", "scan_naive scan"],
+    [
+        "cudnn py fused",
+        "vl_cudnn vl_py",
+        "gru_cudnn gru_fused",
+        "hgru_naive hgru",
+        "gla_naive gla",
+        "delta_naive delta",
+        "scan_naive scan",
+    ],
 )
 def test_runners_are_timed_on_equal_values_and_never_on_zeros(names, monkeypatch):
     values, cotangents, backward = {}, [], Instance.backward
