@@ -49,10 +49,10 @@ def rejects(tolerance: Callable[..., None], ours: object, controls: object) -> b
     return False
 
 
-def trials(precision: str, seed: int, device: str) -> Iterator[dict[str, Any]]:
-    for control, layers in dict.fromkeys((variant.control, variant.layers) for variant in FAULTS):
-        case = case_of(precision, seed, device, numLayers=layers)
-        variants = [variant for variant in FAULTS + HONEST if (variant.control, variant.layers) == (control, layers)]
+def trials(precision: str, seed: int, device: str, families: list[str]) -> Iterator[dict[str, Any]]:
+    for group in dict.fromkeys(variant.group for variant in FAULTS if variant.family.name in families):
+        variants = [variant for variant in FAULTS + HONEST if variant.group == group]
+        case, control = case_of(precision, seed, device, **variants[0].keywords), variants[0].control
         runners = [variant.runner() for variant in variants]
         for variant, runner, outcome in zip(
             variants, runners, verify_all(Comparison(runners, case), Scope()), strict=True
@@ -72,9 +72,9 @@ def trials(precision: str, seed: int, device: str) -> Iterator[dict[str, Any]]:
             }
 
 
-def run(precision: str, seed: int, device: str) -> list[dict[str, Any]]:
+def run(precision: str, seed: int, device: str, families: list[str]) -> list[dict[str, Any]]:
     torch.set_num_threads(1)
-    return list(trials(precision, seed, device))
+    return list(trials(precision, seed, device, families))
 
 
 def table(frame: pd.DataFrame) -> str:
@@ -93,15 +93,22 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", nargs="+", default=["fp32", "fp16", "bf16"], choices=["fp32", "fp16", "bf16"])
     parser.add_argument("--seeds", type=int, default=5, help="how many, from 0 (default: %(default)s)")
+    families = list(dict.fromkeys(variant.family.name for variant in FAULTS))
+    parser.add_argument("--family", nargs="+", default=families, choices=families)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--processes", type=int, help="default: one for each core")
     flags = parser.parse_args()
     if flags.seeds < 1:
         parser.error("--seeds must be at least 1")
     with ProcessPoolExecutor(flags.processes, get_context("spawn")) as pool:
-        runs = [pool.submit(run, dtype, seed, flags.device) for dtype in flags.dtype for seed in range(flags.seeds)]
+        runs = [
+            pool.submit(run, dtype, seed, flags.device, flags.family)
+            for dtype in flags.dtype
+            for seed in range(flags.seeds)
+        ]
         frame = pd.DataFrame([row for one in tqdm(runs, disable=None) for row in one.result()])
-    print(f"{len(FAULTS)} faults and {len(HONEST)} honest variants, {flags.seeds} seeds\n\n{table(frame)}\n")
+    faults, honest = (sum(one.family.name in flags.family for one in kind) for kind in (FAULTS, HONEST))
+    print(f"{faults} faults and {honest} honest variants, {flags.seeds} seeds\n\n{table(frame)}\n")
     for title, chosen in (
         ("missed", ~frame["honest"] & ~frame["fastrnn"]),
         ("false alarm", frame["honest"] & frame["fastrnn"]),

@@ -12,15 +12,14 @@ from ...planted import FAULTS, HONEST, case_of
 
 
 def groups(variants):
-    """Those of one group share their oracles."""
     found = {}
     for variant in variants:
-        found.setdefault(f"{variant.family.name}-{variant.kind}-{variant.layers}", []).append(variant)
+        found.setdefault(f"{variant.group}-{variant.kind}", []).append(variant)
     return [pytest.param(group, id=name) for name, group in found.items()]
 
 
 def outcomes(variants, precision="fp32", device="cpu", regimes=(), seed=0):
-    case = case_of(precision, seed, device, numLayers=variants[0].layers)
+    case = case_of(precision, seed, device, **variants[0].keywords)
     found = verify_all(Comparison([variant.runner() for variant in variants], case), Scope(regimes=regimes))
     return {outcome.runner.name: outcome for outcome in found}
 
@@ -43,9 +42,12 @@ def test_honest_variants_pass_in_fp32(variants):
     assert statuses(variants) == {variant.name: "ok" for variant in variants}
 
 
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
-def test_honest_gla_passes_in_sixteen_bits(hardware, precision):
-    variants = [variant for variant in HONEST if variant.control == "gla_naive"]
+@pytest.mark.parametrize(
+    ("group", "precision"),
+    [("gla-1", "fp16"), ("gla-1", "bf16"), ("delta-1", "fp16"), ("delta-1", "bf16"), ("delta-1-channel", "bf16")],
+)
+def test_honest_attention_passes_in_sixteen_bits(hardware, precision, group):
+    variants = [variant for variant in HONEST if variant.group == group]
     assert set(statuses(variants, precision, hardware).values()) == {"ok"}
 
 
@@ -56,6 +58,13 @@ def test_honest_gla_passes_in_sixteen_bits(hardware, precision):
         ("gla: hidden clamp", "fp32", "saturated"),
         ("gla: wrong at T = 1", "fp32", "T1"),
         ("gla: unmasked tail of an odd width", "fp32", "odd"),
+        ("delta: beta clamped to 1", "bf16", "large_beta"),
+        ("delta: division by beta", "bf16", "zero_beta"),
+        ("delta: gate clamped at -10", "bf16", "resets"),
+        ("delta: history beyond 512 steps dropped", "bf16", "long_memory"),
+        ("delta: inverse from 8 terms of its series", "bf16", "repeated_keys"),
+        ("delta: overflow under saturated gates, gate=channel", "bf16", "saturated"),
+        ("delta: g's gradient scaled by 1.02", "bf16", "fp32"),
         ("scan: strides ignored", "fp32", "strided"),
         ("scan: result cached from an earlier call", "fp32", "fresh"),
         ("scan: saved tensors overwritten by a second forward", "fp32", "second_forward"),
