@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 ROOT = Path(__file__).resolve().parents[2]
 _FEW_STEPS = 8
 BOTH_WAYS, BATCH_FIRST = "bidirectional=true", "batch_first=true"
+BY_CHANNEL = "gate=channel"
 PHASES = "train", "inference"
 
 
@@ -89,6 +90,7 @@ GRU = Runners("gru", "gru_fused", ("gru_cudnn",), "cuDNN")
 VL_LSTM = Runners("vl_lstm", "vl_fused", ("vl_cudnn",), "cuDNN", clock="wall")
 GLA = Runners("gla", "gla", ("gla_fla",), "fla")
 GLA_RECURRENT = Runners("gla", "gla_recurrent", ("gla_fla_recurrent",), "fla")
+DELTA = Runners("delta", "delta", ("delta_fla", "delta_cudnn"), "fla or cuDNN")
 SCAN = Runners("scan", "scan", ("scan_accelerated",), "accelerated-scan")
 HGRU = Runners("hgru", "hgru", ("hgru_accelerated",), "the eager layer around accelerated-scan")
 POLYNORM = Runners("polynorm", "polynorm", ("polynorm_liger", "polynorm_compile"), "Liger or torch.compile")
@@ -152,6 +154,11 @@ ROWS = [
     Row("gla-long", "GLA T32768 B1 4×128, V256", GLA, heads(32768, 1, 4), "bf16", "valueSize=256"),
     Row("gla-short", "GLA T512 B4 16×128", GLA, heads(512, 4, 16), "bf16"),
     Row("gla-recurrent", "Recurrent GLA T512 B4 4×128", GLA_RECURRENT, heads(512, 4, 4), "fp32"),
+    Row("delta-large", "Delta rule T4096 B8 16×128", DELTA, heads(4096, 8, 16), "bf16"),
+    Row("delta-long", "Delta rule T32768 B1 16×128", DELTA, heads(32768, 1, 16), "bf16"),
+    Row("delta-short", "Delta rule T512 B4 16×128", DELTA, heads(512, 4, 16), "bf16"),
+    Row("delta-channel", "Delta rule T4096 B8 16×128, by channel", DELTA, heads(4096, 8, 16), "bf16", BY_CHANNEL),
+    Row("delta-chan-long", "Delta rule T32768 B1 16×128, by channel", DELTA, heads(32768, 1, 16), "bf16", BY_CHANNEL),
     Row("scan-batch", "Complex scan T4096 B8 H1024", SCAN, shape(4096, 8, 1024), "fp32"),
     Row("scan-long", "Complex scan T65536 B1 H1024", SCAN, shape(65536, 1, 1024), "fp32"),
     Row("hgru-batch", "HGRU layer T4096 B8 H1024", HGRU, shape(4096, 8, 1024), "bf16"),

@@ -20,7 +20,8 @@ from fastrnn.runners._report.view import VERSIONS
 from .rows import PHASES, Row, with_milder
 
 _START, _END = "<!-- scripts/scoreboard writes from here -->", "<!-- to here -->"
-_LIBRARIES = VERSIONS | {name: name for name in ("driver", "fla-core", "liger-kernel", "accelerated-scan")}
+_PEERS = "fla-core", "liger-kernel", "accelerated-scan", "nvidia-cudnn-frontend"
+_LIBRARIES = VERSIONS | {name: name for name in ("driver", *_PEERS)}
 CLOCKS = ("device", "wall")
 NOT_MEASURED = "not measured"
 _OF_THE_MACHINE = {wording(code).words for code in (Caveat.SHARED_GPU, Caveat.THROTTLED)}  # Said once for a row
