@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from examples import cells
 from fastrnn import nn
-from fastrnn.ops import gla
+from fastrnn.ops import delta_rule, gla
 
 from .rnn_helpers import assert_same
 
@@ -21,9 +21,9 @@ LAYERS = {
 }
 
 
-def attend(layer, x, state):
+def attend(layer, x, state, attention=gla):
     q = x.view(1, T, B, H)
-    return gla(q, q.cos(), q.sin(), -q.sigmoid(), initial_state=state, output_final_state=True)
+    return attention(q, q.cos() / 4, q.sin(), -q.sigmoid(), initial_state=state, output_final_state=True)
 
 
 def recur(layer, x, state):
@@ -34,6 +34,7 @@ STATEFUL = {name: (make, lambda layer, x, state: layer(x, state)) for name, make
     "cell": (lambda: nn.Recurrent(cells.Lstm(H)), recur),
     "hgru": (lambda: nn.HgruReal1d(H), lambda layer, x, state: layer(x, initial_state=state, output_final_state=True)),
     "gla": (torch.nn.Identity, attend),
+    "delta": (torch.nn.Identity, lambda layer, x, state: attend(layer, x, state, delta_rule)),
 }
 
 

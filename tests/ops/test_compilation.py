@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from fastrnn.nn import BiHgru1d, Hgru1d, HgruReal1d
-from fastrnn.ops import _rnn, gla, linear_scan, poly_norm, relative_shift
+from fastrnn.ops import _rnn, delta_rule, gla, linear_scan, poly_norm, relative_shift
 from fastrnn.ops._hgru.reference import ACTIVATIONS
 from fastrnn.ops._rnn import chip, choice
 from fastrnn.ops._runtime import cublas, driver
@@ -52,6 +52,11 @@ def attention():
         q, v = empty(1, 4, 2, K, dtype=dtype), empty(1, 4, 2, V, dtype=dtype)
         yield gla(q, q, v, q, mode="recurrent")[0]
     yield gla(q, q, v, q, v, initial_state=empty(2, 2, K, V), cu_seqlens=torch.tensor([0, 1, 4]))[0]
+
+
+def delta_steps():
+    q, v, offsets = empty(1, 4, 1, 60, dtype=torch.bfloat16), empty(1, 4, 2, 9), torch.tensor([0, 1, 4])
+    yield delta_rule(q, q, v, empty(1, 4, 2, 60), empty(1, 4, 2), normalize_qk=True, cu_seqlens=offsets)[0]
 
 
 def norms_and_shifts():
@@ -117,12 +122,13 @@ def compile_in_a_fresh_process(workload, capability):
             },
         ),
         (attention, {"sweep", "sweep_back"}),
+        (delta_steps, {"sweep", "sweep_back", "sweep_keys", "gather_gradients"}),
         (
             norms_and_shifts,
             {"poly_norm_forward", "poly_norm_backward", "poly_norm_totals", "shift_elements", "shift_rows"},
         ),
     ],
-    ids=["scan", "hgru", "stepwise", "gla", "polynorm and relshift"],
+    ids=["scan", "hgru", "stepwise", "gla", "delta", "polynorm and relshift"],
 )
 def test_kernels_compile_and_fit_small_cards(workload, kernels, capability):
     compiled = compile_in_a_fresh_process(workload, capability)

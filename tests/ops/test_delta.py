@@ -64,7 +64,7 @@ def stepwise(q, k, v, g, beta, state, scale=None, normalize_qk=False, cu_seqlens
     return o, final.mT if state_v_first else final
 
 
-def draw(path, gate="head", T=None, B=1, H=1, K=8, V=3, group=1, sequences=None, strength=1 / 16):
+def draw(path, gate="head", T=None, B=1, H=1, K=16, V=3, group=1, sequences=None, strength=1 / 16):
     """q, k, v, g, beta and the initial state."""
     T, randn = path.T if T is None else T, partial(torch.randn, device=path.device)
     q, k = (normalize(randn(B, T, H, K), dim=-1).to(path.dtype) for _ in range(2))
@@ -198,12 +198,22 @@ def test_one_key_at_every_step(path, beta, normalize_qk):
     """At beta = 2 nothing is forgotten, errors included, so they grow as the root of the number of chunks."""
     T = 512 if path.device == "cpu" and path.dtype == torch.float16 else 4096
     q, k, v, *_ = draw(path, T=T, K=128, V=16)
-    inputs = q, k[:, :1].expand_as(q), v, None, torch.full_like(q[..., 0], beta)
+    key = (k[:, :1].float() * 0.9995).to(k.dtype)  # Rounded to a norm above 1, it would make the rule diverge.
+    inputs = q, key.expand_as(q), v, None, torch.full_like(q[..., 0], beta)
     exact = stepwise(*(x if x is None else x.double() for x in inputs), None, normalize_qk=normalize_qk)
     limit = TOLERANCE[path.dtype] * (T / 64) ** (beta / 2 - 0.5)
     if path.dtype == torch.float32:  # The last bit of the key's norm compounds.
         limit = max(limit, (beta - 1) * 4 * T * torch.finfo(torch.float32).eps)
     assert_close(path.run(*inputs, None, normalize_qk=normalize_qk)[0], exact[0], limit)
+
+
+@in_chunks
+def test_long_keys_make_the_state_grow_past_the_range_of_fp16(path):
+    q, k, v, *_ = draw(path, T=12)
+    inputs = [q, k[:, :1].expand_as(q) * 2.5, v, None, None, None]
+    exact = stepwise(*(x if x is None else x.double() for x in inputs))[1]
+    assert exact.abs().max() > 1e6
+    assert_close(path.run(*inputs)[1], exact, TOLERANCE[path.dtype])
 
 
 @quick_paths
@@ -212,7 +222,7 @@ def test_only_the_last_query_reads_an_early_token(path, monkeypatch):
     if path.device == "cpu" and path.dtype == torch.float16:
         T = 600
         monkeypatch.setattr("fastrnn.ops._delta.chunk.count_segments", lambda *_: 4)
-    q, k, v, *_ = draw(path, T=T)
+    q, k, v, *_ = draw(path, T=T, K=128)  # A narrow state would decay into subnormal numbers, which are slow.
     q[..., 0] = k[..., 0] = q[:, -1] = k[:, 5] = 0
     q[:, -1, :, 0] = k[:, 5, :, 0] = 1
     o, _ = path.run(q, k, v.requires_grad_(), None, None, None, scale=1.0)
@@ -222,7 +232,7 @@ def test_only_the_last_query_reads_an_early_token(path, monkeypatch):
 
 
 @in_chunks
-@pytest.mark.parametrize(("gate", "K"), [("head", 8), ("channel", 100)])
+@pytest.mark.parametrize(("gate", "K"), [("head", 16), ("channel", 100)])
 def test_time_cut_into_segments(path, gate, K, monkeypatch):
     monkeypatch.setattr("fastrnn.ops._delta.chunk.count_segments", lambda *_: 4)
     T = 140 if path.dtype == torch.float32 else 270

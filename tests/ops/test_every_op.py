@@ -10,7 +10,7 @@ from torch.nn.functional import logsigmoid
 from torch.testing._internal.two_tensor import TwoTensor
 
 from fastrnn.nn import Hgru1d, PolyNorm
-from fastrnn.ops import gla, linear_scan, relative_shift
+from fastrnn.ops import delta_rule, gla, linear_scan, relative_shift
 
 from ..helpers import ROOT, assert_close, transposing_saved_tensors
 
@@ -40,6 +40,17 @@ def make_chunked_gla(device, T, B):
     return (lambda *inputs: gla(*inputs, mode="chunk")[0]), make_gla(device, T, B)[1]
 
 
+def make_delta(device, T, B, **options):
+    *inputs, g = make_gla(device, T, B)[1]
+    options["normalize_qk"] = True
+    return (lambda *inputs: delta_rule(*inputs, **options)[0]), [*inputs, g, torch.rand_like(g[..., 0])]
+
+
+def make_chunked_delta(device, T, B):
+    op, (*inputs, g, beta) = make_delta(device, T, B, mode="chunk")
+    return op, [*inputs, g[..., 0].clone(), beta]
+
+
 def make_poly_norm(device, T, B):
     return PolyNorm().to(device), [torch.randn(T, B, 8, device=device)]
 
@@ -49,7 +60,10 @@ def make_relative_shift(device, T, B):
 
 
 @pytest.fixture(
-    params=[make_scan, make_complex_scan, make_hgru, make_gla, make_chunked_gla, make_poly_norm, make_relative_shift],
+    params=[
+        *(make_scan, make_complex_scan, make_hgru, make_gla, make_chunked_gla),
+        *(make_delta, make_chunked_delta, make_poly_norm, make_relative_shift),
+    ],
     ids=lambda make: make.__name__[5:],
 )
 def make(request):
@@ -154,11 +168,12 @@ def test_compiled_whole(hardware, make):
     assert_same(step(torch.compile(normed, fullgraph=True), inputs, cotangent), step(normed, inputs, cotangent), 2e-5)
 
 
-def test_compiled_with_packed_sequences_and_states(device):
+@pytest.mark.parametrize("attention", [gla, delta_rule])
+def test_compiled_with_packed_sequences_and_states(device, attention):
     offsets = torch.tensor([0, 2, 2, 7], device=device)
 
     def packed(q, k, v, g, state):
-        o, final = gla(q, k, v, g, initial_state=state, output_final_state=True, cu_seqlens=offsets)
+        o, final = attention(q, k / 4, v, g, initial_state=state, output_final_state=True, cu_seqlens=offsets)
         return o.sum() + final.square()
 
     inputs = [*make_gla(device, 7, 1)[1], torch.randn(3, 2, 4, 4, device=device)]

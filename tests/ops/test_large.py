@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fastrnn.nn import Hgru1d, PolyNorm
-from fastrnn.ops import gla, linear_scan, relative_shift
+from fastrnn.ops import delta_rule, gla, linear_scan, relative_shift
 
 from ..helpers import TOLERANCE, assert_close, assert_matches
 from . import test_gla, test_scan
@@ -42,12 +42,17 @@ def test_more_than_2_to_the_31_elements():
     def chunked_gla(q):
         return gla(q, q, q[..., :64], -q, mode="chunk")[0]
 
+    def delta(q, mode="chunk"):
+        return delta_rule(q, q, q[..., :16], -q[..., 0], normalize_qk=True, mode=mode)[0]
+
     layer = Hgru1d(512).to("cuda", torch.bfloat16)
     for op, count, shape, axis in [
         (linear_scan, 2, (1025, 2048, 1024), 1),
         (layer, 1, (2050, 410, 512), 1),
         (lambda q, k: gla(q, k, k, -q, mode="recurrent")[0], 2, (2049, 2048, 32, 16), 0),
         (chunked_gla, 1, (2049, 512, 8, 256), 0),
+        (delta, 1, (2049, 512, 8, 256), 0),
+        (lambda q: delta(q, "recurrent"), 1, (2049, 2048, 2, 256), 0),
         (PolyNorm().cuda(), 1, (2049, 128, 8192), 0),
         (relative_shift, 1, (1026, 1024, 2047), 0),
         (relative_shift, 1, (16600, 1024, 127), 0),

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map
 
 from examples import cells
 from fastrnn.nn import GRU, LSTM, Recurrent
-from fastrnn.ops import gla
+from fastrnn.ops import delta_rule, gla
 
 from ..helpers import ROOT
 
@@ -72,7 +72,7 @@ def run_cells(*cases):
         Recurrent(cell, backend="persistent")(xs, state)[0].sum().backward()
 
 
-def chunked_gla():
+def linear_attention():
     gates = -torch.rand(1, 150, 2, 8) / 16
     gates[:, 70:90] *= 500
     q, k, v = (torch.randn(1, 150, 2, width) for width in (8, 8, 3))
@@ -81,6 +81,9 @@ def chunked_gla():
     for offsets in [0, 0, 65, 150], [0, 140, 3, 150], [-5, 4, 4, 10**6]:
         for gk in leaves[3], leaves[3][..., 0]:
             gla(*leaves[:3], gk, cu_seqlens=torch.tensor(offsets).cuda(), mode="chunk")[0].sum().backward()
+            for mode in "chunk", "recurrent":
+                options = {"cu_seqlens": torch.tensor(offsets).cuda(), "normalize_qk": True, "mode": mode}
+                delta_rule(*leaves[:3], gk, **options)[0].sum().backward()
 
 
 @pytest.mark.gpu
@@ -88,7 +91,7 @@ def chunked_gla():
 @pytest.mark.parametrize(
     ("work", "tool"),
     [
-        *[(work, "memcheck") for work in (recurrent_layers, stepwise_layers, generated_kernels, chunked_gla)],
+        *[(work, "memcheck") for work in (recurrent_layers, stepwise_layers, generated_kernels, linear_attention)],
         (kernels_that_racecheck_can_run, "racecheck"),
     ],
 )

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from fastrnn import nn as ours
-from fastrnn.ops import gla, linear_scan, relative_shift
+from fastrnn.ops import delta_rule, gla, linear_scan, relative_shift
 
 from ..helpers import assert_close
 
@@ -44,6 +44,14 @@ def packed_attention(x):
     return o + final[0].sum(-1) - final[2].sum(-2)
 
 
+def delta(x, by_head=False, **options):
+    x = x[None]
+    g, keys = -x.sigmoid() / 9, x[:, :, :1]
+    inputs = keys, keys.cos(), x.sin(), g[..., 0] if by_head else g, x[..., 1].sigmoid()
+    o, final = delta_rule(*inputs, normalize_qk=True, output_final_state=True, **options)
+    return o + final.sum((0, -1))
+
+
 def hgru_with_state(layer, x):
     y, (real, imaginary) = layer(x, 0.1, initial_state=[x[0], x[0].cos()], output_final_state=True)
     return y + real - imaginary
@@ -55,6 +63,8 @@ MODELS = {
     "gla": lambda: Calling(attention),
     "chunked gla": lambda: Calling(lambda x: attention(x, mode="chunk", reverse=True, state_v_first=True)),
     "packed gla": lambda: Calling(packed_attention),
+    "delta": lambda: Calling(delta),
+    "packed delta": lambda: Calling(lambda x: delta(x, True, mode="chunk", cu_seqlens=torch.tensor([0, 2, 2, 5]))),
     "shift": lambda: Calling(relative_shift),
     "PolyNorm": ours.PolyNorm,
     "BiHgru1d": lambda: ours.BiHgru1d(4),
@@ -145,7 +155,7 @@ def test_forward_mode_and_batched_gradients(kernel_device, cuda_kernel_device, n
 
 
 def other_sample(name, device="cpu"):
-    return sample(device, 5 if name == "packed gla" else 150)
+    return sample(device, 5 if name.startswith("packed") else 150)
 
 
 @every_model
@@ -165,7 +175,7 @@ def test_export_needs_no_fastrnn(hardware, name, strict):
     assert_all_close([program.module()(x)], [model(x)])
 
 
-@pytest.mark.parametrize("name", ["scan", "gla", "shift", "Hgru1d"])
+@pytest.mark.parametrize("name", ["scan", "gla", "delta", "shift", "Hgru1d"])
 def test_export_with_any_length(name):
     model, x = MODELS[name](), other_sample(name)
     program = torch.export.export(model, (sample(),), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
@@ -238,7 +248,8 @@ def test_a_trace_with_reset_takes_other_packed_sequences():
         torch.testing.assert_close(traced(x, lengths), run(x, lengths))
 
 
-def test_gla_on_the_meta_device_and_in_the_older_onnx_exporter():
+@pytest.mark.parametrize("attention", [attention, delta])
+def test_attention_on_the_meta_device_and_in_the_older_onnx_exporter(attention):
     x = torch.randn(5, 2, 4)
     assert attention(x.to("meta")).shape == attention(x).shape
     reference, file = pytest.importorskip("onnx.reference"), io.BytesIO()

@@ -58,9 +58,9 @@ def gradients_by_head(
         pairs = add_pairs(pairs, rounded(load(q, place), PRECISION), key, key, PRECISION)
     terms = d_scores * pairs[0] + d_overlaps * pairs[1]
     d_strength = tl.sum(terms, 0)
-    d_gate = tl.sum(
-        tl.where(j < i, tl.cumsum(tl.where(j < i, terms * strength[None, :], 0.0), 0, reverse=True), 0.0), 1
-    )
+    earlier = rounded((i < j).to(tl.float32), PRECISION)
+    spanning = product(rounded(terms * strength[None, :], PRECISION), earlier, None, PRECISION)
+    d_gate = tl.sum(tl.where(j <= i, spanning, 0.0), 0)
     d_scores, d_overlaps = rounded(d_scores * strength[None, :], PRECISION), d_overlaps * strength[None, :]
     d_overlaps = rounded(d_overlaps + d_overlaps.T, PRECISION)
 
@@ -103,7 +103,7 @@ def gradients_by_channel(
     d_scores, d_overlaps = _of_pairs(values, of_query, of_key, V, VP, BV, C, PRECISION)
     d_pairs, of_writer = (rounded(d_scores, PRECISION), rounded(d_overlaps, PRECISION)), (of_key * strength)[:, None]
     d_strength = tl.zeros((C,), tl.float32)
-    for first in range(0, K, BK):
+    for first in tl.range(0, K, BK, disable_licm=True):  # Hoisted masks and addresses would spill.
         d_query, d_key, d_writer, passed = _of_states(values, states, d_states, first, V, VP, BK, BV, C, PRECISION)
         place, own = key_tile(chunk, first, K, BK, C, GROUP), tile(row, stride, left, first, K, BK, C)
         whole = tl.load(decays + slot * KP + first + tl.arange(0, BK))
@@ -203,7 +203,7 @@ def _strong_gradients(inputs, incoming, d_pairs, masks, C: tl.constexpr, PRECISI
     own = tl.sum(tl.where(i == j, d_pairs[0], 0.0).to(tl.float32), 1)[:, None]
     d_query += own * of_writer * key
     d_writer += own * query
-    for level in range(count_halvings(C)):
+    for level in tl.range(count_halvings(C), disable_licm=True):
         # Tokens after a border read and those before it write, so one operand holds the keys of both.
         reads, spans, crosses = (i >> level & 1) != 0, mask(masks, HALVINGS + level, C), across_border(i, j, 1 << level)
         decay = tl.exp2(gate_sums(spans, gates, False))

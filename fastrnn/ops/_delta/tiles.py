@@ -74,8 +74,8 @@ def add_pairs(pairs, query, key, writer, PRECISION: tl.constexpr):
 @triton.jit
 def split(x, PRECISION: tl.constexpr):
     """Two operands, whose sum has twice the digits of one."""
-    high = rounded(x, PRECISION)
-    return high, rounded(x - high, PRECISION)
+    high = x.to(tl.float16) if PRECISION == "fp16" else rounded(x, PRECISION)
+    return high, (x - high).to(tl.float16) if PRECISION == "fp16" else rounded(x - high, PRECISION)
 
 
 @triton.jit
@@ -88,10 +88,22 @@ def _fine_product(a, b, total, PRECISION: tl.constexpr):
 
 @triton.jit
 def invert(lower, C: tl.constexpr, PRECISION: tl.constexpr):
-    """(I + lower)⁻¹, by merging the inverses of diagonal blocks in pairs.
+    """(I + lower)⁻¹, to 22 bits. Repeated keys make its errors alike along each diagonal, so that they add up."""
+    if PRECISION == "tf32x3":
+        inverse = _invert(lower, C, PRECISION)
+    else:
+        inverse = _invert(lower, C, "fp16")
+        # Entries lie within ±2 unless keys are longer than 1.
+        if not tl.sum(tl.abs(inverse)) < 2.0**14:
+            inverse = _invert(lower, C, "tf32")
+    return inverse
 
-    A series in powers of `lower` takes as many products, but for repeated keys its terms reach 1e18 and cancel. Such
-    keys also make rounding errors alike along each diagonal, so that they add up; hence the split operands.
+
+@triton.jit
+def _invert(lower, C: tl.constexpr, PRECISION: tl.constexpr):
+    """Merges the inverses of diagonal blocks in pairs.
+
+    A series in powers of `lower` takes as many products, but for repeated keys its terms reach 1e18 and cancel.
     """
     i, j = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
     inverse = tl.where(i == j, 1.0, tl.where(across_border(i, j, 1), -lower, 0.0))

@@ -33,7 +33,8 @@ def attend(inputs: Sequence[Tensor | None], S: Tensor, normalize: bool) -> tuple
         q, k = (x * (x.square().sum(-1, keepdim=True) + NORM_EPS).rsqrt() for x in (q, k))
     g = torch.zeros_like(k[..., :1]) if g is None else g
     readers, writers = torch.stack((q, k)), k if beta is None else k * beta
-    scores, overlaps = (_pairs_by_head if g.shape[2] == 1 else _pairs_by_channel)(readers, writers, g).unbind()
+    pairs = _pairs_by_head(readers, writers, g) if g.shape[2] == 1 else _pairs_by_channel(readers, writers, g, size)
+    scores, overlaps = pairs.unbind()
     through = g.cumsum(1).exp()
     queries, keys = (readers * through).unbind()
     writers = writers * F.pad(g[:, 1:], (0, 0, 0, 1)).flip(1).cumsum(1).flip(1).exp()
@@ -53,12 +54,12 @@ def _pairs_by_head(readers: Tensor, writers: Tensor, g: Tensor) -> Tensor:
     return (readers @ writers.transpose(1, 2)) * torch.where(token <= token[:, None], between, 0)
 
 
-def _pairs_by_channel(readers: Tensor, writers: Tensor, g: Tensor) -> Tensor:
+def _pairs_by_channel(readers: Tensor, writers: Tensor, g: Tensor, size: int) -> Tensor:
     """Blocks of tokens are merged in pairs, with both sides' decays measured from the border between them."""
     pairs = (readers * writers).sum(-1).reshape(2, -1, 1, 1)
     decay, writers = g.exp().flatten(0, 1)[:, None], writers.flatten(0, 1)[:, None]
     readers = readers.flatten(1, 2)[:, :, None] * decay
-    for _ in range(g.shape[1].bit_length() - 1):
+    for _ in range(size.bit_length() - 1):
         (early_readers, late_readers), (early_writers, late_writers) = _halves(readers), _halves(writers)
         early_decay, late_decay = _halves(decay)
         pairs = _join(*_halves(pairs), late_readers @ early_writers.transpose(1, 2))

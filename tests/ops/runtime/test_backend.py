@@ -100,6 +100,7 @@ def run(x):
     functions = [
         lambda x: ops.linear_scan(x.sigmoid(), x),
         lambda x: ops.gla(x[None], x[None], x[None], -x[None].sigmoid())[0],
+        lambda x: ops.delta_rule(x[None], x[None].cos(), x[None], normalize_qk=True)[0],
         ops.relative_shift,
         *[copy.deepcopy(layer).to(x) for layer in layers],
     ]

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from examples import cells
 from fastrnn import nn
-from fastrnn.ops import gla
+from fastrnn.ops import delta_rule, gla
 from fastrnn.ops._runtime import graphs, private
 from fastrnn.ops._runtime.graphs import capture, observer
 from fastrnn.ops._runtime.graphs.plan import Plan
@@ -90,6 +90,11 @@ def gla_step(mode, device):
     return Step(device, functools.partial(gla, mode=mode, output_final_state=True), inputs)
 
 
+def delta_step(mode, device):
+    inputs = [*torch.randn(3, 1, 20, 2, 16), -torch.rand(1, 20, 2), torch.rand(1, 20, 2)]
+    return Step(device, functools.partial(delta_rule, mode=mode, normalize_qk=True, output_final_state=True), inputs)
+
+
 def hgru_step(device):
     layer = nn.BiHgru1d(8)
     return Step(device, layer, [torch.randn(5, 2, 8)], layer)
@@ -104,6 +109,7 @@ STEPS = {
     "projected": functools.partial(layer_step, proj_size=8, bidirectional=True),
     **{name: functools.partial(cell_step, name) for name in ("LayerNormLstm", "ResetLstm", "SLstm", "Spiking")},
     **{mode: functools.partial(gla_step, mode) for mode in ("chunk", "recurrent")},
+    **{f"{mode} delta": functools.partial(delta_step, mode) for mode in ("chunk", "recurrent")},
     "hgru": hgru_step,
 }
 

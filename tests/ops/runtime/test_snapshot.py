@@ -7,7 +7,7 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 
 from fastrnn.nn import GRU, LSTM
-from fastrnn.ops import gla
+from fastrnn.ops import delta_rule, gla
 from fastrnn.ops._runtime import nvrtc
 
 from ...nn.rnn_helpers import FP32, H, I, assert_same
@@ -65,6 +65,17 @@ def assert_gla_ignores_refills(device, mode, compiler):
 @compilers
 def test_gla_offsets_refilled_before_backward(device, mode, compiler):
     assert_gla_ignores_refills(device, mode, compiler)
+
+
+@modes
+@compilers
+def test_delta_offsets_refilled_before_backward(device, mode, compiler):
+    def attend(offsets, *inputs):
+        return delta_rule(*inputs, cu_seqlens=offsets, normalize_qk=True, output_final_state=True, mode=mode)
+
+    function, inputs, offsets = compiled(attend, compiler), draw(device, T=6), torch.tensor([0, 1, 6])
+    expected = step(partial(function, offsets), inputs)
+    assert_same(step(partial(function, offsets), inputs, partial(through_numpy, offsets, [0, 5, 6])), expected)
 
 
 def test_inductor_keeps_the_copy(hardware):

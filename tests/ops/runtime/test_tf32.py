@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fastrnn.nn import GRU, LSTM
-from fastrnn.ops import _gla, gla
+from fastrnn.ops import _delta, _gla, delta_rule, gla
 from fastrnn.runners._core.contexts import tf32_switches
 
 from ...helpers import ROOT, assert_matches
@@ -41,11 +41,21 @@ def check_gla(mode, path, device):
     assert _gla.backend(q, k, v, mode=mode).label.endswith(f"({path})")
 
 
+def check_delta(device):
+    def attend(*inputs):
+        return delta_rule(*inputs, normalize_qk=True, mode="chunk")[0]
+
+    q, k, v = (torch.randn(1, 40, 1, width, device=device) for width in (16, 16, 3))
+    assert_matches(compiled(attend), attend, q, k, v)
+    assert _delta.backend(q, k, v, "chunk").label.endswith("(chunk, tf32x3)")
+
+
 CHECKS = {
     "lstm": partial(check_layer, LSTM),
     "gru": partial(check_layer, GRU),
     "gla_auto": partial(check_gla, "auto", "recurrent: exact fp32"),
     "gla_chunk": partial(check_gla, "chunk", "chunk, tf32x3"),
+    "delta": check_delta,
 }
 
 
