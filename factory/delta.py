@@ -168,7 +168,7 @@ def _resets(tensors: Tensors, case: Case) -> Tensors:
     if (g := tensors.get("g")) is None:
         return {}
     # Less in fp16, which lacks the range, and in fp32, where a floor as harmless as -20 would show.
-    run, loud = 11, 4096 if case.precision in ("bf16", "tf32") else 64
+    run, loud = 11, {"fp32": 64, "fp16": 256}.get(case.precision, 4096)
     gain = torch.where(_steps_of(tensors["v"]) // run % 2 == 0, loud, 1)
     return {
         "q": tensors["q"] / gain,
