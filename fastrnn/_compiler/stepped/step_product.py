@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ...ops._runtime.backend import multiprocessors
+from ...ops._runtime.backend import is_hopper, multiprocessors
 from ...ops._runtime.tf32 import allows_tf32
 from ...ops._runtime.triton_launch import on_grid
 from ..passes.graphs import aten, spec
@@ -24,7 +24,8 @@ def step_product(a: Tensor, weight: Tensor) -> Tensor:
     shape = len(a), len(weight)
     # A larger tile loads less in all, and a smaller one ends sooner, so long as all run at once.
     tile = next((tile for tile in _TILES if math.prod(_grid(shape, tile)) <= multiprocessors(a.device)), None)
-    if tile is None or not _is_hopper(a.device) or not allows_tf32("matmul") or not a.numel() or not weight.numel():
+    # The kernel rounds with an instruction that GPUs before Hopper lack, and its tiles were measured there.
+    if tile is None or not is_hopper(a.device) or not allows_tf32("matmul") or not a.numel() or not weight.numel():
         return a @ weight.t()
     return launch(a, weight, tile)
 
@@ -53,11 +54,6 @@ def launch(a: Tensor, weight: Tensor, tile: tuple[int, int]) -> Tensor:
     run = on_grid(product, *_grid((M, N), tile)[::-1])
     run(a, weight, out, M, N, K, *tile, 32, _WARPS, num_warps=_WARPS, num_stages=5)
     return out
-
-
-def _is_hopper(device: torch.device) -> bool:
-    """The kernel rounds with an instruction that older GPUs lack, and its tiles were measured there."""
-    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def _grid(shape: tuple[int, int], tile: tuple[int, int]) -> tuple[int, ...]:

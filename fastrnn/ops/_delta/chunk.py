@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from .._gla.chunk import is_hopper
 from .._gla.chunk_kernels import clear_ends
 from .._gla.chunk_tiles import fill_masks
 from .._gla.chunk_tiling import count_segments, pad
-from .._runtime.backend import multiprocessors
+from .._runtime.backend import is_hopper, multiprocessors
 from .._runtime.triton_launch import on_grid
 from . import keys
 from .carry_kernels import carry, join_segments

@@ -61,8 +61,8 @@ def _pairs_by_channel(readers: Tensor, writers: Tensor, g: Tensor, size: int) ->
     readers = readers.flatten(1, 2)[:, :, None] * decay
     for _ in range(size.bit_length() - 1):
         (early_readers, late_readers), (early_writers, late_writers) = _halves(readers), _halves(writers)
-        early_decay, late_decay = _halves(decay)
-        pairs = _join(*_halves(pairs), late_readers @ early_writers.transpose(1, 2))
+        (early_decay, late_decay), (early, late) = _halves(decay), _halves(pairs)
+        pairs = _join(early, late, late_readers @ early_writers.transpose(1, 2))
         readers = torch.cat((early_readers, late_readers * early_decay), -2)
         writers, decay = torch.cat((early_writers * late_decay, late_writers), -2), early_decay * late_decay
     return pairs

@@ -1,12 +1,11 @@
 """Launches of the chunked GLA kernels. Tensors are all [B, T, H, ·] or all [B, H, T, ·]."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._runtime.backend import multiprocessors
+from .._runtime.backend import is_hopper, multiprocessors
 from .._runtime.triton_launch import on_grid
 from .chunk_gradient_kernels import chunk_gradients
 from .chunk_kernels import carry, clear_ends, prepare
@@ -34,11 +33,6 @@ def backward(op: Operands, precision: str, saved: list[Tensor], do: Tensor, d_fi
     call.carry(prepared, decays, do, dv, d_states, d_final, d_initial, backward=True)
     call.gradients(do, masks, prepared, decays, states, d_states, dq, dk, dg)
     return [grad for grad in grads if grad is not None]
-
-
-@functools.cache
-def is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
 class _Call:

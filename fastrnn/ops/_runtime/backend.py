@@ -115,6 +115,11 @@ def unsupported_gpu(device: torch.device) -> str | None:
 
 
 @functools.cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
+
+
+@functools.cache
 def multiprocessors(device: torch.device) -> int:
     if device.type != "cuda":
         return 2  # The interpreter runs one program at a time, so small grids suit it.
