@@ -9,7 +9,7 @@ import signal
 import statistics
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -60,6 +60,7 @@ OPS = {
     # fla compiles and tunes hundreds of kernels for each count and width of heads, so a line has one of each.
     "gla_128": Op("gla", "gla_fla", "bf16", ((64, 32768), (1, 64), (128, 128)), heads=4),
     "gla_96": Op("gla", "gla_fla", "bf16", ((64, 32768), (1, 64), (96, 96)), heads=5),
+    "delta": Op("delta", "delta_fla", "bf16", ((64, 32768), (1, 64), (128, 128)), heads=4),
 }
 
 
@@ -145,18 +146,23 @@ def report(lines: list[dict], clock_names: Sequence[str]) -> int:
     return int(len(steep) + gaps > 0)
 
 
-@contextlib.contextmanager
-def at_most(seconds: float) -> Iterator[None]:
-    """Leaves the block as Ctrl-C would, on which a sweep ends its workers."""
+class OutOfTime(BaseException):
+    """Not an Exception, which the code that it interrupts might catch."""
+
+
+def at_most(seconds: float, work: Callable[[], object]) -> None:
+    """Leaves it as Ctrl-C would, on which a sweep ends its workers."""
 
     def ring(*_: object) -> None:
-        raise TimeoutError
+        raise OutOfTime
 
+    if seconds <= 0:
+        return
     before = signal.signal(signal.SIGALRM, ring)
-    with contextlib.suppress(TimeoutError):
+    with contextlib.suppress(OutOfTime):
         try:
-            signal.setitimer(signal.ITIMER_REAL, max(seconds, 0.01))  # 0 would mean never.
-            yield
+            signal.setitimer(signal.ITIMER_REAL, seconds, 10)  # Again, since Python drops what a finaliser raises.
+            work()
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
             signal.signal(signal.SIGALRM, before)
@@ -196,11 +202,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         sweep.resume(file)
         workers = [Supervisor(once, lambda _: None, parser.notice, COMPILING) for _ in range(flags.processes)]
         if workers and sweep.unfinished:
-            with at_most(flags.seconds / 2):
-                run_workers(sweep.unfinished, workers, lambda record: compiled.add(record["case"]))
+            work = partial(run_workers, sweep.unfinished, workers, lambda record: compiled.add(record["case"]))
+            at_most(flags.seconds / 2, work)
             parser.notice(f"compiled {len(compiled)} of {len(sweep.unfinished)} in {time.monotonic() - start:.0f} s")
-        with at_most(start + flags.seconds - time.monotonic()):
-            sweep.in_workers(sorted(sweep.unfinished, key=lambda task: task.label not in compiled))
+        tasks = sorted(sweep.unfinished, key=lambda task: task.label not in compiled)
+        at_most(start + flags.seconds - time.monotonic(), partial(sweep.in_workers, tasks))
 
     rows, lines = {label: record["rows"] for label, record in sweep.records.items()}, []
     for name, by_size in labels.items():

@@ -1,4 +1,6 @@
+import contextlib
 import math
+import signal
 
 import pytest
 
@@ -40,6 +42,18 @@ def test_sizes_are_seeded_bounded_and_odd_too(script):
             assert low == high or {n % 2 for n in drawn} == {0, 1}
 
 
+def test_the_time_limit_passes_through_code_that_catches_errors(script):
+    went_on = []
+
+    def work():
+        with contextlib.suppress(Exception):
+            signal.raise_signal(signal.SIGALRM)
+        went_on.append(True)
+
+    script.at_most(60, work)
+    assert not went_on and signal.getitimer(signal.ITIMER_REAL) == (0, 0)
+
+
 def test_a_run_lists_every_size_and_resumes(script, tmp_path, capsys):
     saved = tmp_path / "cliffs.jsonl"
     flags = ["--device", "cpu", "--largest", "9", "--ops", "relshift", "real_scan", "--save", str(saved)]
@@ -49,7 +63,7 @@ def test_a_run_lists_every_size_and_resumes(script, tmp_path, capsys):
     assert (peer, backend, device) == ("relshift_torch", "pytorch", "(cpu)") and math.isfinite(float(ratio))
     assert "No ratio for real_scan, real_accelerated skipped: accelerated-scan needs a CUDA device" in out
 
-    assert script.main([*flags, "--count", "2", "--processes", "0", "--seconds", "0.001"]) == 1
+    assert script.main([*flags, "--count", "2", "--processes", "0", "--seconds", "1e-9"]) == 1
     again = capsys.readouterr().out
     assert again.splitlines()[1].split() == out.splitlines()[1].split()
     assert again.count("not reached") == len(read_records(saved)) == 2
