@@ -35,5 +35,7 @@ SLOW = (
     "tests/ops/test_scan.py::test_65537_steps[cpu",
     "tests/ops/test_scan.py::test_state_crosses_tiles_and_segments[False-segments-torch.float32",
     "tests/ops/test_scan.py::test_state_crosses_tiles_and_segments[True",
+    "tests/ops/test_tools.py::test_export_with_any_length[Hgru1d-True",
+    "tests/ops/test_tools.py::test_export_with_any_length[delta-True",
     "tests/scripts/test_train_charlm.py::test_both_layers_learn_the_standard_library_alike[cpu",
 )

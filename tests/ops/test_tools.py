@@ -175,11 +175,25 @@ def test_export_needs_no_fastrnn(hardware, name, strict):
     assert_all_close([program.module()(x)], [model(x)])
 
 
+@pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("name", ["scan", "gla", "delta", "shift", "Hgru1d"])
-def test_export_with_any_length(name):
-    model, x = MODELS[name](), other_sample(name)
-    program = torch.export.export(model, (sample(),), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
-    assert_all_close([program.module()(x)], [model(x)])
+def test_export_with_any_length(name, strict):
+    model, length = MODELS[name](), torch.export.Dim("T", min=2)
+    exported = torch.export.export(model, (sample(),), dynamic_shapes=[{0: length}], strict=strict).module()
+    for x in sample(steps=2), sample(steps=64), other_sample(name):
+        assert_all_close([exported(x)], [model(x)])
+
+
+@pytest.mark.parametrize("attention", [gla, delta_rule])
+def test_export_with_any_packing(attention):
+    class Packed(nn.Module):
+        def forward(self, x, offsets):
+            return attention(x, x.cos() / 2, x, -x.sigmoid(), cu_seqlens=offsets, output_final_state=True)
+
+    sizes = [{1: torch.export.Dim("T")}, {0: torch.export.Dim("offsets", min=3)}]
+    program = torch.export.export(Packed(), (sample()[None], torch.tensor([0, 1, 1, 3, 5])), dynamic_shapes=sizes)
+    inputs = sample(steps=70)[None], torch.tensor([0, 66, 69, 70])
+    assert_all_close(program.module()(*inputs), Packed()(*inputs))
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name != "complex scan"])

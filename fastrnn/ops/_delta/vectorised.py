@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .._gla.sequences import cut_into_chunks
+from .._gla.sequences import cut_into_chunks, unpadded
+from .._runtime.composite import is_fixed
 from .._scan.composite import scan
 from .reference import NORM_EPS
 
@@ -30,7 +31,7 @@ def attend(inputs: Sequence[Tensor | None], S: Tensor, normalize: bool) -> tuple
     q, k, v, g, beta = (None if x is None else by_chunk(x) for x in inputs)
     assert q is not None and k is not None and v is not None
     if normalize:
-        q, k = (x * (x.square().sum(-1, keepdim=True) + NORM_EPS).rsqrt() for x in (q, k))
+        q, k = (x / (x.square().sum(-1, keepdim=True) + NORM_EPS).sqrt() for x in (q, k))
     g = torch.zeros_like(k[..., :1]) if g is None else g
     readers, writers = torch.stack((q, k)), k if beta is None else k * beta
     pairs = _pairs_by_head(readers, writers, g) if g.shape[2] == 1 else _pairs_by_channel(readers, writers, g, size)
@@ -40,11 +41,11 @@ def attend(inputs: Sequence[Tensor | None], S: Tensor, normalize: bool) -> tuple
     writers = writers * F.pad(g[:, 1:], (0, 0, 0, 1)).flip(1).cumsum(1).flip(1).exp()
     inverse = _invert(overlaps)
     steps = through[:, -1, :, None], writers.transpose(1, 2), inverse @ keys, inverse @ v
-    entries, residuals, last = (_carry if isinstance(T, int) else _carry_by_scan)(
+    entries, residuals, last = (_carry if is_fixed(T) else _carry_by_scan)(
         S.flatten(0, 1), *(x.reshape(chunks, B * H, *x.shape[1:]) for x in steps)
     )
     o = (queries @ entries.flatten(0, 1) + scores @ residuals.flatten(0, 1)).reshape(chunks, B, H, size, V)
-    return o.permute(1, 0, 3, 2, 4).reshape(B, chunks * size, H, V)[:, :T], last.reshape(S.shape)
+    return unpadded(o.permute(1, 0, 3, 2, 4).reshape(B, chunks * size, H, V), 1, T), last.reshape(S.shape)
 
 
 def _pairs_by_head(readers: Tensor, writers: Tensor, g: Tensor) -> Tensor:

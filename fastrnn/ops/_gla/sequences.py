@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.checks import state_dtype
-from .._runtime.composite import why_composite, without_autocast
+from .._runtime.composite import is_fixed, why_composite, without_autocast
 from .arguments import check_offset_values
 
 # From q, k, v and the gates, and the state before them, to the unscaled o and the state after.
@@ -48,10 +48,16 @@ def attend_sequences(
 
 def cut_into_chunks(T: int) -> tuple[int, int]:
     """Their size, a power of two, and their number."""
-    if not isinstance(T, int):  # A recording that serves any length. It would take a single chunk for a special case.
-        return _CHUNK, T // _CHUNK + 2
+    if not is_fixed(T):
+        # torch.export would take one chunk for a special case, and cannot divide by a size that is a sum.
+        return _CHUNK, (T + 2 * _CHUNK - 1) // _CHUNK
     size = min(_CHUNK, 1 << max(T - 1, 0).bit_length())
     return size, max(1, -(-T // size))
+
+
+def unpadded(x: Tensor, axis: int, T: int) -> Tensor:
+    """Of a slice, torch.export would ask whether it is the whole."""
+    return x.narrow(axis, 0, T) if is_fixed(T) else x.index_select(axis, torch.arange(T, device=x.device))
 
 
 def _attend_padded(

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .._runtime.composite import is_fixed
 from .._scan.composite import scan
-from .sequences import cut_into_chunks
+from .sequences import cut_into_chunks, unpadded
 
 
 class _Side(NamedTuple):
@@ -56,12 +57,12 @@ def attend(inputs: Sequence[Tensor | None], S: Tensor, reverse: bool) -> tuple[T
 
     decays = [by_chunk(keys.decay.transpose(-1, -2))] if keys.decay is not None else []
     decays += [by_chunk(values.decay)] if values.decay is not None else []
-    entries, S = (_carry if isinstance(T, int) else _carry_by_scan)(
+    entries, S = (_carry if is_fixed(T) else _carry_by_scan)(
         S, decays, by_chunk(keys.writer.transpose(-1, -2) @ values.writer)
     )
     assert keys.reader is not None
     o = o + _times(keys.reader @ entries.flatten(0, 2), values.reader)
-    o = o.reshape(B, H, chunks * size, v.shape[-1])[:, :, :T]
+    o = unpadded(o.reshape(B, H, chunks * size, v.shape[-1]), 2, T)
     return (o.flip(2) if reverse else o).transpose(1, 2), S
 
 

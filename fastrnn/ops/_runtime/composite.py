@@ -27,6 +27,15 @@ def is_recorded() -> bool:
     return private.is_exporting() or (not torch.compiler.is_dynamo_compiling() and private.in_jit_trace())
 
 
+def is_fixed(size: int) -> bool:
+    """False where a recording leaves it open. To Dynamo, even such a size is an int."""
+    if not private.is_exporting():
+        return isinstance(size, int)
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return not isinstance(size, Tensor) and has_static_value(size)
+
+
 def is_backward_watched(grads: Sequence[Tensor | None]) -> bool:
     """By create_graph=True, by vmap or by forward-mode autograd."""
     return torch.is_grad_enabled() or any([private.is_transformed(x) for x in grads if x is not None])  # noqa: C419

@@ -22,7 +22,8 @@ def linear_scan(a: Tensor, x: Tensor, initial_state: Tensor | None = None, rever
     check_tensors(REAL + COMPLEX, x=x, a=a, **given(initial_state=initial_state))
     if x.ndim == 0:
         raise ValueError("x has no axes; expected shape [T, ...]")
-    if a.shape != x.shape:
+    is_alike = a.ndim == x.ndim and a.shape == x.shape  # Comparing unlike axes would tie torch.export's sizes.
+    if not is_alike:
         if any(m != n and m != 1 and n != 1 for m, n in zip(a.shape[::-1], x.shape[::-1], strict=False)):
             raise ValueError(f"a has shape {list(a.shape)}; expected one that broadcasts against x's {list(x.shape)}")
         if a.ndim > x.ndim:
@@ -30,7 +31,7 @@ def linear_scan(a: Tensor, x: Tensor, initial_state: Tensor | None = None, rever
     dtype = torch.promote_types(a.dtype, x.dtype)
     if initial_state is not None and initial_state.is_complex():
         dtype = torch.promote_types(dtype, torch.complex64)
-    if not (a.dtype == x.dtype == dtype and a.shape == x.shape):
+    if not (a.dtype == x.dtype == dtype and is_alike):
         a, x = torch.broadcast_tensors(a.to(dtype), x.to(dtype))
     if initial_state is not None:
         check_broadcasts("initial_state", initial_state, x.shape[1:], "one step of x")

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.checks import state_dtype
+from .._runtime.composite import is_fixed
 
 _MOST_STEPS = 1 << 31  # Of a recording that leaves the length open
 
@@ -20,7 +21,7 @@ def scan(
     done = (t.flip(0) if reverse else t).reshape(-1, *[1] * (x.ndim - 1))  # How many steps come before each
     if initial is not None:
         x = torch.where(done == 0, times(torch.where(done == 0, a, 0), initial) + x, x)
-    shift, longest = 1, steps if isinstance(steps, int) else _MOST_STEPS
+    shift, longest = 1, steps if is_fixed(steps) else _MOST_STEPS
     while shift < longest:
         has_more, earlier = done >= shift, torch.where(done.flatten() >= shift, t + (shift if reverse else -shift), t)
         # Steps that are finished take no part, since their products might overflow, and spoil the gradients.
