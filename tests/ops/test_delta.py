@@ -175,6 +175,36 @@ def test_strong_gates_keep_the_digits_of_their_tiny_gradient(path, gate):
 
 
 @both_gates
+def test_a_gradient_keeps_its_digits_through_a_whole_chunk_of_decay(path, gate):
+    inputs = draw(path, gate, 64 if path.T > 64 else path.T)
+    inputs[3].fill_(-0.4)
+    found, exact = (
+        torch.autograd.grad(run(*inputs[:5], inputs[5].requires_grad_())[1].sum(), inputs[5])[0]
+        for run in (path.run, stepwise)
+    )
+    assert_close(found, exact, 4 * TOLERANCE[path.dtype])
+
+
+@pytest.mark.parametrize("path", [CHUNKED[0]], indirect=True)
+@pytest.mark.parametrize("size", [1e-7, 6e4])
+def test_the_gates_gradients_do_not_pass_through_the_range_of_fp16(path, size):
+    q, k, v, *gates, _ = draw(path)
+    gates, do = [x.requires_grad_() for x in gates], torch.full_like(v, size)
+    found, exact = (
+        torch.autograd.grad(run(q, k, v, *gates, None, scale=4)[0], gates, do) for run in (path.run, stepwise)
+    )
+    for ours, theirs in zip(found, exact, strict=True):
+        assert_close(ours, theirs, TOLERANCE[path.dtype])
+
+
+def test_long_rows_are_normalised(path):
+    if path.dtype == torch.float16:
+        pytest.skip("fp16 lacks the range")
+    q, k, *others = draw(path, T=9)
+    check(path, [q * 1e16, k * 1e16, *others], normalize_qk=True)
+
+
+@both_gates
 def test_a_gate_of_minus_infinity_parts_two_runs(path, gate):
     *inputs, state = draw(path, gate)
     inputs[3][:, 9] = -torch.inf
@@ -315,6 +345,8 @@ def test_the_backend_names_what_runs(kernel_device, monkeypatch, T, K, dtype, mo
         ("initial_state", torch.ones(1, 2, 8, 3), r"initial_state has shape .* expected \[1, 4, 8, 3\]"),
         ("cu_seqlens", torch.tensor([0, 4]), "cu_seqlens runs from 0 to 4"),
         ("scale", torch.ones((), requires_grad=True), "scale must be a number"),
+        ("scale", "a", "scale must be a real number"),
+        ("scale", torch.ones(2), "scale must be a real number"),
         ("mode", "fast", "mode is 'fast'"),
     ],
 )

@@ -32,13 +32,14 @@ def backward(op: Operands, saved: list[Tensor], do: Tensor, d_final: Tensor | No
     masks, prepared, decays, states, residuals = saved
     call = _Call(op, prepared, decays)
     dq, dk = keys.new_terms(op)
-    dv, dg, d_beta, d_initial = (None if x is None else torch.empty_like(x) for x in op[2:6])
+    dv = prepared.new_empty(op.v.shape)  # The other gradients need it with more range than fp16 has.
+    dg, d_beta, d_initial = (None if x is None else torch.empty_like(x) for x in op[3:6])
     d_states = torch.empty_like(states)
     call.clear_ends(dq, dk, dv, dg, d_beta)
     call.carry(do, dv, d_states, None, d_final, d_initial, backward=True)
     call.gradients(masks, do, dv, residuals, states, d_states, dq, dk, dg, d_beta)
     del d_states
-    return [keys.gather(op, op.q, dq), keys.gather(op, op.k, dk), dv, dg, d_beta, d_initial]
+    return [keys.gather(op, op.q, dq), keys.gather(op, op.k, dk), dv.to(op.v.dtype), dg, d_beta, d_initial]
 
 
 class _Call:

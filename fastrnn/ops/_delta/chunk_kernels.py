@@ -55,9 +55,10 @@ def prepare(
     of_query, of_key, strength = token_factors(q, k, beta, chunk, scale, K, BK, C, GROUP, NORMALIZE)
     factors = of_query[:, None], (of_key * strength)[:, None], of_key[:, None]
     pairs = tl.zeros((C, C), tl.float32), tl.zeros((C, C), tl.float32)
+    mildest = 0.0
     if masks is None:
-        through, after, between, whole = decays_by_head(g, chunk, C)
-        tl.store(decays + slot * KP + tl.arange(0, KP), whole)
+        through, after, between, mildest = decays_by_head(g, chunk, C)
+        tl.store(decays + slot * KP + tl.arange(0, KP), mildest)
     for first in range(0, KP, BK):
         place, channel = key_tile(chunk, first, K, BK, C, GROUP), first + tl.arange(0, BK)
         query, key, at = load(q, place), load(k, place), prepared + (i * KP + channel[None, :])
@@ -69,11 +70,13 @@ def prepare(
             gates = clamped(load(g, tile(chunk[0], chunk[1], chunk[2], first, K, BK, C)))
             total = tl.sum(gates.to(tl.float32), 0)
             tl.store(decays + slot * KP + channel, exp(total))
+            mildest = tl.maximum(mildest, tl.max(tl.where(channel < K, exp(total), 0.0)))
             pairs = _add_by_channel(pairs, at, query, key, gates, total, masks, factors, C, KP, PRECISION)
     of_writer = between * (of_key * strength)[None, :] if masks is None else (of_key * strength)[None, :]
     scores = tl.where(j <= i, pairs[0] * of_query[:, None] * of_writer, 0.0)
     tl.store(prepared + (AT[3] + i * C + j), rounded(scores, PRECISION))
-    high, low = split(invert(tl.where(j < i, pairs[1] * of_key[:, None] * of_writer, 0.0), C, PRECISION), PRECISION)
+    overlaps = tl.where(j < i, pairs[1] * of_key[:, None] * of_writer, 0.0)
+    high, low = split(invert(overlaps, mildest, C, PRECISION), PRECISION)
     tl.store(prepared + (AT[4] + i * C + j), high)
 
     tl.debug_barrier()

@@ -27,7 +27,7 @@ def backward(op: Operands, do: Tensor, d_final: Tensor | None) -> list[Tensor | 
     """The gradient of each of the six floating arguments, or None where it is missing."""
     (sequences, T, H), K, V = op.sizes, op.k.shape[3], op.v.shape[3]
     by_values, by_keys, tokens = _tiling(op, key_rows=False), _tiling(op, key_rows=True), len(op.q) * T
-    span = choose_span(tokens, sequences)
+    span = choose_span(tokens, sequences, K * V)
 
     def new(*shape: int) -> Tensor:
         return do.new_empty(shape, dtype=torch.float32)

@@ -87,13 +87,18 @@ def _fine_product(a, b, total, PRECISION: tl.constexpr):
 
 
 @triton.jit
-def invert(lower, C: tl.constexpr, PRECISION: tl.constexpr):
-    """(I + lower)⁻¹, to 22 bits. Repeated keys make its errors alike along each diagonal, so that they add up."""
+def invert(lower, mildest, C: tl.constexpr, PRECISION: tl.constexpr):
+    """(I + lower)⁻¹, to 22 bits. Repeated keys make its errors alike along each diagonal, so that they add up.
+
+    fp16 is twice as fast as tf32. It has the range unless keys are longer than 1, or `mildest`, the largest of the
+    channels' decays over the chunk, is tiny.
+    """
     if PRECISION == "tf32x3":
         inverse = _invert(lower, C, PRECISION)
     else:
-        inverse = _invert(lower, C, "fp16")
-        # Entries lie within ±2 unless keys are longer than 1.
+        inverse = tl.full((C, C), float("inf"), tl.float32)
+        if mildest > 2.0**-12:
+            inverse = _invert(lower, C, "fp16")
         if not tl.sum(tl.abs(inverse)) < 2.0**14:
             inverse = _invert(lower, C, "tf32")
     return inverse

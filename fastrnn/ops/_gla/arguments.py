@@ -39,7 +39,10 @@ def check_mode(mode: str) -> None:
 def check_scale(scale: float | None, q: Tensor) -> float:
     if isinstance(scale, Tensor) and scale.requires_grad:
         raise TypeError("scale must be a number, and gets no gradient; multiply q by a learned scale instead")
-    return float(q.shape[-1] ** -0.5 if scale is None else scale)
+    try:
+        return float(q.shape[-1] ** -0.5 if scale is None else scale)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"scale must be a real number: {error}") from None
 
 
 def check_keys(q: Tensor, k: Tensor, v: Tensor, axes: str) -> None:

@@ -35,9 +35,10 @@ def choose_decoding_tiling(cols: int) -> Tiling:
     return Tiling(max(2, min(16, 8192 // cols)), min(8, max(1, cols // 64)), 1)
 
 
-def choose_span(tokens: int, sequences: int) -> int:
+def choose_span(tokens: int, sequences: int, cells: int) -> int:
     """This spacing about balances the checkpoints against the scratch states, so both grow as sqrt(T)."""
-    return _GRAIN * max(1, math.isqrt(tokens // sequences // 64))
+    grains = math.isqrt(tokens // sequences // 64)
+    return _GRAIN * max(1, min(grains, 2**31 // (_GRAIN * cells)))  # Offsets within a head's scratch have 32 bits.
 
 
 def forward(op: Operands, o: Tensor, final: Tensor) -> None:
@@ -54,7 +55,7 @@ def backward(op: Operands, do: Tensor, d_final: Tensor | None) -> list[Tensor]:
     dq, dk, dv, dgk, dgv, d_initial = grads = [None if x is None else allocate(x) for x in op[:6]]
     sequences, T, H = op.sizes
     tokens, cells = len(op.q) * T, op.k.shape[-1] * op.v.shape[-1]
-    span = choose_span(tokens, sequences)
+    span = choose_span(tokens, sequences, cells)
     checkpoints = None
     if op.gk is not None or op.gv is not None:
         checkpoints = do.new_empty(tokens // span + sequences, H, cells, dtype=torch.float32)
