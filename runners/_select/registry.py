@@ -43,7 +43,7 @@ def _on_our_kernels(family: Family, forms: Forms) -> partial[RNNRunner]:
 
 def _unless_recurrent(backend: str, case: Case) -> tuple[Reference, ...]:
     """The delta rule's PyTorch path works in chunks too, whatever the mode."""
-    return () if backend.startswith("triton (recurrent") else delta.FAMILY.yardsticks
+    return () if "(recurrent" in backend else delta.FAMILY.yardsticks
 
 
 _EAGER, _INDUCTOR, _ACCELERATED = map(backends.always, ("eager", "inductor", "accelerated-scan"))

@@ -12,6 +12,7 @@ from torch.nn.functional import logsigmoid, normalize
 
 from fastrnn.ops import _delta, _gla, delta_rule
 from fastrnn.ops._delta.reference import delta_reference
+from fastrnn.runners import nn_runners
 
 from ..helpers import TOLERANCE, assert_close, assert_matches
 
@@ -354,3 +355,10 @@ def test_errors_name_the_argument(name, value, message):
     arguments = {"q": torch.ones(1, 5, 2, 8), "k": torch.ones(1, 5, 2, 8), "v": torch.ones(1, 5, 4, 3)}
     with pytest.raises((TypeError, ValueError), match=message):
         delta_rule(**arguments | {name: value})
+
+
+@pytest.mark.parametrize("mode", ["recurrent", "chunk"])
+def test_only_chunks_get_the_verifiers_allowance_for_chunks(kernel_device, mode):
+    q, k, v, *_ = draw(SimpleNamespace(device=kernel_device, dtype=torch.float16), T=2)
+    allowed = nn_runners["delta"].yardsticks_for(_delta.backend(q, k, v, mode).label, None)
+    assert len(allowed) == (mode == "chunk")
