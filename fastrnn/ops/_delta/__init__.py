@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from .._gla.arguments import check_mode, check_scale
-from .._gla.choice import WIDEST, chunk_precision, current_settings, describe_path, why_recurrent
+from .._gla.choice import chunk_precision, current_settings, describe_path, fits_kernels, why_recurrent
 from .._gla.offsets import copy_offsets
+from .._gla.operands import incoming
 from .._gla.sequences import attend_sequences
 from .._runtime.autograd import differentiable
 from .._runtime.backend import Backend
@@ -70,7 +71,7 @@ def backend(q: Tensor, k: Tensor, v: Tensor, mode: str = "auto") -> Backend:
 
 def _choose_path(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, mode: str) -> str:
     kernels, tf32 = current_settings(q)
-    if not kernels or q.numel() == 0 or q.shape[3] > WIDEST or v.shape[3] > WIDEST:
+    if not kernels or not fits_kernels(q, v):
         return "pytorch"
     sizes = q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1, v.shape[1], v.shape[2]
     return "recurrent" if why_recurrent(q, k, v, sizes, mode, tf32) else chunk_precision(q, k, v, tf32)
@@ -103,8 +104,7 @@ def _backward(grads: list[Tensor | None], saved: list[Tensor], *args: Any) -> li
     from . import chunk, recurrent
 
     op = _operands(args)
-    do, d_final = (None if grad is None else dense(grad) for grad in grads)
-    do = op.q.new_zeros(op.v.shape) if do is None else do
+    do, d_final = incoming(grads, op.q, op.v)
     if op.is_chunked and not op.training:  # A graph that was traced without gradients has kept no states.
         saved = _forward(*op._replace(training=True))[2:]
     found = chunk.backward(op, saved, do, d_final) if op.is_chunked else recurrent.backward(op, do, d_final)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._gla.chunk_kernels import clear_ends
+from .._gla.chunk import clear_outside, rising
 from .._gla.chunk_tiles import fill_masks
 from .._gla.chunk_tiling import count_segments, pad
 from .._runtime.backend import is_hopper, multiprocessors
@@ -21,7 +21,7 @@ _JOINED_COLUMNS = 16
 def forward(op: Operands, o: Tensor, final: Tensor, *buffers: Tensor) -> None:
     masks, prepared, decays, states, residuals = buffers
     call = _Call(op, prepared, decays)
-    call.clear_ends(o)
+    clear_outside(*call.layout, o)
     call.prepare(masks)
     kept = (states, residuals) if op.training else (None, None)
     call.carry(op.v, o, *kept, op.initial, final, backward=False)
@@ -35,7 +35,7 @@ def backward(op: Operands, saved: list[Tensor], do: Tensor, d_final: Tensor | No
     dv = prepared.new_empty(op.v.shape)  # The other gradients need it with more range than fp16 has.
     dg, d_beta, d_initial = (None if x is None else torch.empty_like(x) for x in op[3:6])
     d_states = torch.empty_like(states)
-    call.clear_ends(dq, dk, dv, dg, d_beta)
+    clear_outside(*call.layout, dq, dk, dv, dg, d_beta)
     call.carry(do, dv, d_states, None, d_final, d_initial, backward=True)
     call.gradients(masks, do, dv, residuals, states, d_states, dq, dk, dg, d_beta)
     del d_states
@@ -52,14 +52,7 @@ class _Call:
         self.tiling = choose_tiling(self.padded, op.path, is_hopper(op.q.device))
         self.processors = multiprocessors(op.q.device)
         self.N, self.T, self.H = op.sizes
-        # Nobody has checked offsets on the GPU. Made to rise within [0, T], they give each chunk a slot of its own.
-        offsets = None if op.cu_seqlens is None else op.cu_seqlens.clamp(0, self.T).cummax(0).values
-        self.layout = offsets, self.N, self.T, self.H
-
-    def clear_ends(self, *results: Tensor | None) -> None:
-        if self.op.cu_seqlens is not None:
-            tensors = tuple(x for x in results if x is not None)
-            on_grid(clear_ends, 4 * self.processors)(tensors, *self.layout, tuple(x.shape[3] for x in tensors), 1024)
+        self.layout = rising(op.cu_seqlens, self.T), self.N, self.T, self.H
 
     def prepare(self, masks: Tensor) -> None:
         op, (C, KP, _), (BK, warps, stages) = self.op, self.padded, self.tiling.prepare

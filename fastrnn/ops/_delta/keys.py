@@ -4,6 +4,7 @@ import torch
 import triton
 from torch import Tensor
 
+from .._gla.chunk_buffers import operand_dtype
 from .._runtime.triton_launch import on_grid
 from .key_kernels import gather_gradients
 from .operands import Operands
@@ -13,8 +14,7 @@ def new_terms(op: Operands) -> list[Tensor]:
     """Unfilled. They are the gradients themselves where nothing is left to do."""
     if op.group == 1 and not op.normalize:
         return [torch.empty_like(op.q), torch.empty_like(op.k)]
-    dtype = torch.bfloat16 if op.path == "bf16" else torch.float32
-    return [x.new_empty((*op.v.shape[:3], x.shape[3]), dtype=dtype) for x in (op.q, op.k)]
+    return [x.new_empty((*op.v.shape[:3], x.shape[3]), dtype=operand_dtype(op.path)) for x in (op.q, op.k)]
 
 
 def gather(op: Operands, x: Tensor, terms: Tensor) -> Tensor:

@@ -18,9 +18,9 @@ from .._runtime.memory import dense
 from .._runtime.snapshot import outlasting
 from . import chunk_buffers, vectorised
 from .arguments import check_arguments, check_mode, check_scale
-from .choice import WIDEST, chunk_precision, current_settings, describe_path, why_recurrent
+from .choice import chunk_precision, current_settings, describe_path, fits_kernels, why_recurrent
 from .offsets import copy_offsets
-from .operands import Operands
+from .operands import Operands, incoming
 from .sequences import attend_sequences
 
 
@@ -78,7 +78,7 @@ def attend(
         return _vectorised(q, k, v, gk, gv, initial, cu_seqlens, scale, reverse, state_v_first, head_first)
     kernels, tf32 = current_settings(q)
     if cu_seqlens is not None and cu_seqlens.is_cpu:
-        reader = q.device if kernels and _fits_kernels(q, v) else cu_seqlens.device
+        reader = q.device if kernels and fits_kernels(q, v) else cu_seqlens.device
         cu_seqlens = copy_offsets(cu_seqlens, q.shape[2 if head_first else 1], reader)
     args = (q, k, v, gk, gv, initial, cu_seqlens, scale, bool(reverse), bool(state_v_first), head_first)
     training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in args[:6])
@@ -93,12 +93,8 @@ def backend(q: Tensor, k: Tensor, v: Tensor, gv: Tensor | None = None, mode: str
     return describe_path(q, k, v, mode, gv)
 
 
-def _fits_kernels(q: Tensor, v: Tensor) -> bool:
-    return q.numel() > 0 and q.shape[3] <= WIDEST and v.shape[3] <= WIDEST
-
-
 def _uses_kernels(q: Tensor, v: Tensor) -> bool:
-    return _fits_kernels(q, v) and choose_backend(q.device, q.dtype).kernels
+    return fits_kernels(q, v) and choose_backend(q.device, q.dtype).kernels
 
 
 def _vectorised(*args: Any) -> list[Tensor]:
@@ -132,12 +128,7 @@ def _backward(grads: list[Tensor | None], results: list[Tensor], *args: Any) -> 
         return pull_back(_vectorised, grads, args)
     from . import recurrent
 
-    return recurrent.backward(_operands(args), *_incoming(grads, args))
-
-
-def _incoming(grads: list[Tensor | None], args: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
-    do, d_final = (None if grad is None else dense(grad) for grad in grads)
-    return args[0].new_zeros(args[2].shape) if do is None else do, d_final
+    return recurrent.backward(_operands(args), *incoming(grads, args[0], args[2]))
 
 
 def _chunked_forward(*args: Any) -> list[Tensor]:
@@ -154,7 +145,7 @@ def _chunked_backward(grads: list[Tensor | None], saved: list[Tensor], *args: An
     *operands, precision, training = args
     if not training:  # A graph that was traced without gradients has kept no states.
         saved = _chunked_forward(*operands, precision, True)[2:]
-    return chunk.backward(_operands(operands), precision, saved, *_incoming(grads, args))
+    return chunk.backward(_operands(operands), precision, saved, *incoming(grads, args[0], args[2]))
 
 
 _ARGUMENTS = (

@@ -9,7 +9,7 @@ from .._runtime.tf32 import allows_tf32
 from .chunk_tiling import MAX_FEATURES
 
 # A recurrent program holds whole rows of the state in registers.
-WIDEST = 2048
+_WIDEST = 2048
 # Below this mean length most of a chunk is padding, and the recurrent kernel is faster.
 _SHORTEST_CHUNKED = 16
 
@@ -25,6 +25,10 @@ def current_settings(q: Tensor) -> tuple[bool, bool]:
 
         return constant_settings(q.device, q.dtype)
     return settings(q.device, q.dtype)
+
+
+def fits_kernels(q: Tensor, v: Tensor) -> bool:
+    return q.numel() > 0 and q.shape[3] <= _WIDEST and v.shape[3] <= _WIDEST
 
 
 def why_recurrent(
@@ -60,8 +64,8 @@ def describe_path(q: Tensor, k: Tensor, v: Tensor, mode: str = "auto", gv: Tenso
     chosen = fallback(tool) if (tool := why_composite()) else choose_backend(q.device, q.dtype)
     if not chosen.kernels:
         return chosen
-    if max(q.shape[3], v.shape[3]) > WIDEST:
-        return fallback(f"K or V above {WIDEST}")
+    if max(q.shape[3], v.shape[3]) > _WIDEST:
+        return fallback(f"K or V above {_WIDEST}")
     tf32 = allows_tf32("matmul")
     reason = why_recurrent(q, k, v, (v.shape[0], v.shape[1], v.shape[2]), mode, tf32, gv)
     if reason is None:

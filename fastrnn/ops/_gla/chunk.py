@@ -18,7 +18,7 @@ from .operands import Operands
 def forward(op: Operands, precision: str, results: list[Tensor]) -> None:
     o, final, masks, prepared, decays, states = results
     call = _Call(op, precision)
-    call.clear_ends(o)
+    clear_outside(*call.layout[:4], o)
     call.prepare(masks, prepared, decays)
     call.carry(prepared, decays, op.v, o, states if states.numel() else None, op.initial, final, backward=False)
 
@@ -29,10 +29,23 @@ def backward(op: Operands, precision: str, saved: list[Tensor], do: Tensor, d_fi
     call = _Call(op, precision)
     dq, dk, dv, dg, _, d_initial = grads = [None if x is None else torch.empty_like(x) for x in op[:6]]
     d_states = torch.empty_like(states)
-    call.clear_ends(dq, dk, dv, dg)
+    clear_outside(*call.layout[:4], dq, dk, dv, dg)
     call.carry(prepared, decays, do, dv, d_states, d_final, d_initial, backward=True)
     call.gradients(do, masks, prepared, decays, states, d_states, dq, dk, dg)
     return [grad for grad in grads if grad is not None]
+
+
+def rising(cu_seqlens: Tensor | None, T: int) -> Tensor | None:
+    """Nobody has checked offsets on the GPU. Made to rise within [0, T], they give each chunk a slot of its own."""
+    return None if cu_seqlens is None else cu_seqlens.clamp(0, T).cummax(0).values
+
+
+def clear_outside(offsets: Tensor | None, N: int, T: int, H: int, *results: Tensor | None) -> None:
+    """Zeroes the tokens that belong to no packed sequence."""
+    if offsets is not None:
+        tensors = tuple(x for x in results if x is not None)
+        widths = tuple(x.shape[3] for x in tensors)
+        on_grid(clear_ends, 4 * multiprocessors(tensors[0].device))(tensors, offsets, N, T, H, widths, 1024)
 
 
 class _Call:
@@ -45,15 +58,7 @@ class _Call:
         self.tiling = choose_tiling(self.padded, precision, is_hopper(op.q.device))
         self.N, T, self.H = op.sizes
         self.tokens = op.q.shape[0] * T
-        # Nobody has checked offsets on the GPU. Made to rise within [0, T], they give each chunk a slot of its own.
-        offsets = None if op.cu_seqlens is None else op.cu_seqlens.clamp(0, T).cummax(0).values
-        self.layout = offsets, self.N, T, self.H, int(op.head_first), int(op.reverse)
-
-    def clear_ends(self, *results: Tensor | None) -> None:
-        if self.op.cu_seqlens is not None:
-            tensors = tuple(x for x in results if x is not None)
-            widths = tuple(x.shape[3] for x in tensors)
-            on_grid(clear_ends, 4 * multiprocessors(self.op.q.device))(tensors, *self.layout[:4], widths, 1024)
+        self.layout = rising(op.cu_seqlens, T), self.N, T, self.H, int(op.head_first), int(op.reverse)
 
     def prepare(self, masks: Tensor, prepared: Tensor, decays: Tensor) -> None:
         op, (C, KP, _), (BK, warps, stages) = self.op, self.padded, self.tiling.prepare

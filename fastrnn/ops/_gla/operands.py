@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from .._runtime.checks import state_dtype
+from .._runtime.memory import dense
 
 
 class Operands(NamedTuple):
@@ -39,3 +40,9 @@ class Operands(NamedTuple):
         K, V = self.k.shape[3], self.v.shape[3]
         cells = (V, K) if self.state_v_first else (K, V)
         return [self.q.new_empty(self.v.shape), self.q.new_empty(sequences, H, *cells, dtype=state_dtype(self.q.dtype))]
+
+
+def incoming(grads: list[Tensor | None], q: Tensor, v: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The gradients of o, which are zeros if it went unused, and of the final state."""
+    do, d_final = (None if grad is None else dense(grad) for grad in grads)
+    return q.new_zeros(v.shape) if do is None else do, d_final
