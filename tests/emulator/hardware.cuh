@@ -2,6 +2,8 @@
 #pragma once
 #include <math.h>
 
+#include <type_traits>
+
 #include "threads.h"
 
 using u8 = unsigned char;
@@ -52,22 +54,26 @@ inline void pause(u32) {}
 template <class T> T* opaque(T* address) { return address; }
 inline u32 load_bits(const u16* address) { return *address; }
 inline u32 load_bits(const float* address) { return __float_as_uint(*address); }
-template <class T> u64 load_if(bool wanted, const T* address) {
-  u64 bits = 0;
-  if (wanted) memcpy(&bits, address, sizeof(T));
+inline void abort_kernel() {
+  machine.outcome = TRAPPED;
+  yield();
+}
+template <class T> T* aligned(T* address) {
+  if ((u64)address % sizeof(T)) abort_kernel();
+  return address;
+}
+template <class T> auto load_if(bool wanted, const T* address) {
+  std::conditional_t<sizeof(T) == 16, uint4, std::conditional_t<sizeof(T) == 8, u64, u32>> bits = {};
+  if (wanted) memcpy(&bits, aligned(address), sizeof(T));
   return bits;
 }
 template <class T, class Value> void store_if(bool wanted, T* address, Value value) {
-  if (wanted) *address = value;
+  if (wanted) *aligned(address) = value;
 }
 inline void prefetch_if(bool, const void*) {}
 template <int COUNT> void lend_registers() {}
 template <int COUNT> void take_registers() {}
 inline void compute_now(float&) {}
-inline void abort_kernel() {
-  machine.outcome = TRAPPED;
-  yield();
-}
 inline void fault() { abort_kernel(); }
 
 // Every lane's words, once all have given theirs.
@@ -147,4 +153,33 @@ inline void store_in_block(bool wanted, int rank, uint4* address, uint4 v, u64* 
   const long shift = machine.team[rank].shared - machine.block->shared;
   *(uint4*)((char*)address + shift) = v;
   ((ByteBarrier*)((char*)barrier + shift))->add(-16);
+}
+inline void copy_to_block(int rank, uint4* address, const uint4* source, int bytes, u64* barrier) {
+  for (int i = 0; i < bytes / 16; ++i) store_in_block(true, rank, address + i, source[i], barrier);
+}
+
+inline void show_to_async() {}
+inline void start_products() {}
+inline void finish_products() {}
+inline u64 describe(const uint4* first, int rows) { return first - (uint4*)shared_memory() | (u64)rows << 16; }
+inline u16 described(u64 operand, int row, int k) {
+  return ((u16*)((uint4*)shared_memory() + (operand & 0x3fff) + k / 8 * (operand >> 16) + row))[k % 8];
+}
+template <bool IS_BF16, int COUNT, class Left> void emulated_wgmma(float (&d)[COUNT], Left left, u64 b) {
+  const auto widen = IS_BF16 ? from_bf16 : from_fp16;
+  const int lane = threadIdx.x % 32;
+  for (int i = 0; i < COUNT; ++i) {
+    const int row = lane / 4 + i / 2 % 2 * 8, column = i / 4 * 8 + lane % 4 * 2 + i % 2;
+    double sum = d[i];
+    for (int k = 0; k < 16; ++k) sum += (double)widen(left(row, k)) * widen(described(b, column, k));
+    d[i] = sum;
+  }
+}
+template <bool IS_BF16, int COUNT> void wgmma(float (&d)[COUNT], uint4 a, u64 b) {
+  const auto all = share({a.x, a.y, a.z, a.w});
+  const auto left = [&](int row, int k) { return all[row % 8 * 4 + k % 8 / 2][row / 8 + k / 8 * 2] >> k % 2 * 16; };
+  emulated_wgmma<IS_BF16>(d, left, b);
+}
+template <bool IS_BF16, int COUNT> void wgmma(float (&d)[COUNT], u64 a, u64 b) {
+  emulated_wgmma<IS_BF16>(d, [&](int row, int k) { return described(a, threadIdx.x / 32 % 4 * 16 + row, k); }, b);
 }

@@ -8,6 +8,7 @@ import torch
 from .._runtime.backend import Backend, can_launch_triton, fallback
 from .._runtime.private import assume_constant_result
 from . import chip, plan, precision
+from .passes import Sizes
 from .stepwise import tiling as stepwise_tiling
 from .tiling import Problem
 
@@ -37,6 +38,10 @@ def backend(
         remark = precision.remark(problem.precision) * is_scaled
         return Backend(True, f"cuda ({'one step' if steps == 1 else 'wide batch'}, in Triton{remark})")
     return _persistent(found, problem, batch, directions)
+
+
+def is_wide(device: torch.device, problem: Problem, sizes: Sizes, is_backward: bool) -> bool:
+    return False
 
 
 def is_stepwise(device: torch.device, problem: Problem, batch: int, directions: int, steps: int) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._runtime.autograd import Operation, eager
 from .._runtime.memory import dense
-from . import chip, choice, loop, passes, plan, staged
+from . import chip, choice, loop, passes, plan, staged, wide
 from .tiling import Problem
 
 _WEIGHTS = 5  # The arguments are x, h0, c0, order and layout; each layer's weights, by direction; and a Call.
@@ -81,15 +81,17 @@ def prepared(is_backward: bool, call: Call, x: torch.Size, w_hh: torch.Size, dev
     if staged.dz_rows(tokens := math.prod(x[:-1])) >= 2**31:
         raise RuntimeError(f"the input must have fewer than 2^31 - 3 tokens, got {tokens}")
     problem, found = Problem(call.cell, call.precision, w_hh[1]), chip.describe(device)
+    sizes = passes.Sizes(call.cell, x, w_hh, call.directions, call.steps, call.sequences, call.save)
     home: Any = passes
-    if not isinstance(found, str) and choice.is_stepwise(device, problem, call.sequences, call.directions, call.steps):
+    if not isinstance(found, str) and choice.is_wide(device, problem, sizes, is_backward):
+        home = wide
+    elif not isinstance(found, str) and choice.is_stepwise(device, problem, call.sequences, call.directions, call.steps):
         home = importlib.import_module(".stepwise.passes", __package__)  # It loads Triton.
     elif isinstance(found, str) or not plan.best(found, problem, is_backward, call.sequences, call.directions):
         raise RuntimeError(
             f"no kernel takes {call.sequences} sequences of hidden size {problem.hidden} in {call.precision} on "
             f"{device}; if the TF32 switch has changed since torch.compile ran, compile again"
         )
-    sizes = passes.Sizes(call.cell, x, w_hh, call.directions, call.steps, call.sequences, call.save)
     return (home.Backward if is_backward else home.Forward)(sizes, problem, found, device)
 
 

@@ -69,7 +69,12 @@ template <class T> DEVICE auto load_if(bool wanted, const T* address) {
 #define LOAD_IF(type, kind)                                                                               \
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global." type " %0, [%1]; }" : "+" kind(bits) \
                : "l"(address), "r"((u32)wanted) : "memory")
-  if constexpr (sizeof(T) == 8) {
+  if constexpr (sizeof(T) == 16) {
+    uint4 bits = {};
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0,%1,%2,%3}, [%4]; }"
+                 : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w) : "l"(address), "r"((u32)wanted) : "memory");
+    return bits;
+  } else if constexpr (sizeof(T) == 8) {
     u64 bits = 0;
     LOAD_IF("u64", "l");
     return bits;
@@ -88,6 +93,9 @@ template <class T, class Value> DEVICE void store_if(bool wanted, T* address, Va
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global." type " [%1], %0; }" \
                ::operand, "l"(address), "r"((u32)wanted) : "memory")
   const T x = value;
+  if constexpr (sizeof(T) == 16)
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%4], {%0,%1,%2,%3}; }"
+                 ::"r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w), "l"(address), "r"((u32)wanted) : "memory");
   if constexpr (sizeof(T) == 8) STORE_IF("u64", "l"(x));
   if constexpr (sizeof(T) == 4) STORE_IF("u32", "r"(*(const u32*)&x));
   if constexpr (sizeof(T) == 2) STORE_IF("u16", "r"((u32)x));
@@ -155,7 +163,60 @@ DEVICE void store_in_block(bool wanted, int rank, uint4* address, uint4 v, u64* 
                ::"r"(address_in_block(address, rank)), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w),
                "r"(address_in_block(barrier, rank)), "r"((u32)wanted) : "memory");
 }
+DEVICE void copy_to_block(int rank, uint4* address, const uint4* source, int bytes, u64* barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(address_in_block(address, rank)), "r"(shared_address(source)), "r"(bytes),
+               "r"(address_in_block(barrier, rank)) : "memory");
+}
+// Such copies and wgmma see a thread's stores to shared memory only after this, and a barrier. It may wait for the
+// thread's accesses to global memory.
+DEVICE void show_to_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // These need sm_90a. Four warps together lower or raise each thread's number of registers.
 template <int COUNT> DEVICE void lend_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// A wgmma operand in shared memory, as [2 vectors of 8 terms][rows]. Adding to the result moves it by vectors.
+DEVICE u64 describe(const uint4* first, int rows) {
+  return (shared_address(first) & 0x3ffff) >> 4 | (u64)rows << 16 | (u64)8 << 32;
+}
+// Between these, the sums and operands belong to the tensor cores.
+DEVICE void start_products() {
+  __syncwarp();
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+DEVICE void finish_products() {
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+}
+
+// d += a·b for four warps, with a 64×16 tile a and a 16×N tile b. Each 8 columns of d lie as in mma.sync. The inputs
+// pass for outputs, so that their numbers do not depend on N.
+#define SUMS_AT(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define SUMS_16 SUMS_AT(0), SUMS_AT(4)
+#define SUMS_24 SUMS_16, SUMS_AT(8)
+#define SUMS_32 SUMS_24, SUMS_AT(12)
+#define SUMS_40 SUMS_32, SUMS_AT(16)
+#define SUMS_48 SUMS_40, SUMS_AT(20)
+#define SUMS_56 SUMS_48, SUMS_AT(24)
+#define SUMS_64 SUMS_56, SUMS_AT(28)
+#define NAMES_16 "%6,%7,%8,%9,%10,%11,%12,%13"
+#define NAMES_24 NAMES_16 ",%14,%15,%16,%17"
+#define NAMES_32 NAMES_24 ",%18,%19,%20,%21"
+#define NAMES_40 NAMES_32 ",%22,%23,%24,%25"
+#define NAMES_48 NAMES_40 ",%26,%27,%28,%29"
+#define NAMES_56 NAMES_48 ",%30,%31,%32,%33"
+#define NAMES_64 NAMES_56 ",%34,%35,%36,%37"
+#define WGMMA(N, type, operands)                                                                                     \
+  if constexpr (2 * COUNT == N)                                                                                      \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type "." type " {" NAMES_##N "}, " operands ";" \
+                 : "+r"(held.x), "+r"(held.y), "+r"(held.z), "+r"(held.w), "+l"(stored), "+l"(b), SUMS_##N);
+#define ANY_N(...)                                                                            \
+  WGMMA(16, __VA_ARGS__) WGMMA(24, __VA_ARGS__) WGMMA(32, __VA_ARGS__) WGMMA(40, __VA_ARGS__) \
+  WGMMA(48, __VA_ARGS__) WGMMA(56, __VA_ARGS__) WGMMA(64, __VA_ARGS__)
+#define ANY_WGMMA(operands) if constexpr (IS_BF16) { ANY_N("bf16", operands) } else { ANY_N("f16", operands) }
+template <bool IS_BF16, int COUNT> DEVICE void wgmma(float (&d)[COUNT], uint4 held, u64 b, u64 stored = 0) {
+  ANY_WGMMA("{%0,%1,%2,%3}, %5, 1, 1, 1, 0")
+}
+template <bool IS_BF16, int COUNT> DEVICE void wgmma(float (&d)[COUNT], u64 stored, u64 b, uint4 held = {}) {
+  ANY_WGMMA("%4, %5, 1, 1, 1, 0, 0")
+}

@@ -49,6 +49,7 @@ class Array:
     width: int
     by_step: bool
     by_sequence: bool = True
+    is_optional: bool = False  # At a null address it reads as zeros, and takes no stores.
 
     def load(self, place: Place, units: int) -> "Value":
         return Value("load", (), self.dtype, units, (self, place), self.name)

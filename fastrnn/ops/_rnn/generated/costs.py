@@ -6,6 +6,7 @@ from ..costs import CUDNN_MULTIPLY, MEASURED_ON
 from ..tiling import divide_up
 from .schedule import EARLY, LATE, Schedule
 from .tiling import ExchangeLayout, Layout, ProductLayout
+from .warpgroups import WarpgroupLayout
 
 Work = collections.Counter[str]
 
@@ -38,6 +39,19 @@ PRICES: dict[str, float] = {
     "early work": 0,
     "accesses": 0.471,
     "spills": 5.6,
+    "warpgroup step": 300,
+    "warpgroup local": 150,
+    "warpgroup gathers": 400,
+    "warpgroup scatters": 400,
+    "warpgroup vectors gathered": 0.3,
+    "warpgroup vectors scattered": 0.39,
+    "warpgroup tensor cycles": 0.57,
+    "warpgroup weight loads": 4,
+    "warpgroup term loads": 0.004,
+    "warpgroup work": 0.005,
+    "warpgroup bytes": 0.025,
+    "warpgroup accesses": 1,
+    "warpgroup spills": 0.1,
 }
 
 
@@ -47,25 +61,30 @@ def price(work: Work) -> float:
 
 def work(layout: Layout, rows: int) -> Work:
     """What a block does in a step. Each quarter of a multiprocessor has its own scheduler and tensor core."""
-    schedule, quarter = layout.schedule, layout.tiling.warps // 4
-    total: Work = collections.Counter(step=1)
+    schedule, quarter, is_wide = layout.schedule, layout.tiling.warps // 4, isinstance(layout, WarpgroupLayout)
+    total: Work = collections.Counter()
     for product in layout.products:
         total.update(of_product(layout, product, rows))
     for exchange in layout.exchanges:
         total.update(_of_message(layout, exchange, rows, "exchange"))
         reductions = exchange.exchange.places
         total["reduced"] += quarter * sum(1 + 2 * (reduction.kind == "moments") for reduction in reductions)
+    if is_wide:
+        return total + _of_wide_cells(layout, rows)
+    total["step"] = 1
     for (phase, units), count in schedule.work.items():
         total["early work"] += count * layout.each(units) * quarter * (phase == EARLY)
         total["late work"] += count * layout.each(units) * quarter * (phase == LATE)
         total["late work of a warp"] += count * layout.each(units) * (phase == LATE)
     accesses = sum(layout.each(value.units) for value in (*schedule.fetched, *schedule.stored))
     total["accesses"] = accesses * divide_up(rows * layout.tiling.lanes, 32) * divide_up(32, layout.segment)
-    total["spills"] = max(0, layout.registers() - 255) * quarter
+    total["spills"] = max(0, layout.registers() - layout.most_registers) * quarter
     return total
 
 
 def of_product(layout: Layout, product: ProductLayout, rows: int) -> Work:
+    if isinstance(layout, WarpgroupLayout):
+        return _of_wide_product(layout, product)
     warps, (scatters, _, held) = layout.tiling.warps, product.form
     mma = product.fragments * product.row_tiles * (3 if layout.parts == 2 else 2) // 2
     passes = product.jobs // product.together * product.own_groups * product.row_tiles
@@ -79,6 +98,32 @@ def of_product(layout: Layout, product: ProductLayout, rows: int) -> Work:
     total["staged"] = warps // 4 * layout.each(product.product.units) * len(product.product.operands) * layout.parts
     total["mailbox vectors sent"] = total["mailbox vectors"] * scatters
     return total
+
+
+def _of_wide_cells(layout: Layout, rows: int) -> Work:
+    schedule, lanes = layout.schedule, layout.tiling.lanes
+    places = [access for access in schedule.accesses if access[0].by_step]
+    accesses = sum(layout.each(x[2]) // (layout.run(x[2]) if layout.moves_runs(*x) else 1) for x in places)
+    counts = {
+        "step": 1,
+        "work": layout.threads * sum(count * layout.each(units) for (_, units), count in schedule.work.items()),
+        "bytes": rows * sum(array.dtype.itemsize * units for array, _, units in places) // layout.tiling.blocks,
+        "accesses": accesses * divide_up(rows * lanes, 32) * 32 // lanes,
+        "spills": max(0, layout.registers() - layout.most_registers) * layout.threads,
+    }
+    return collections.Counter({f"warpgroup {name}": count for name, count in counts.items()})
+
+
+def _of_wide_product(layout: Layout, product: ProductLayout) -> Work:
+    (scatters, _, held), rows, groups = product.form, layout.tiling.rows, layout.tiling.warps // 4
+    counts = {
+        "local" if product.span == 1 else "scatters" if scatters else "gathers": 1,
+        f"vectors {'scattered' if scatters else 'gathered'}": rows * product.received * (product.span > 1),
+        "tensor cycles": groups * product.fragments * rows // 2,
+        "weight loads": groups * (product.fragments - held),
+        "term loads": product.terms * product.slots * layout.threads // layout.tiling.lanes,
+    }
+    return collections.Counter({f"warpgroup {name}": count for name, count in counts.items()})
 
 
 def _of_message(layout: Layout, stage: ProductLayout | ExchangeLayout, rows: int, kind: str) -> Work:

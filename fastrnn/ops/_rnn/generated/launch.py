@@ -1,5 +1,6 @@
 """Compiles and launches a generated kernel. The arguments mirror those that source.py declares."""
 
+import functools
 import itertools
 import struct
 from collections.abc import Sequence
@@ -37,15 +38,18 @@ class Kernel:
         self.layout, self._chip, self._device, self._shared_bytes = layout, chip, device, layout.shared_bytes()
         self._gather = driver.kernel(text, (), "gather", device) if schedule.products or layout.is_cooperative else None
         self._owners = layout.all_blocks * layout.tiling.warps
-        arrays = len(schedule.inputs) + len(schedule.outputs)
+        self._alignments = [layout.alignment(array) for array in (*schedule.inputs, *schedule.outputs)]
+        arrays = len(self._alignments)
         self._structure = struct.Struct(f"4iPq{len(layout.stages)}P{'P3q2P' * len(schedule.products)}{arrays}P")
         self._deals: dict[int, tuple[plan.Deal, list[int]]] = {}
 
     def __call__(
-        self, steps: int, sequences: int, order: int, matrices: Sequence[Tensor], arrays: Sequence[Tensor]
+        self, steps: int, sequences: int, order: int, matrices: Sequence[Tensor], arrays: Sequence[Tensor | None]
     ) -> None:
         """Takes the matrices of the schedule's products, with any strides; then its inputs and its outputs."""
-        layout = self.layout
+        layout, pairs = self.layout, zip(arrays, self._alignments, strict=True)
+        copies = {i: (x, x.clone()) for i, (x, size) in enumerate(pairs) if x is not None and x.data_ptr() % size}
+        arrays = [copies[i][1] if i in copies else x for i, x in enumerate(arrays)]
         if sequences not in self._deals:
             self._deals[sequences] = self._deal(sequences)
         (rows, blocks, _), offsets = self._deals[sequences]
@@ -55,11 +59,14 @@ class Kernel:
         fields = [steps, sequences, rows, order, start, offsets[count] // VECTOR, *places[:count]]
         for i, matrix in enumerate(matrices):
             fields += matrix.data_ptr(), *(0, *matrix.stride())[-3:], *places[count + 2 * i : count + 2 * i + 2]
-        arguments = self._structure.pack(*fields, *[array.data_ptr() for array in arrays])
+        arguments = self._structure.pack(*fields, *[0 if x is None else x.data_ptr() for x in arrays])
         stream = driver.current_stream(self._device)
         if self._gather:
             self._gather.launch(stream, arguments, max(1, len(matrices)) * self._owners, GATHER_THREADS, 32)
         self._recur.launch(stream, arguments, blocks, layout.threads, self._shared_bytes, layout.is_cooperative)
+        for i, (x, copy) in copies.items():
+            if i >= len(layout.schedule.inputs):
+                x.copy_(copy)
 
     def _deal(self, sequences: int) -> tuple[plan.Deal, list[int]]:
         """With the offsets in the scratch memory: of each stage's mailboxes, each product's fragments and scales."""
@@ -68,3 +75,6 @@ class Kernel:
         for product in self.layout.products:
             sizes += self._owners * product.fragments * 32 * VECTOR, self._owners * 4
         return deal, list(itertools.accumulate((round_up(size, 256) for size in sizes), initial=0))
+
+
+compiled = functools.lru_cache(maxsize=1024)(Kernel)

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..chip import LARGEST_CLUSTER, Chip
+from ..plan import LEAST_WIDE
 from ..tiling import divide_up
-from . import costs
+from . import costs, warpgroups
 from .schedule import Schedule
-from .tiling import MOST_REGISTERS, Layout, ProductLayout, Tiling, forms
+from .tiling import Layout, Tiling
+from .warpgroups import WarpgroupLayout
 
 _MOST_SPILLS = 100  # Registers
 _MOST_FRAGMENTS = 160  # Of a warp. Their products are unrolled.
@@ -40,8 +42,8 @@ def step_ns(chip: Chip, layout: Layout, batch: int) -> float:
 
 
 def best(chip: Chip, schedule: Schedule, precision: str, batch: int) -> Layout | None:
-    """None if the chip cannot hold it. Batches up to the same power of two share a kernel."""
-    batch = power_of_two(batch)
+    """None if the chip cannot hold it."""
+    batch = rounded(batch)
     if not schedule.rounds:
         largest = max(schedule.spaces, default=1)
         lanes = min(128, power_of_two(largest))
@@ -51,17 +53,26 @@ def best(chip: Chip, schedule: Schedule, precision: str, batch: int) -> Layout |
 
 def layouts(chip: Chip, schedule: Schedule, precision: str, batch: int) -> Iterator[Layout]:
     """Those that the chip can run, each with the forms that suit its products."""
-    for bare in _without_forms(chip, schedule, precision, batch):
+    yield from _with_forms(chip, _without_forms(chip, schedule, precision, batch), batch)
+    yield from wide_layouts(chip, schedule, precision, batch)
+
+
+def wide_layouts(chip: Chip, schedule: Schedule, precision: str, batch: int) -> Iterator[Layout]:
+    return _with_forms(chip, _by_warpgroups(chip, schedule, precision, batch), batch)
+
+
+def _with_forms(chip: Chip, bare_layouts: Iterator[Layout], batch: int) -> Iterator[Layout]:
+    for bare in bare_layouts:
         rows = deal(chip, bare, batch).rows
         choices = []
-        for product in schedule.products:
-            tried = [ProductLayout(bare, product, form) for form in forms(bare, product)]
+        for product in bare.schedule.products:
+            tried = [bare.product(product, form) for form in bare.forms(product)]
             tried.sort(key=lambda x: costs.price(costs.of_product(bare, x, rows)))
             # The better of each kind, since one may need less memory
             choices.append(list({x.form.scatters: x.form for x in tried[::-1]}.values())[::-1])
         for chosen in itertools.islice(itertools.product(*choices), 4):
-            layout = Layout(schedule, precision, bare.tiling._replace(forms=chosen))
-            free = MOST_REGISTERS - layout.registers()
+            layout = bare.changed(forms=chosen)
+            free = layout.most_registers - layout.registers()
             if free >= -_MOST_SPILLS and sum(product.fragments for product in layout.products) <= _MOST_FRAGMENTS:
                 layout = layout.holding(free // 4)
                 if layout.shared_bytes() <= chip.shared_bytes:
@@ -83,13 +94,31 @@ def _without_forms(chip: Chip, schedule: Schedule, precision: str, batch: int) -
                 continue
             most = power_of_two(deal(chip, layout, batch).rows)
             for rows in (most, most // 2) if most > 8 else (most,):
-                yield Layout(schedule, precision, layout.tiling._replace(rows=rows))
+                yield layout.changed(rows=rows)
+
+
+def _by_warpgroups(chip: Chip, schedule: Schedule, precision: str, batch: int) -> Iterator[Layout]:
+    if chip.architecture != 90 or precision == "fp32" or schedule.is_wide or not schedule.products:
+        return
+    largest = max(schedule.spaces) * (batch >= LEAST_WIDE)
+    counts = {divide_up(largest, units) for units in range(16, 257, 16)} & set(range(1, LARGEST_CLUSTER + 1))
+    for blocks, warps, lanes, rows in itertools.product(sorted(counts), (8, 12, 16), (8, 16, 32), warpgroups.ROWS):
+        layout = WarpgroupLayout(schedule, precision, Tiling(blocks, blocks > 1, warps, lanes, rows))
+        is_full = layout.threads // 2 <= rows * lanes <= layout.threads
+        if is_full and divide_up(largest, layout.units(largest)) == blocks and _resident_teams(chip, layout):
+            yield from [layout] * (rows == warpgroups.ROWS[0] or deal(chip, layout, batch).rows > rows - 8)
 
 
 def _resident_teams(chip: Chip, layout: Layout) -> int:
     if layout.tiling.is_clustered:
         return chip.clusters[layout.team] if layout.team <= LARGEST_CLUSTER else 0
     return chip.multiprocessors // layout.team
+
+
+def rounded(batch: int) -> int:
+    """The largest batch that shares its kernel. Wide ones lose more by a poor fit."""
+    grain = power_of_two(batch) // (16 if batch > LEAST_WIDE else 1)
+    return divide_up(batch, grain) * grain
 
 
 def power_of_two(least: int) -> int:

@@ -50,6 +50,8 @@ class Schedule:
         self.fetched = [value for value in self.in_phase(EARLY) if value.op == "load"]
         self.prepared = self._used(EARLY, self.in_phase(LATE), [*following, *self.stored])
         self.inputs: list[Array] = list(dict.fromkeys(value.detail[0] for value in self.values if value.op == "load"))
+        self.accesses = [(*value.detail, value.units) for value in self.fetched]
+        self.accesses += [(store.array, store.place, store.units) for store in core.stores]
         self.outputs = list(dict.fromkeys(store.array for store in core.stores))
         sized: list[Value | Store | Product | Reduction] = [*self.values, *core.stores, *stages]
         self.spaces = sorted({x.units for x in sized} - {0})
@@ -60,9 +62,9 @@ class Schedule:
             if value.args:
                 is_rounded = value.dtype.is_floating_point and value.dtype.itemsize == 2
                 self.work[self.phase[value], value.units] += OPERATIONS[value.op].cost + 2 * is_rounded
-        constants = self._used(CONSTANT, [*self.in_phase(EARLY), *self.in_phase(LATE)], self.stored)
+        self.constants = self._used(CONSTANT, [*self.in_phase(EARLY), *self.in_phase(LATE)], self.stored)
         totals = [store.value for store in core.stores if store.when == "total"]
-        held = [*constants, *self.fetched, *self.prepared, *self.stored, *totals, *following]
+        held = [*self.constants, *self.fetched, *self.prepared, *self.stored, *totals, *following]
         self.held = collections.Counter(value.units for value in held)
 
     def in_phase(self, phase: int) -> list[Value]:

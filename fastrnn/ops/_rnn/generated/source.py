@@ -11,15 +11,19 @@ from .core import Array, Place, Product, Reduction, Store, Value, in_order
 from .operations import OPERATIONS, TYPES
 from .schedule import CONSTANT, EARLY, LATE, Exchange, Round
 from .tiling import Layout, ProductLayout
+from .warpgroups import WarpgroupLayout
 
 _FETCHED_AT_ONCE = 32  # Registers, in a kernel with no stages
 
 
 def write(layout: Layout) -> str:
-    return _Writer(layout).text()
+    return (_WideWriter if isinstance(layout, WarpgroupLayout) else _Writer)(layout).text()
 
 
 class _Writer:
+    PRODUCT = "product.cuh"
+    WAVES = "for (int first = me.first_sequence(); first < a.batch.sequences; first += me.sequences_at_once())"
+
     def __init__(self, layout: Layout) -> None:
         self.layout, self.schedule, self.core = layout, layout.schedule, layout.schedule.core
         self._lines: list[str] = []
@@ -49,11 +53,11 @@ class _Writer:
             f"constexpr int HEADS = {self.core.heads}, BLOCKS = {tiling.blocks}, TEAM = {layout.team};",
             f"constexpr int WARPS = {tiling.warps}, LANES = {tiling.lanes}, ROWS = {tiling.rows};",
             f"constexpr bool CLUSTERED = {_bool(tiling.is_clustered)};",
-            *['#include "product.cuh"'] * bool(schedule.rounds),
+            *[f'#include "{self.PRODUCT}"'] * bool(schedule.rounds),
             *['#include "reduction.cuh"'] * bool(schedule.exchanges),
             '#include "steps.cuh"',
             "",
-            *(f"using {_space(count)} = Space<{count}, {layout.units(count)}>;" for count in schedule.spaces),
+            *(f"using {_space(n)} = Space<{n}, {layout.units(n)}, {layout.run(n)}>;" for n in schedule.spaces),
         )
         for product in layout.products:
             self._product(product)
@@ -101,7 +105,10 @@ class _Writer:
         with self._block(f"struct {name}", ";"):
             for value in values:
                 own = f"u{max(32, 8 * value.dtype.itemsize)}" if kind == "bits" else kind or TYPES[value.dtype].held
-                self._add(f"{own} {self._name(value)}{f'[{_space(value.units)}::EACH]' * bool(value.units)};")
+                count = f"{_space(value.units)}::EACH"
+                if kind == "bits" and (run := self._run(*value.detail, value.units)):
+                    own, count = f"Loaded<{TYPES[value.dtype].stored}, {run}>", f"{count} / {run}"
+                self._add(f"{own} {self._name(value)}{f'[{count}]' * bool(value.units)};")
 
     def _gather(self) -> None:
         if not self.schedule.rounds:
@@ -125,8 +132,7 @@ class _Writer:
                     self._add(f"shared.{name}.prepare();")
                     self._add(f"{kind} {name}(me, shared.{name}, {buffers.get(name, '')}a.{name}_mail);")
                 self._add("start_team();")
-            loop = "for (int first = me.first_sequence(); first < a.batch.sequences; first += me.sequences_at_once())"
-            with self._block(f"\n{loop}"):
+            with self._block(f"\n{self.WAVES}"):
                 self._sequence()
             self._add("finish_team();")
 
@@ -137,11 +143,17 @@ class _Writer:
         self._add("State state;", "Totals totals = {};")
         for carry in self.core.carries:
             self._assign("state", carry.value, self._use(carry.first))
+        self._steps()
+        self._scope = {carry.value: "state." for carry in self.core.carries}
+        self._store("last")
+        self._scope = dict.fromkeys(self._totals, "totals.")
+        self._store("total")
 
+    def _steps(self) -> None:
+        schedule = self.schedule
         with self._part("fetch", "int step"):
             self._add("Fetched fetched;")
-            for value in schedule.fetched:
-                self._assign("fetched", value, self._load(value, "step"))
+            self._fetch(schedule.fetched, "step")
             for value in schedule.fetched * bool(schedule.rounds):
                 wanted, address = self._access(value.detail, value.units, "step + AHEAD")
                 self._for_units(value.units, f"prefetch_if({wanted}, {address});")
@@ -152,21 +164,28 @@ class _Writer:
         waits = ", auto store_last_step, auto prepare_next_step" * bool(schedule.rounds)
         with self._part("advance", f"const Early& early{waits}"):
             self._advance()
-        with self._part("store", "int step, const Late& late"):
-            self._scope = dict.fromkeys(schedule.stored, "late.")
-            self._store("step")
-            for value in self._totals:
-                self._for_units(value.units, f"{self._field('totals.', value)} += {self._use(value)};")
+        self._store_part()
 
         if schedule.rounds:
             self._add("between_messages<Late>(a.batch.steps, fetch, prepare, advance, store);")
         else:
             run = min(max(_FETCHED_AT_ONCE // max(1, len(schedule.fetched) + len(schedule.prepared)), 1), 8)
             self._add(f"in_runs<{run}>(a.batch.steps, fetch, prepare, advance, store);")
-        self._scope = {carry.value: "state." for carry in self.core.carries}
-        self._store("last")
-        self._scope = dict.fromkeys(self._totals, "totals.")
-        self._store("total")
+
+    def _fetch(self, values: Iterable[Value], step: str) -> None:
+        for value in values:
+            if run := self._run(*value.detail, value.units):
+                load = "load_run_if<{}>({}, {})".format(run, *self._access(value.detail, value.units, step))
+                self._add(f"FOR_RUNS({_space(value.units)}) fetched.{self._name(value)}[u / {run}] = {load};")
+            else:
+                self._assign("fetched", value, self._load(value, step))
+
+    def _store_part(self) -> None:
+        with self._part("store", "int step, const Late& late"):
+            self._scope = dict.fromkeys(self.schedule.stored, "late.")
+            self._store("step")
+            for value in self._totals:
+                self._for_units(value.units, f"{self._field('totals.', value)} += {self._use(value)};")
 
     def _advance(self) -> None:
         schedule, late = self.schedule, self.schedule.in_phase(LATE)
@@ -177,19 +196,19 @@ class _Writer:
             self._define(value for value in late if schedule.depth[value] <= depth)
             self._add(*["store_last_step();"] * (depth == 0))
             self._add(*["prepare_next_step();"] * (depth == len(schedule.rounds) - 1))
-            for name in self._stage_names(stages):
-                self._add(f"{name}.receive();")
-            for reduction in (r for exchange in stages.exchanges for r in exchange.places if r.kind == "moments"):
-                count = len(reduction.operands) * reduction.units * (self.core.heads if reduction.is_wide else 1)
-                found = f"{self._stages[reduction]}.moments({self._at(reduction)}, {count})"
-                self._add(f"const Moments {self._name(reduction)} = {found};")
+            self._receive(stages)
         self._define(late)
         for carry in self.core.carries:
             self._assign("state", carry.value, self._use(carry.following))
         self._return("Late", schedule.stored)
 
-    def _stage_names(self, stages: Round) -> list[str]:
-        return [self._stages[x] for x in (*stages.products, *(next(iter(each.places)) for each in stages.exchanges))]
+    def _receive(self, stages: Round) -> None:
+        for stage in *stages.products, *(next(iter(each.places)) for each in stages.exchanges):
+            self._add(f"{self._stages[stage]}.receive();")
+        for reduction in (r for exchange in stages.exchanges for r in exchange.places if r.kind == "moments"):
+            count = len(reduction.operands) * reduction.units * (self.core.heads if reduction.is_wide else 1)
+            found = f"{self._stages[reduction]}.moments({self._at(reduction)}, {count})"
+            self._add(f"const Moments {self._name(reduction)} = {found};")
 
     def _send(self, stages: Round) -> None:
         for exchange in stages.exchanges:
@@ -224,6 +243,8 @@ class _Writer:
 
     def _expression(self, value: Value) -> str:
         kind = TYPES[value.dtype]
+        if value.op == "load" and value.detail[0].by_step and (run := self._run(*value.detail, value.units)):
+            return kind.read.format(f"element<{kind.stored}>(fetched.{self._name(value)}[u / {run}], u % {run})")
         if value.op == "load":
             return kind.read.format(self._field("fetched.", value) if value.detail[0].by_step else self._load(value))
         if value.op == "carry":
@@ -239,10 +260,15 @@ class _Writer:
         text = operation.source.format(*map(self._use, value.args))
         return kind.rounded.format(text) if operation.rounds else text
 
+    def _run(self, array: Array, place: Place, units: int) -> int:
+        """The elements of one access, or 0 if they go one by one."""
+        return self.layout.run(units) * self.layout.moves_runs(array, place, units)
+
     def _access(self, where: tuple[Array, Place], units: int, step: str) -> tuple[str, str]:
         """Whether this thread has the element, and its address."""
         array, place = where
         wanted = f"sequence.has({step})" if array.by_step else "sequence.is_real"
+        wanted += f" && a.{self._name(array)}.first" * array.is_optional
         row = "sequence.index" if array.by_sequence else "0"
         if array.by_step:
             row = f"sequence.{'token' if array.by_sequence else 'time'}({step})"
@@ -252,7 +278,7 @@ class _Writer:
             unit, known = f"{_space(units)}::unit(me, 0)", place
         if min(place.stride, place.jump) < 0:
             known = Place(0, 0)
-        at, rest = _offset(place._replace(start=place.start - known.start), unit), _offset(known, "u * LANES")
+        at, rest = _offset(place._replace(start=place.start - known.start), unit), _offset(known, f"{_space(units)}::offset(u)")
         address = f"a.{self._name(array)}({row}, {at})" + f" + {rest}" * (rest != "0")
         return wanted + f" && {_space(units)}::has(me, u)" * bool(units), address
 
@@ -264,9 +290,12 @@ class _Writer:
             if store.when == when:
                 wanted, address = self._access((store.array, store.place), store.units, "step")
                 text = TYPES[store.array.dtype].write.format(self._use(store.value))
-                self._for_units(
-                    store.units, f"store_if({' && '.join([wanted, *_sole_writer(store)])}, {address}, {text});"
-                )
+                where = f"{' && '.join([wanted, *_sole_writer(store)])}, {address}"
+                if run := self._run(store.array, store.place, store.units):
+                    call = f"store_run_if<{run}>({where}, u, [&](int u) {{ return {text}; }});"
+                    self._add(f"FOR_RUNS({_space(store.units)}) {call}")
+                else:
+                    self._for_units(store.units, f"store_if({where}, {text});")
 
     def _return(self, structure: str, values: Sequence[Value], at_once: bool = False) -> None:
         self._add(f"{structure} result;")
@@ -318,6 +347,53 @@ class _Writer:
         with self._block(f"\nconst auto {name} = [&]({parameters}) INLINE", ";"):
             yield
         self._scope = outside
+
+
+class _WideWriter(_Writer):
+    """A thread has many units, so it lacks the registers to work ahead. It loads and stores after a first send."""
+
+    PRODUCT = "warpgroup_product.cuh"
+    WAVES = "if (const int first = me.first_sequence(); true)"  # Addresses would be kept for a next one, and spill.
+
+    def _steps(self) -> None:
+        schedule, stored = self.schedule, self.schedule.stored
+        first = [*(x for x in schedule.in_phase(LATE) if not schedule.depth[x]), *schedule.rounds[0].operands()]
+        stores_first = not any(schedule.depth[value] for value in stored)
+        first = in_order([*first, *stored * stores_first])
+        ahead = [value for value in schedule.fetched if value in first]
+        others = [value for value in schedule.fetched if value not in ahead]
+        self._add("Fetched fetched;", "Late late = {};")
+        self._fetch(ahead, "0")
+        self._store_part()
+        with self._block("\n#pragma unroll 1\nfor (int step = 0; step < a.batch.steps; ++step)"):
+            self._need(first)
+            self._send(schedule.rounds[0])
+            self._fetch(ahead, "step + 1")
+            self._fetch(others, "step")
+            if stores_first:
+                self._keep()
+            self._add("store(step, late);" if stores_first else "if (step) store(step - 1, late);")
+            for value in {"0": [], "1": others, "2": schedule.fetched}[__import__("os").environ.get("PF", "1")]:
+                wanted, address = self._access(value.detail, value.units, "step + 2")
+                self._add(f"FOR_RUNS({_space(value.units)}) " * bool(value.units) + f"prefetch_if({wanted}, {address});")
+            self._receive(schedule.rounds[0])
+            for stages in schedule.rounds[1:]:
+                self._need(stages.operands())
+                self._send(stages)
+                self._receive(stages)
+            self._need([*stored, *(carry.following for carry in self.core.carries)])
+            for carry in self.core.carries:
+                self._assign("state", carry.value, self._use(carry.following))
+            if not stores_first:
+                self._keep()
+        self._add(*["store(a.batch.steps - 1, late);"] * (not stores_first))
+
+    def _need(self, values: Iterable[Value]) -> None:
+        self._define(value for value in in_order(values) if self.schedule.phase[value] != CONSTANT)
+
+    def _keep(self) -> None:
+        for value in self.schedule.stored:
+            self._assign("late", value, self._use(value))
 
 
 def _sole_writer(store: Store) -> list[str]:

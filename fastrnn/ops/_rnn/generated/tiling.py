@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..tiling import VECTOR, divide_up, round_up
-from .core import Product
+from .core import Array, Place, Product
 from .schedule import Exchange, Schedule
 
-MOST_REGISTERS = 255
 MOST_POLLS = 8
 _OWN_REGISTERS = 44  # For addresses, counters and passing values
 
@@ -39,6 +38,7 @@ class Layout:
         self.team = self.span(schedule.is_wide) if schedule.rounds else 1
         self.is_cooperative = self.team > 1 and not tiling.is_clustered
         self.is_scaled, self.parts = precision in ("tf32", "fp32"), 2 if precision == "fp32" else 1
+        self.most_registers = min(255, 2048 // tiling.warps // 8 * 8)
 
     def units(self, count: int) -> int:
         """That a block has of a space."""
@@ -47,6 +47,26 @@ class Layout:
 
     def each(self, count: int) -> int:
         return divide_up(self.units(count), self.tiling.lanes) if count else 1
+
+    def run(self, count: int) -> int:
+        """The neighbouring units that a thread has."""
+        return 1
+
+    def moves_runs(self, array: Array, place: Place, units: int) -> bool:
+        """Whether each run is one access, given an aligned array."""
+        return False
+
+    def alignment(self, array: Array) -> int:
+        runs = [self.run(x[2]) for x in self.schedule.accesses if x[0] is array and self.moves_runs(*x)]
+        return max(runs, default=1) * array.dtype.itemsize
+
+    def product(self, product: Product, form: Form) -> "ProductLayout":
+        return ProductLayout(self, product, form)
+
+    def forms(self, product: Product) -> Iterator[Form]:
+        if self.span(product.is_wide) > 1:
+            yield Form(True, 1)
+        yield from (Form(False, splits) for splits in (1, 2, 4, 8) if splits <= self.tiling.warps)
 
     def span(self, is_wide: bool) -> int:
         return self.all_blocks if is_wide else self.tiling.blocks
@@ -68,7 +88,7 @@ class Layout:
 
     @cached_property
     def products(self) -> list["ProductLayout"]:
-        return [ProductLayout(self, *pair) for pair in zip(self.schedule.products, self.tiling.forms, strict=True)]
+        return [self.product(*pair) for pair in zip(self.schedule.products, self.tiling.forms, strict=True)]
 
     @cached_property
     def exchanges(self) -> list["ExchangeLayout"]:
@@ -92,7 +112,10 @@ class Layout:
         for product in self.products:
             forms.append(product.form._replace(held=max(0, min(fragments, product.fragments))))
             fragments -= forms[-1].held
-        return Layout(self.schedule, self.precision, self.tiling._replace(forms=tuple(forms)))
+        return self.changed(forms=tuple(forms))
+
+    def changed(self, **fields: Any) -> "Layout":
+        return type(self)(self.schedule, self.precision, self.tiling._replace(**fields))
 
     def describe(self, in_full: bool = False) -> str:
         schedule, tiling = self.schedule, self.tiling
@@ -165,12 +188,6 @@ class ExchangeLayout:
         self.polls = divide_up(self.mailbox_vectors // 2, layout.threads)
         self.trips = divide_up(self.polls, MOST_POLLS)
         self.registers = 16 + 5 * min(self.polls, MOST_POLLS)
-
-
-def forms(layout: Layout, product: Product) -> Iterator[Form]:
-    if layout.span(product.is_wide) > 1:
-        yield Form(True, 1)
-    yield from (Form(False, splits) for splits in (1, 2, 4, 8) if splits <= layout.tiling.warps)
 
 
 def _padded(count: int, rest: int) -> int:

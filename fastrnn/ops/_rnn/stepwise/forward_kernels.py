@@ -18,8 +18,8 @@ def forward_step(
     x, w_ih, w_ih_reverse, w_hh, w_hh_reverse, b_ih, b_ih_reverse, b_hh, b_hh_reverse, h0, c0, h_n, c_n, order, layout,
     y, rows, carried, old_h, x_scales, w_scales, h0_scales, step, T, B, tokens,
     LSTM: tl.constexpr, D: tl.constexpr, H: tl.constexpr, ROW: tl.constexpr, ROWS: tl.constexpr, UNITS: tl.constexpr,
-    EXACT: tl.constexpr, OVERLAPS: tl.constexpr, X_WIDTH: tl.constexpr, H_WIDTH: tl.constexpr, DEPTH: tl.constexpr,
-    SPLITS: tl.constexpr,
+    EXACT: tl.constexpr, OVERLAPS: tl.constexpr, X_WIDTH: tl.constexpr, H_WIDTH: tl.constexpr, X_TERMS: tl.constexpr,
+    H_TERMS: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
     """`old_h` [2, D, B, H_WIDTH] has h as an operand, for even and odd steps. The scales are `stage_forward`'s.
 
@@ -59,7 +59,7 @@ def forward_step(
             new_scale = new_scale if LSTM else h_scale
 
     sums = tl.zeros((ROWS, 4 * UNITS), tl.float32)
-    sums = _multiply(sums, x + token * X_WIDTH, live, w_ih, of_x, X_WIDTH, DEPTH, SPLITS, EXACT)
+    sums = _multiply(sums, x + token * X_WIDTH, live, w_ih, of_x, X_TERMS, DEPTH, SPLITS, EXACT)
     if not LSTM:
         sums = tl.where(part[None, :] < GATES, sums, 0.0)  # An infinite x times the zeros there is NaN.
     if x_scales is not None:
@@ -76,7 +76,7 @@ def forward_step(
     if old_h is not None:
         has_h = live & ~is_first if h0 is None else live
         left = old_h + ((step % 2).to(tl.int64) * D * B + own) * H_WIDTH
-        sums = _multiply(sums, left, has_h, w_hh, of_h, H_WIDTH, DEPTH, SPLITS, EXACT)
+        sums = _multiply(sums, left, has_h, w_hh, of_h, H_TERMS, DEPTH, SPLITS, EXACT)
     elif h0 is not None:
         sums = _multiply(sums, h0 + given * H, live, w_hh, of_h, H, DEPTH, SPLITS, EXACT)
     front, back = _halves(sums)
@@ -99,7 +99,7 @@ def forward_step(
     if carried is not None:
         at = ((1 - step % 2).to(tl.int64) * D * B + own)[:, None] * H_WIDTH + unit
         operand = h if x_scales is None else h * inverse(new_scale)[:, None]
-        tl.store(old_h + at, tl.where(unit < H, operand, 0.0), live[:, None] & (unit < H_WIDTH))
+        tl.store(old_h + at, tl.where(unit < H, operand, 0.0), live[:, None] & (unit < H_TERMS))
         tl.store(carried + at_own, new, mask)
     tl.store(y + (token[:, None] * D + direction) * H + unit, h, mask)
     tl.store(h_n + at_given, h, mask & is_last[:, None])

@@ -33,7 +33,7 @@ class Pass:
             chosen.rows, chosen.units, precision == "fp32", self._overlaps, *others,
         )  # fmt: skip
         programs = chosen.programs(hidden, sizes.sequences, sizes.directions)
-        options = {"num_warps": chosen.warps, "num_stages": chosen.stages}
+        options = {"num_warps": chosen.warps, "num_stages": chosen.stages, "maxnreg": chosen.registers}
         return Launch(kernel, programs, *scalars, **options, launch_pdl=self._overlaps)
 
 
@@ -45,7 +45,8 @@ class Forward(Pass):
         self._stage = ForwardStaging(sizes, problem, self.tokens, is_staged)
         chosen = tiling.forward(chip, problem, sizes.sequences, sizes.directions, is_staged)
         depth = chosen.depth // (2 if is_staged and problem.precision == "tf32" else problem.stored_bytes)
-        self._launch = self.launcher(forward_step, chosen, (), *self._stage.widths, depth, chosen.splits)
+        lengths = *self._stage.widths, *self._stage.terms
+        self._launch = self.launcher(forward_step, chosen, (), *lengths, depth, chosen.splits)
 
     def __call__(
         self, x: Tensor, weights: Weights, states: Sequence[Tensor | None], order: Tensor | None, layout: Tensor | None

@@ -11,7 +11,7 @@ from ..passes import Sizes
 from ..tiling import Problem, divide_up, round_up
 from . import staging_kernels as kernels
 
-_ROWS, _COLUMNS = 8, 128
+_ROWS, _COLUMNS, _LINE = 8, 128, 64
 
 
 def padded(length: int) -> int:
@@ -29,9 +29,14 @@ class ForwardStaging:
     def __init__(self, sizes: Sizes, problem: Problem, tokens: int, is_wanted: bool) -> None:
         (gates, hidden), inputs, directions = sizes.w_hh, sizes.x[-1], sizes.directions
         self._sizes, self._tokens, self._is_scaled = sizes, tokens, is_wanted and problem.precision == "tf32"
-        self.widths = (padded(inputs), padded(hidden)) if is_wanted else (inputs, hidden)
-        self._stages_x = self._is_scaled or self.widths[0] > inputs
-        self._stages_h = self._is_scaled or self.widths[1] > hidden
+        self.terms = (padded(inputs), padded(hidden)) if is_wanted else (inputs, hidden)
+        self._stages_x = self._is_scaled or self.terms[0] > inputs
+        self._stages_h = self._is_scaled or self.terms[1] > hidden
+        # A product loads rows that start on cache lines in fewer requests.
+        self.widths = tuple(
+            round_up(terms, _LINE) if is_copied else terms
+            for terms, is_copied in zip(self.terms, (self._stages_x, self._stages_h), strict=True)
+        )
         self._copies = 2 if len(sizes.x) == 2 and sizes.steps > 1 else 1  # A packed sequence may start at an odd step.
         blocks = directions * divide_up(gates, _ROWS)
         programs = (blocks + divide_up(tokens, _ROWS)) * self._stages_x + blocks * self._stages_h

@@ -13,6 +13,7 @@ class Tiling(NamedTuple):
     depth: int = 0  # Bytes of a row that one turn of a product takes
     stages: int = 1
     splits: int = 1  # Of a product's terms, among the warps
+    registers: int | None = None  # The most for a thread
 
     def programs(self, hidden: int, batch: int, directions: int) -> int:
         return directions * divide_up(batch, self.rows) * divide_up(hidden, self.units)

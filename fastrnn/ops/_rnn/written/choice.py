@@ -18,7 +18,7 @@ _BATCHES = [1 << power for power in range(15)]
 
 def layout(chip: Chip, spec: Spec, kind: Kind, precision: str, batch: int) -> Layout | None:
     """With a head for each direction, or with one, and then a launch for each. None if the weights do not fit."""
-    return _layout(chip, spec, kind, precision, plan.power_of_two(batch))
+    return _layout(chip, spec, kind, precision, plan.rounded(batch))
 
 
 def for_training(chip: Chip, spec: Spec, precision: str, batch: int) -> list[Layout]:

@@ -4,7 +4,7 @@ An array's row holds the directions side by side. So a kernel with one head serv
 array starts one direction's width further on.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import torch
@@ -38,13 +38,14 @@ class Spec(NamedTuple):
         return GATES[self.cell] * self.hidden
 
     def saved(self) -> dict[str, int]:
-        """The arrays that forward leaves for backward, with one direction's width."""
+        """The arrays that forward leaves for backward, with one direction's width. They hold what cells.cuh lists."""
         own = {"lstm": ["old_c"], "gru": ["n_of_h"]}.get(self.cell, []) + ["unprojected"] * bool(self.projection)
         return {"gates": self.gates, "old_h": self.width, **dict.fromkeys(own, self.hidden)}
 
 
-def write(spec: Spec, kind: Kind, heads: int) -> Core:
-    step = _Step(spec, heads, saves=kind == "forward")
+def write(spec: Spec, kind: Kind, heads: int, strides: Mapping[str, int] | None = None) -> Core:
+    """With `strides`, those arrays are parts of wider ones, and any array may be missing."""
+    step = _Step(spec, heads, kind == "forward", strides or {})
     forward, backward = _CELLS.get(spec.cell, (_rnn, _rnn_backward))
     (backward if kind == "backward" else forward)(step)
     return Core(heads, step.carries, step.stores)
@@ -53,20 +54,20 @@ def write(spec: Spec, kind: Kind, heads: int) -> Core:
 class _Step:
     """Arrays and products bear the names of the tensors that a launch gives them."""
 
-    def __init__(self, spec: Spec, heads: int, saves: bool) -> None:
-        self.spec, self._heads, self._saves = spec, heads, saves
+    def __init__(self, spec: Spec, heads: int, saves: bool, strides: Mapping[str, int]) -> None:
+        self.spec, self._heads, self._saves, self._strides = spec, heads, saves, strides
         self.carries: list[Carry] = []
         self.stores: list[Store] = []
         self._cut = self._flag("cut") if spec.has_cut else None
         self._valid = self._flag("valid") if spec.has_padding else None
 
     def load(self, name: str, units: int, parts: int = 1, by_step: bool = True, shared: bool = False) -> list[Value]:
-        array = Array(name, self.spec.dtype, self.spec.directions * parts * units, by_step, not shared)
+        array = self._array(name, self.spec.dtype, parts * units, by_step, not shared)
         return [array.load(place, units).to(torch.float32) for place in self._places(units, parts, parts * units)]
 
     def store(self, name: str, *values: Value, when: Literal["step", "last", "total"] = "step") -> None:
         units, dtype = values[0].units, torch.float32 if when == "total" else self.spec.dtype
-        array = Array(name, dtype, self.spec.directions * len(values) * units, when == "step")
+        array = self._array(name, dtype, len(values) * units, when == "step")
         places = self._places(units, len(values), len(values) * units)
         self.stores += [Store(array, place, value, units, when) for place, value in zip(places, values, strict=True)]
 
@@ -99,6 +100,10 @@ class _Step:
     def unpadded(self, *values: Value) -> list[Value]:
         return [x if self._valid is None else apply("where", self._valid, x, 0.0) for x in values]
 
+    def _array(self, name: str, dtype: torch.dtype, width: int, by_step: bool, by_sequence: bool = True) -> Array:
+        width = self._strides.get(name, self.spec.directions * width)
+        return Array(name, dtype, width, by_step, by_sequence, is_optional=bool(self._strides))
+
     def _flag(self, name: str) -> Value:
         return Array(name, torch.bool, self.spec.directions, True).load(Place(0, 1), 0)
 
@@ -112,14 +117,13 @@ def _lstm(step: _Step) -> None:
     spec = step.spec
     h, c = _state("h", spec.width), _state("c", spec.hidden)
     old_h, old_c = step.cut(h), step.cut(c)
-    i, f, g, o = _gate_sums(step, old_h)
-    i, f, g, o = _sigmoid(i), _sigmoid(f), _tanh(g), _sigmoid(o)
+    i, f, g, o = _activated(*(sums := _gate_sums(step, old_h)))
     new_c = f * old_c + i * g
     new_h = o * _tanh(new_c)
     if spec.projection:
         step.save("unprojected", new_h)
         (new_h,) = step.multiply("w_hr", [new_h], spec.projection)
-    step.save("gates", i, f, g, o)
+    step.save("gates", *sums)
     step.save("old_c", old_c)
     _finish(step, h, old_h, new_h)
     step.carry(c, new_c)
@@ -128,7 +132,7 @@ def _lstm(step: _Step) -> None:
 def _lstm_backward(step: _Step) -> None:
     spec = step.spec
     (dh, d_new_h), dc = _gradient_of_h(step), _state("c", spec.hidden)
-    (i, f, g, o), (old_c,) = step.load("gates", spec.hidden, 4), step.load("old_c", spec.hidden)
+    (i, f, g, o), (old_c,) = _activated(*step.load("gates", spec.hidden, 4)), step.load("old_c", spec.hidden)
     if spec.projection:
         step.store("d_projected", *step.unpadded(d_new_h))
         (d_new_h,) = step.multiply("w_hr", [d_new_h], spec.hidden)
@@ -151,9 +155,9 @@ def _gru(step: _Step) -> None:
     old_h = step.cut(h)
     r_of_x, z_of_x, n_of_x = step.biased("b_ih", step.load("gates", hidden, 3))
     r_of_h, z_of_h, n_of_h = step.biased("b_hh", step.multiply("w_hh", [old_h], hidden, 3))
-    r, z = _sigmoid(r_of_x + r_of_h), _sigmoid(z_of_x + z_of_h)
-    n = _tanh(n_of_x + r * n_of_h)
-    step.save("gates", r, z, n)
+    sums = r_of_x + r_of_h, z_of_x + z_of_h, n_of_x
+    _, z, n = _gru_gates(*sums, n_of_h)
+    step.save("gates", *sums)
     step.save("n_of_h", n_of_h)
     _finish(step, h, old_h, (1 - z) * n + z * old_h)
 
@@ -161,8 +165,8 @@ def _gru(step: _Step) -> None:
 def _gru_backward(step: _Step) -> None:
     hidden = step.spec.hidden
     dh, d_new_h = _gradient_of_h(step)
-    r, z, n = step.load("gates", hidden, 3)
     (old_h,), (n_of_h,) = step.load("old_h", hidden), step.load("n_of_h", hidden)
+    r, z, n = _gru_gates(*step.load("gates", hidden, 3), n_of_h)
     to_n = (1 - z) * _tanh_slope(n)
     factors = to_n * n_of_h * _sigmoid_slope(r), (old_h - n) * _sigmoid_slope(z), to_n, to_n * r
     dr, dz, dn, dn_of_h = step.unpadded(*(d_new_h * factor for factor in factors))
@@ -189,6 +193,17 @@ def _rnn_backward(step: _Step) -> None:
 
 
 _CELLS = {"lstm": (_lstm, _lstm_backward), "gru": (_gru, _gru_backward)}
+
+
+def _activated(*sums: Value) -> tuple[Value, ...]:
+    i, f, g, o = sums
+    return _sigmoid(i), _sigmoid(f), _tanh(g), _sigmoid(o)
+
+
+def _gru_gates(*sums: Value) -> tuple[Value, ...]:
+    r, z, n_of_x, n_of_h = sums
+    r = _sigmoid(r)
+    return r, _sigmoid(z), _tanh(n_of_x + r * n_of_h)
 
 
 def _gate_sums(step: _Step, old_h: Value) -> list[Value]:

@@ -12,7 +12,6 @@ from .cores import Kind, Spec
 from .products import Product
 
 Tensors = dict[str, Tensor]
-_compile = functools.lru_cache(maxsize=1024)(launch.Kernel)
 
 
 class Pass:
@@ -32,7 +31,7 @@ class Pass:
                 "if the TF32 switch has changed since torch.compile ran, compile again"
             )
         self._schedule = layout.schedule
-        self._kernel = _compile(found, layout, device)
+        self._kernel = launch.compiled(found, layout, device)
         self._target = precision, spec.dtype, device, found.architecture
 
     def product(self, form: str, shape: tuple[int, int, int], strides: tuple[int, int, int]) -> Product:

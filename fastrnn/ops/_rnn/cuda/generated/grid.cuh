@@ -4,6 +4,9 @@
 // block, LANES threads share a sequence. TEAM blocks exchange results: those of a head, or of all heads.
 #pragma once
 #include "functions.cuh"
+#include "runs.cuh"
+
+#define INLINE __attribute__((always_inline))
 
 constexpr int THREADS = WARPS * 32;
 // A segment is the threads of one sequence in one warp.
@@ -44,16 +47,20 @@ struct Sequence {
   DEVICE int token(int step) const { return time(step) * me.batch.sequences + index; }
 };
 
-// COUNT units in each head, of which a block has IN_BLOCK and a thread EACH. Units are numbered across the heads.
-template <int COUNT, int IN_BLOCK> struct Space {
-  static constexpr int UNITS = IN_BLOCK, EACH = divide_up(UNITS, LANES);
-  DEVICE static int local(const Thread& me, int u) { return me.place + u * LANES; }
+// COUNT units in each head, of which a block has IN_BLOCK and a thread EACH, in runs of NEIGHBOURS. Units are numbered
+// across the heads.
+template <int COUNT, int IN_BLOCK, int NEIGHBOURS = 1> struct Space {
+  static constexpr int ALL = COUNT, UNITS = IN_BLOCK, EACH = divide_up(UNITS, LANES), RUN = NEIGHBOURS;
+  static_assert(RUN == 1 || (SEGMENTS == 1 && UNITS % (RUN * LANES) == 0), "runs must fill a block");
+  DEVICE static constexpr int offset(int u) { return u / RUN * RUN * LANES + u % RUN; }
+  DEVICE static int local(const Thread& me, int u) { return me.place * RUN + offset(u); }
   DEVICE static bool is_local(const Thread& me, int u) { return (u + 1) * LANES <= UNITS || local(me, u) < UNITS; }
   DEVICE static bool has(const Thread& me, int u) {
     return is_local(me, u) && (COUNT == BLOCKS * UNITS || me.rank * UNITS + local(me, u) < COUNT);
   }
   DEVICE static int unit(const Thread& me, int u) { return me.head * COUNT + me.rank * UNITS + local(me, u); }
   DEVICE static int in_segment(const Thread& me) {
+    if (RUN > 1) return max(0, min(UNITS, COUNT - me.rank * UNITS));
     int count = 0;
 #pragma unroll
     for (int u = 0; u < EACH; ++u) {
@@ -70,6 +77,7 @@ template <int COUNT, int IN_BLOCK> struct Space {
 };
 
 #define FOR_UNITS(space) _Pragma("unroll") for (int u = 0; u < space::EACH; ++u)
+#define FOR_RUNS(space) _Pragma("unroll") for (int u = 0; u < space::EACH; u += space::RUN)
 #define PER_UNIT(space, type, name, ...) \
   type name[space::EACH];                \
   FOR_UNITS(space) name[u] = __VA_ARGS__

@@ -5,13 +5,7 @@
 // depends on which side is wider.
 #pragma once
 #include "channel.cuh"
-#include "fragments.cuh"
-
-struct Matrix {
-  const Stored* first;
-  i64 strides[3];  // of [matrices, rows, columns]
-  WeightBuffer buffer;
-};
+#include "matrix.cuh"
 
 // P gives those names; SPAN, SENDERS and RECEIVERS, the blocks that take part; SCATTERS, SPLITS and HELD; and where the
 // weights are: matrix(head), row(operand, unit) and column(result, unit).
@@ -129,14 +123,6 @@ template <class P> class Product {
   uint4* const outbox;
 
   DEVICE static int member() { return (u32)blockIdx.x % P::SPAN; }
-
-  DEVICE u32 segment_max(u32 x) const {
-    if (SEGMENT == 32) return warp_max(x);
-    const auto larger = [](float a, float b) { return __uint_as_float(max(__float_as_uint(a), __float_as_uint(b))); };
-    if (SEGMENT < 16) return __float_as_uint(across_lanes<SEGMENT>(__uint_as_float(x), larger));
-    const u32 of_lower = warp_max(me.lane < 16 ? x : 0), of_upper = warp_max(me.lane < 16 ? 0 : x);
-    return me.lane < 16 ? of_lower : of_upper;
-  }
 
   template <class OfUnit> DEVICE void stage(OfUnit of_unit, uint4* group) const {
     constexpr bool IS_FLAGGED = !IS_STAGED && ROUTE == Route::mailbox;

@@ -3,8 +3,6 @@
 #pragma once
 #include "grid.cuh"
 
-#define INLINE __attribute__((always_inline))
-
 // The other parts fill the time in which messages are under way. advance calls its two last arguments then.
 template <class Late, class Fetch, class Prepare, class Advance, class Store>
 DEVICE void between_messages(int steps, Fetch fetch, Prepare prepare, Advance advance, Store store) {

@@ -1,0 +1,192 @@
+// product.cuh's Product for wide batches, on Hopper's wgmma. A warpgroup multiplies 64 results by all ROWS sequences at
+// once, and reads the operand from shared memory only once for them. The blocks of a head are one, or a cluster.
+#pragma once
+#include "channel.cuh"
+#include "matrix.cuh"
+#include "warpgroup_weights.cuh"
+
+template <class P> class Product {
+  using In = typename P::In;
+  using Out = typename P::Out;
+  static constexpr bool SCATTERS = P::SCATTERS, GATHERS = !SCATTERS && BLOCKS > 1;
+
+  // A piece is a block's operands, as [operand, unit] in vectors of 8, each for all sequences; then their scales.
+  static constexpr int DEPTH = P::OPERANDS * In::UNITS / 8, PIECE = DEPTH * ROWS + SCALED * 16;
+  static constexpr int SLICES = !GATHERS ? DEPTH / 2 : P::OPERANDS == 1 ? divide_up(In::ALL, 16) : BLOCKS * DEPTH / 2;
+  // A block's results lie in slots, as [result, unit]. A term has them for all sequences. Warps take 16 slots in turn.
+  static constexpr int SLOTS = P::RESULTS * Out::UNITS, TERM = SLOTS * ROWS / 4, TERMS = SCATTERS ? BLOCKS : 1;
+  static constexpr int TILES = divide_up(TERMS * SLOTS, 16 * WARPS), TOGETHER = ROWS > 40 ? 1 : 2;
+  static constexpr int FRAGMENTS = TILES * SLICES, INBOX = BLOCKS == 1 ? 1 : BLOCKS * (SCATTERS ? TERM : PIECE);
+  static_assert(FRAGMENTS == P::FRAGMENTS && !EXACT && SEGMENTS == 1 && ROWS % 8 == 0, "tiling.py disagrees");
+  using Weights = WarpgroupWeights<FRAGMENTS, P::HELD>;
+
+ public:
+  struct alignas(128) Shared {
+    typename Weights::Shared weights;
+    // A copy may still be reading the last step's piece.
+    uint4 own[GATHERS ? 2 : 1][PIECE];
+    uint4 term[SCATTERS ? 8 : TERM];
+    ClusterInbox<INBOX> messages;
+    DEVICE void prepare() {
+      if (BLOCKS > 1) messages.prepare();
+    }
+  };
+  float results[Out::EACH][P::RESULTS];
+
+  DEVICE Product(const Thread& me, Shared& shared, const WeightBuffer& buffer, uint4*)
+      : me(me), shared(shared),
+        weights(buffer, shared.weights, (u32)blockIdx.x % (HEADS * BLOCKS) * WARPS + me.warp, me) {}
+
+  template <class OfUnit> DEVICE void send(OfUnit of_unit) {
+    uint4* own = shared.own[GATHERS ? turn & 1 : 0];
+    stage(of_unit, own);
+    show_to_async();
+    __syncthreads();
+    if constexpr (GATHERS)
+      if (me.id < BLOCKS) shared.messages.copy(turn, (me.rank + 1 + me.id) % BLOCKS, me.rank * PIECE, own, PIECE);
+  }
+
+  DEVICE void receive() {
+    const uint4* terms = shared.term;
+    if constexpr (SCATTERS) {
+      multiply(shared.own[0]);
+      __syncthreads();  // Other warps may still be multiplying the piece that the next step replaces.
+      terms = shared.messages.receive(turn, me.id == 0, INBOX);
+    } else {
+      uint4* pieces = shared.own[0];
+      if constexpr (GATHERS) pieces = (uint4*)shared.messages.receive(turn, me.id == 0, INBOX);
+      if constexpr (GATHERS && SCALED) agree_on_scales(pieces);
+      multiply(pieces);
+      __syncthreads();
+    }
+    ++turn;
+    const u32 row = me.safe_row;
+    FOR_UNITS(Out) if (u % 2 == 0)
+#pragma unroll
+      for (int r = 0; r < P::RESULTS; ++r) {
+        const uint4* first = terms + row / 8 * (2 * SLOTS) + place(r * Out::UNITS + Out::local(me, u), row % 8 / 2);
+        float2 sum = {-0.f, -0.f};  // Unlike +0, adding these costs nothing.
+#pragma unroll
+        for (int t = 0; t < TERMS; ++t) {
+          const float2 term = ((const float2*)(first + t * TERM))[row % 2];
+          sum = {sum.x + term.x, sum.y + term.y};
+        }
+        results[u][r] = SCATTERS ? sum.x : sum.x * scale.down();
+        results[u + 1][r] = SCATTERS ? sum.y : sum.y * scale.down();
+      }
+  }
+
+  DEVICE static void gather(const Matrix& matrix, u32 owner) {
+    const u32 block = owner / WARPS, first_member = block / BLOCKS * BLOCKS;
+    const Stored* first = matrix.first + P::matrix(block / BLOCKS) * matrix.strides[0];
+    const auto weight = [&](u32 fragment, u32 lane, int lower, int k) {
+      const u32 slot = (fragment / SLICES * WARPS + owner % WARPS) * 16 + lane / 4 * 2 + lower;
+      const u32 at = fragment % SLICES * 16 + k / 2 * 8 + lane % 4 * 2 + k % 2;
+      const int from = In::unit_of(SCATTERS ? block : first_member + at / (8 * DEPTH), at % In::UNITS);
+      const int to = Out::unit_of(SCATTERS ? first_member + slot / SLOTS : block, slot % Out::UNITS);
+      const bool is_real = fragment < FRAGMENTS && slot < TERMS * SLOTS && from >= 0 && to >= 0;
+      const i64 row = P::row(at % (8 * DEPTH) / In::UNITS, from), column = P::column(slot % SLOTS / Out::UNITS, to);
+      return from_bits(load_if(is_real, first + row * matrix.strides[1] + column * matrix.strides[2]));
+    };
+    gather_fragments<FRAGMENTS>(matrix.buffer, owner, weight, [](int, int) { return false; });
+  }
+
+ private:
+  const Thread& me;
+  Shared& shared;
+  const Weights weights;
+  int turn = 0;
+  Scale scale;  // of this thread's sequence
+
+  // Of two slots of two sequences, among those of eight. Writers and readers both spread over the banks.
+  DEVICE static u32 place(u32 slot, u32 pair) { return (slot * 2 + pair) ^ slot / 4 % 8; }
+  DEVICE static Scale* scales(const uint4* piece) { return (Scale*)(piece + DEPTH * ROWS); }
+
+  template <class OfUnit> DEVICE void stage(OfUnit of_unit, uint4* piece) {
+    float x[In::EACH][P::OPERANDS];
+    u32 largest = 0;
+    FOR_UNITS(In) {
+#pragma unroll
+      for (int j = 0; j < P::OPERANDS; ++j) {
+        x[u][j] = In::has(me, u) ? of_unit(u).of[j] : 0.f;
+        largest = max(largest, magnitude(x[u][j]));
+      }
+    }
+    scale = Scale::to_fit(SCALED ? segment_max(largest) : 0);
+    // In steps of four, so that the blocks mostly agree. One step reaches from 1/16 to 1.
+    if (GATHERS) scale.exponent = (scale.exponent + 1 | 3) - 1;
+    if (me.row >= ROWS) return;
+    if (SCALED && BLOCKS > 1 && me.place == 0) scales(piece)[me.row] = scale;
+    FOR_RUNS(In)
+#pragma unroll
+      for (int j = 0; j < P::OPERANDS; ++j) {
+        const u32 at = j * In::UNITS + In::local(me, u);
+        *(Run<u16, In::RUN>*)((u16*)&piece[at / 8 * ROWS + me.row] + at % 8) =
+            joined<u16, In::RUN>(u, [&](int u) { return narrow(x[u][j] * scale.up()); });
+      }
+  }
+
+  // One sum runs over all the pieces, so each sequence's take the largest of their scales.
+  DEVICE void agree_on_scales(uint4* pieces) {
+    u32 least = ~0u;
+#pragma unroll
+    for (int from = 0; from < BLOCKS; ++from) {
+      const u32 exponent = scales(pieces + from * PIECE)[me.safe_row].exponent;
+      least = min(least, exponent), scale.exponent = max(scale.exponent, exponent);
+    }
+    if (me.has_row && least < scale.exponent) {
+#pragma unroll 1
+      for (u32 i = me.place; i < BLOCKS * DEPTH; i += LANES) {
+        uint4* piece = pieces + i / DEPTH * PIECE;
+        const float factor = scales(piece)[me.row].down() * scale.up();
+        uint4& vector = piece[i % DEPTH * ROWS + me.row];
+        const uint4 old = vector;
+        vector = joined<u16, 8>(0, [&](int e) { return narrow(widen((u16)element<u16>(old, e)) * factor); });
+      }
+      show_to_async();
+    }
+    __syncthreads();
+  }
+
+  DEVICE void multiply(const uint4* pieces) {
+    const u64 operand = describe(pieces, ROWS);
+#pragma unroll
+    for (int first = 0; first < TILES; first += TOGETHER) {
+      float sums[TOGETHER][ROWS / 2] = {};
+      const auto pin = [&]() INLINE {
+#pragma unroll
+        for (int i = 0; i < TOGETHER * ROWS / 2; ++i)
+          if (first + i / (ROWS / 2) < TILES) compute_now(sums[i / (ROWS / 2)][i % (ROWS / 2)]);
+      };
+      pin();
+      start_products();
+#pragma unroll
+      for (int s = 0; s < SLICES; ++s)
+#pragma unroll
+        for (int t = first; t < minimum(first + TOGETHER, TILES); ++t)
+          weights.multiply(sums[t - first], t * SLICES + s, operand + (2 * s / DEPTH * PIECE + 2 * s % DEPTH * ROWS));
+      finish_products();
+      pin();
+#pragma unroll
+      for (int t = first; t < minimum(first + TOGETHER, TILES); ++t) deliver(sums[t - first], t);
+    }
+  }
+
+  DEVICE void deliver(const float (&sums)[ROWS / 2], int tile) {
+    const u32 slot = (tile * WARPS + me.warp) * 16 + me.lane / 4 * 2, at = place(slot % SLOTS, me.lane % 4);
+    const bool is_real = (tile + 1) * WARPS * 16 <= TERMS * SLOTS || slot < TERMS * SLOTS;
+#pragma unroll
+    for (int n = 0; n < ROWS / 8; ++n) {
+      float x[4];
+#pragma unroll
+      for (int e = 0; e < 4; ++e) {
+        x[e] = sums[4 * n + e / 2 + e % 2 * 2];
+        if (SCALED) x[e] *= weights.unscale;
+        if (SCALED && SCATTERS) x[e] *= scales(shared.own[0])[8 * n + me.lane % 4 * 2 + e / 2].down();
+      }
+      const u32 i = n * (2 * SLOTS) + at;
+      if constexpr (SCATTERS) shared.messages.send(is_real, turn, slot / SLOTS, me.rank * TERM + i, as_vector(x));
+      else if (is_real) shared.term[i] = as_vector(x);
+    }
+  }
+};
