@@ -38,6 +38,8 @@ inline u16 to_bf16(float x) {
   const u32 bits = __float_as_uint(x);
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
+inline u32 to_fp16(float low, float high) { return to_fp16(low) | to_fp16(high) << 16; }
+inline u32 to_bf16(float low, float high) { return to_bf16(low) | to_bf16(high) << 16; }
 inline float from_fp16(u16 x) {
   const u32 sign = (x & 0x8000u) << 16, rest = (x & 0x7fffu) << 13;
   return (x & 0x7c00) == 0x7c00 ? __uint_as_float(sign | rest | 0x7f800000) : __uint_as_float(sign | rest) * 0x1p112f;
@@ -63,7 +65,7 @@ template <class T> T* aligned(T* address) {
   return address;
 }
 template <class T> auto load_if(bool wanted, const T* address) {
-  std::conditional_t<sizeof(T) == 16, uint4, std::conditional_t<sizeof(T) == 8, u64, u32>> bits = {};
+  std::conditional_t<std::is_class_v<T>, T, u64> bits = {};
   if (wanted) memcpy(&bits, aligned(address), sizeof(T));
   return bits;
 }

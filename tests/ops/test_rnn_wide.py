@@ -18,7 +18,7 @@ def passes():
 
 
 @pytest.fixture
-def device(monkeypatch, cuda_kernel_device, passes, poisoned):
+def device(monkeypatch, cuda_kernel_device, kernel_device, passes, poisoned):
     """Every batch counts as wide."""
     if chip.describe(torch.empty(0, device=cuda_kernel_device).device).architecture != 90:
         pytest.skip("wgmma is Hopper's")

@@ -10,8 +10,9 @@ from .._runtime.backend import is_hopper, multiprocessors
 from .._runtime.triton_launch import on_grid
 from . import keys
 from .carry_kernels import carry, join_segments
+from .channel_kernels import gradients_by_channel
 from .chunk_kernels import prepare
-from .gradient_kernels import gradients_by_channel, gradients_by_head
+from .gradient_kernels import gradients_by_head
 from .operands import Operands
 from .tiling import choose_tiling
 
@@ -34,11 +35,15 @@ def backward(op: Operands, saved: list[Tensor], do: Tensor, d_final: Tensor | No
     dq, dk = keys.new_terms(op)
     dv = prepared.new_empty(op.v.shape)  # The other gradients need it with more range than fp16 has.
     dg, d_beta, d_initial = (None if x is None else torch.empty_like(x) for x in op[3:6])
+    if d_beta is not None and call.blocks > 1:
+        d_beta = decays.new_empty(*d_beta.shape[:3], call.blocks)
     d_states = torch.empty_like(states)
     clear_outside(*call.layout, dq, dk, dv, dg, d_beta)
     call.carry(do, dv, d_states, None, d_final, d_initial, backward=True)
     call.gradients(masks, do, dv, residuals, states, d_states, dq, dk, dg, d_beta)
     del d_states
+    if op.beta is not None and d_beta is not None and call.blocks > 1:
+        d_beta = d_beta.sum(3, keepdim=True).to(op.beta.dtype)
     return [keys.gather(op, op.q, dq), keys.gather(op, op.k, dk), dv.to(op.v.dtype), dg, d_beta, d_initial]
 
 
@@ -51,6 +56,7 @@ class _Call:
         self.padded = pad(self.K, self.V, op.path)
         self.tiling = choose_tiling(self.padded, op.path, is_hopper(op.q.device))
         self.processors = multiprocessors(op.q.device)
+        self.blocks = -(-self.K // self.tiling.gradients.block) if op.has_channel_gates else 1  # Of the gradients
         self.N, self.T, self.H = op.sizes
         self.layout = rising(op.cu_seqlens, self.T), self.N, self.T, self.H
 
@@ -81,8 +87,10 @@ class _Call:
     def gradients(self, masks: Tensor, *tensors: Tensor | None) -> None:
         op, (C, KP, VP), (BK, warps, stages) = self.op, self.padded, self.tiling.gradients
         kernel, own = (gradients_by_channel, (masks, self.decays)) if op.has_channel_gates else (gradients_by_head, ())
-        on_grid(kernel, len(self.decays))(
+        import os
+        for only in [{"ONLY": 1}, {"ONLY": 2}] if op.has_channel_gates and os.environ.get("APART") else [{}]:
+          on_grid(kernel, len(self.decays) * self.blocks)(
             op.q, op.k, op.g, op.beta, *own, *tensors, op.scale, *self.layout,
             self.K, self.V, KP, VP, BK, self.tiling.gradient_columns, C, op.group, op.normalize, op.path,
-            num_warps=warps, num_stages=stages,
+            num_warps=warps, num_stages=stages, **only
         )  # fmt: skip

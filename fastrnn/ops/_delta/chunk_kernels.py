@@ -30,6 +30,7 @@ from .._gla.chunk_tiles import (
     is_mild,
     load,
     mask,
+    prefetch,
     product,
     rounded,
     tile,
@@ -48,6 +49,10 @@ def prepare(
     chunk = find_chunk(tl.program_id(0), offsets, N, T, H, 0, 0, C)
     if chunk[2] <= 0:
         return
+    prefetch(q, chunk[0] // GROUP, chunk[1] // GROUP, chunk[2], 0, K, K, C)
+    prefetch(k, chunk[0] // GROUP, chunk[1] // GROUP, chunk[2], 0, K, K, C)
+    if masks is not None:
+        prefetch(g, chunk[0], chunk[1], chunk[2], 0, K, K, C)
     AT: tl.constexpr = slot_layout(C, KP)
     slot = tl.program_id(0).to(tl.int64)
     prepared += slot * AT[5]

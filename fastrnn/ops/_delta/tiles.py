@@ -8,6 +8,8 @@ from .._gla.head_kernels import head_decays
 from .reference import NORM_EPS
 
 EPS = tl.constexpr(NORM_EPS)
+SMALL = tl.constexpr(int(__import__("os").environ.get("SMALL", 1)))
+UNROLL = tl.constexpr(int(__import__("os").environ.get("UNROLL", 1)))
 RUN_TIME = ["N", "T", "H"]
 
 
@@ -22,6 +24,17 @@ def key_tile(chunk, first, K: tl.constexpr, BK: tl.constexpr, C: tl.constexpr, G
     """As `tile`, in q or k, for the chunk of a value head."""
     row, stride, left = chunk
     return tile(row // GROUP, stride // GROUP, left, first, K, BK, C)
+
+
+@triton.jit
+def load_values(
+    values, first, V: tl.constexpr, VP: tl.constexpr, BV: tl.constexpr, C: tl.constexpr, PRECISION: tl.constexpr
+):
+    """BV columns of do, dv and the residuals."""
+    do, dv, residuals, chunk = values
+    place = tile(chunk[0], chunk[1], chunk[2], first, V, BV, C)
+    residual = tl.load(residuals + (tl.arange(0, C)[:, None] * VP + first + tl.arange(0, BV)[None, :]))
+    return rounded(load(do, place), PRECISION), rounded(load(dv, place), PRECISION), residual
 
 
 @triton.jit
@@ -110,10 +123,27 @@ def _invert(lower, C: tl.constexpr, PRECISION: tl.constexpr):
 
     A series in powers of `lower` takes as many products, but for repeated keys its terms reach 1e18 and cancel.
     """
-    i, j = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
-    inverse = tl.where(i == j, 1.0, tl.where(across_border(i, j, 1), -lower, 0.0))
-    for level in range(1, count_halvings(C)):
-        blocks, crossing = split(inverse, PRECISION), tl.where(across_border(i, j, 1 << level), -lower, 0.0)
+    if SMALL and PRECISION == "fp16":
+        # Each warp takes one of the blocks of 16.
+        BLOCKS: tl.constexpr = C // 16
+        is_own = tl.arange(0, BLOCKS)[:, None, None, None] == tl.arange(0, BLOCKS)[None, None, :, None]
+        own = tl.sum(tl.where(is_own, tl.reshape(lower, BLOCKS, 16, BLOCKS, 16), 0.0), 2)
+        inverse = _merge(None, own, tl.arange(0, 16)[None, :, None], tl.arange(0, 16)[None, None, :], 1, 4, PRECISION)
+        inverse = tl.reshape(tl.where(is_own, inverse[:, :, None, :], 0.0), C, C)
+        return _merge(inverse, lower, tl.arange(0, C)[:, None], tl.arange(0, C)[None, :], 4, count_halvings(C), PRECISION)
+    else:
+        return _merge(None, lower, tl.arange(0, C)[:, None], tl.arange(0, C)[None, :], 1, count_halvings(C), PRECISION)
+
+
+@triton.jit
+def _merge(inverse, lower, i, j, FIRST: tl.constexpr, END: tl.constexpr, PRECISION: tl.constexpr):
+    """From the inverses of blocks of 2^FIRST to those of 2^END."""
+    if inverse is None:
+        merged = tl.where(i == j, 1.0, tl.where(across_border(i, j, 1), -lower, 0.0))
+    else:
+        merged = inverse
+    for level in tl.range(FIRST, END, loop_unroll_factor=UNROLL if PRECISION == "fp16" else 1):
+        blocks, crossing = split(merged, PRECISION), tl.where(across_border(i, j, 1 << level), -lower, 0.0)
         late = _fine_product(blocks, split(crossing, PRECISION), None, PRECISION)
-        inverse += _fine_product(split(late, PRECISION), blocks, None, PRECISION)
-    return inverse
+        merged += _fine_product(split(late, PRECISION), blocks, None, PRECISION)
+    return merged

@@ -7,11 +7,13 @@ from .._gla.chunk_tiling import Launch, Padded, Tiling
 
 @functools.cache
 def choose_tiling(padded: Padded, precision: str, hopper: bool) -> Tiling:
-    """Tiles that spill few registers, and fit in 227 KB of shared memory on Hopper and in 99 KB elsewhere."""
-    _, K, V = padded
-    narrow, BV = Launch(32, 4, 1), min(V, 64)
-    if precision != "bf16":
-        return Tiling(narrow, Launch(32 if K <= 128 else 16, 4, 1), narrow, 32)
+    """Measured on an H100 in bf16. Other cards get tiles that fit in 99 KB of shared memory."""
+    K, narrow = padded.K, Launch(32, 4, 1)
+    carry = Launch(32 if K <= 128 else 16, 4, 1)
+    if precision == "tf32x3" or (precision == "tf32" and not hopper):
+        return Tiling(narrow, carry, narrow, 32)
+    if precision == "tf32":
+        return Tiling(Launch(64, 4, 1), carry, Launch(64, 4, 1), 32)
     if hopper:
-        return Tiling(narrow, Launch(BV, 4, 3) if K <= 128 else narrow, Launch(32, 4, 2), BV)
-    return Tiling(narrow, Launch(32, 4, 2 if K <= 64 else 1), narrow, BV)
+        return Tiling(Launch(64, 4, 1), Launch(64, 4, 3) if K <= 128 else narrow, Launch(64, 4, 3), 64)
+    return Tiling(narrow, Launch(32, 4, 2 if K <= 64 else 1), narrow, 64)

@@ -22,7 +22,7 @@ from .chunk_tiles import (
     mask,
     product,
     rounded,
-    store,
+    store_transposed,
     tile,
 )
 
@@ -81,15 +81,15 @@ def _mild_gradients(inputs, dq, dk, dg, place, masks, incoming, scale, root, C: 
     passed += tl.sum(d_key * writer, 1)[:, None]
     d_key = product(reader, d_scores, d_key, PRECISION)
     d_query = product(writer, d_scores.T, d_query * (root * scale), PRECISION)
-    _store_transposed(dk, place, d_key * down)
-    _store_transposed(dq, place, d_query * up)
+    store_transposed(dk, place, d_key * down)
+    store_transposed(dq, place, d_query * up)
     if dg is not None:
         # Pairs wholly after a gate cancel in this sum. They do so to fp32's precision, because both sides use the same
         # rounded operands, and the terms are summed in two parts.
         change = d_query * reader - d_key * writer
         high, through = rounded(change, PRECISION), rounded(mask(masks, THROUGH, C), PRECISION)
         d_gate = product(rounded(change - high, PRECISION), through, None, PRECISION)
-        _store_transposed(dg, place, product(high, through, d_gate, PRECISION) + passed)
+        store_transposed(dg, place, product(high, through, d_gate, PRECISION) + passed)
 
 
 @triton.jit
@@ -118,10 +118,10 @@ def _strong_gradients(q, k, g, dq, dk, dg, place, masks, incoming, scale, C: tl.
         d_query = tl.where(reads, d_query + d_both * decay, d_query)
         d_key = tl.where(reads, d_key, d_key + d_both * decay)
         d_gate = product(rounded(d_both * both, PRECISION), rounded(spans, PRECISION), d_gate, PRECISION)
-    _store_transposed(dq, place, d_query)
-    _store_transposed(dk, place, d_key)
+    store_transposed(dq, place, d_query)
+    store_transposed(dk, place, d_key)
     if dg is not None:
-        _store_transposed(dg, place, d_gate)
+        store_transposed(dg, place, d_gate)
 
 
 @triton.jit
@@ -132,8 +132,3 @@ def _either(q, k, place, reads):
     else:
         x = tl.where(reads, load(q, place).to(tl.float32), load(k, place).to(tl.float32))
     return x
-
-
-@triton.jit
-def _store_transposed(tensor, place, x):
-    store(tensor, place, x.to(tensor.dtype.element_ty).T)

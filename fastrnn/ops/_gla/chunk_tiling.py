@@ -31,27 +31,26 @@ class Tiling(NamedTuple):
 
 @functools.cache
 def pad(K: int, V: int, precision: str) -> Padded:
-    KP, VP = max(32, 1 << (K - 1).bit_length()), 32 if V <= 32 else -(-V // 64) * 64
-    # Full precision holds every operand twice, in 32 bits.
-    return Padded(32 if precision == "tf32x3" else 64, KP, VP)
+    """No operand of a wgmma may have rows of under 128 bytes: for those, Triton's ptxas may lose the address."""
+    C = 32 if precision == "tf32x3" else 64  # Full precision holds every operand twice, in 32 bits.
+    return Padded(C, max(C, 1 << (K - 1).bit_length()), C if V <= C else -(-V // 64) * 64)
 
 
 @functools.cache
 def choose_tiling(padded: Padded, precision: str, hopper: bool) -> Tiling:
     """Measured on an H100. Other cards get tiles that fit in 99 KB of shared memory."""
-    _, K, V = padded
+    K = padded.K
     if precision == "tf32x3":
         return Tiling(Launch(32, 4, 1), Launch(32 if K <= 128 else 16, 4, 1), Launch(32, 4, 1), 32)
     if precision == "tf32":
         carry = Launch(32, 4, 2 if hopper else 1) if K <= 128 else Launch(32, 8, 1)
         if hopper:
-            return Tiling(Launch(min(K, 64), 4, 1), carry, Launch(min(K, 64), 4, 2), 32)
+            return Tiling(Launch(64, 4, 1), carry, Launch(64, 4, 2), 32)
         return Tiling(Launch(32, 4, 1), carry, Launch(32, 4, 1), 32)
-    BK, BV = min(K, 64), min(V, 64)
     if hopper:
-        prepare, carry = (Launch(K, 4, 1), Launch(BV, 4, 3)) if K <= 128 else (Launch(64, 4, 1), Launch(32, 4, 2))
-        return Tiling(prepare, carry, Launch(BK, 4, 3), BV)
-    return Tiling(Launch(32, 4, 1), Launch(BV, 4 if K <= 64 else 8, 2 if K <= 128 else 1), Launch(32, 4, 1), BV)
+        prepare, carry = (Launch(K, 4, 1), Launch(64, 4, 3)) if K <= 128 else (Launch(64, 4, 1), Launch(32, 4, 2))
+        return Tiling(prepare, carry, Launch(64, 4, 3), 64)
+    return Tiling(Launch(32, 4, 1), Launch(64, 4 if K <= 64 else 8, 2 if K <= 128 else 1), Launch(32, 4, 1), 64)
 
 
 def count_segments(programs: int, chunks: int, processors: int) -> int:

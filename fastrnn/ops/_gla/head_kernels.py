@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from .._runtime.triton_math import exp
-from .chunk_tiles import RUN_TIME, find_chunk, finished, load, product, rounded, store, tile
+from .chunk_tiles import RUN_TIME, clamped, find_chunk, finished, load, product, rounded, store, tile
 
 
 @triton.jit(do_not_specialize=RUN_TIME)
@@ -80,9 +80,14 @@ def gradients_by_head(
 
 @triton.jit
 def head_decays(g, row, stride, left, C: tl.constexpr):
-    """Through each token, after it, from token j to token i, and over the chunk. None is a difference of sums."""
+    """Through each token, after it, from token j to a later token i, and over the chunk.
+
+    The gates' whole 1024ths are summed apart from the rest. That is exact, so a difference of two sums loses nothing.
+    """
     i, j = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
-    gates = tl.load(g + row + tl.arange(0, C) * stride, tl.arange(0, C) < left, 0.0).to(tl.float32)
-    later = tl.load(g + row + (tl.arange(0, C) + 1) * stride, tl.arange(0, C) + 1 < tl.minimum(left, C), 0.0)
-    between = tl.exp(tl.cumsum(tl.where(j < i, gates[:, None], 0.0), 0))
-    return exp(tl.cumsum(gates, 0)), exp(tl.cumsum(later.to(tl.float32), 0, reverse=True)), between, exp(tl.sum(gates))
+    gates = clamped(tl.load(g + row + tl.arange(0, C) * stride, tl.arange(0, C) < left, 0.0).to(tl.float32))
+    whole = tl.ceil(gates * 1024) * (1 / 1024)
+    high, low = tl.cumsum(whole, 0), tl.cumsum(gates - whole, 0)
+    all_high, all_low = tl.sum(whole), tl.sum(gates - whole)
+    between = tl.where(j <= i, (high[:, None] - high[None, :]) + (low[:, None] - low[None, :]), -float("inf"))
+    return exp(high + low), exp((all_high - high) + (all_low - low)), tl.exp(between), exp(all_high + all_low)

@@ -108,6 +108,7 @@ class Backward(Pass):
         wants_dw: bool,
     ) -> tuple[Tensor, list[Tensor]]:
         """`states` are dh_n and dc_n, and dh0 and dc0, which it fills. Returns what Gradients does."""
+        dy = None if dy is None else dy.contiguous()
         d_biases = [[x.new_empty(bias.shape) for bias in own[2:]] for own in weights]
         memory, (_, w_hh, b_ih, _), rows = x.new_empty(self._scratch_elements), _by_kind(weights), saved.data_ptr()
         stream, scratch = driver.current_stream(self.device), memory.data_ptr()

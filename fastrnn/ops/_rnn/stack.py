@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._runtime.autograd import Operation, eager
-from .._runtime.memory import dense
+from .._runtime.memory import dense, stored
 from . import chip, choice, loop, passes, plan, staged, wide
 from .tiling import Problem
 
@@ -50,7 +50,8 @@ def forward(*args: Any) -> list[Tensor]:
 
 def backward(grads: list[Tensor | None], results: list[Tensor], *args: Any) -> list[Tensor]:
     call, (x, h0, c0, order, layout), weights = args[-1], args[:_WEIGHTS], [dense(w) for w in args[_WEIGHTS:-1]]
-    dy, dh_n, dc_n, order, layout = [None if t is None else dense(t) for t in (*(*grads, None)[:3], order, layout)]
+    dh_n, dc_n, order, layout = [None if t is None else dense(t) for t in (*(*grads, None)[1:3], order, layout)]
+    dy = None if grads[0] is None else stored(grads[0])
     first = [None if state is None else x.new_empty(state.shape) for state in (h0, c0)]
     found: list[Tensor] = []
     for index in reversed(range(call.layers)):

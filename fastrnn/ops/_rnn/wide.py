@@ -4,8 +4,10 @@ They take, save and give what those of passes.py do, so forward and backward nee
 """
 
 import functools
+import importlib
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,9 +19,10 @@ from .generated import launch, plan
 from .generated.schedule import Schedule
 from .generated.tiling import Layout
 from .passes import Gradients, Sizes, Weights
-from .tiling import Problem
+from .tiling import VECTOR, Problem, round_up
 from .written import cores
 
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 Tensors = dict[str, Tensor | None]
 
 
@@ -30,12 +33,17 @@ def layout(chip: Chip, problem: Problem, sizes: Sizes, is_backward: bool) -> Lay
 
 @functools.lru_cache(maxsize=4096)
 def _layout(chip: Chip, problem: Problem, kind: cores.Kind, row: int, directions: int, batch: int) -> Layout | None:
-    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(problem.precision, torch.float32)
+    dtype = DTYPES.get(problem.precision, torch.float32)
     spec = cores.Spec(problem.cell, dtype, problem.hidden, 0, 1, has_bias=True, has_cut=False, has_padding=False)
     strides = dict.fromkeys(spec.saved(), row) | dict.fromkeys(["y", "dy"], directions * problem.hidden)
-    strides |= dict.fromkeys(["d_gates", "d_n_of_h"], 4 * problem.hidden)
+    strides |= dict.fromkeys(["d_gates", "d_n_of_h"], _dz_width(problem))
+    strides |= {"dz_scales": 1} if problem.precision == "tf32" else {}
     layouts = plan.wide_layouts(chip, Schedule(cores.write(spec, kind, 1, strides)), problem.precision, batch)
     return min(layouts, key=lambda each: plan.step_ns(chip, each, batch), default=None)
+
+
+def _dz_width(problem: Problem) -> int:
+    return round_up(4 * problem.hidden, VECTOR // 2 if problem.precision == "tf32" else 1)
 
 
 class Pass:
@@ -81,7 +89,11 @@ class Forward(Pass):
 class Backward(Pass):
     def __init__(self, sizes: Sizes, problem: Problem, chip: Chip, device: torch.device) -> None:
         super().__init__(sizes, problem, chip, device, is_backward=True)
-        self._gradients = Gradients(self.operands, chip.architecture)
+        self._is_scaled = problem.precision == "tf32"
+        self._dz = sizes.directions, staged.dz_rows(self.operands.tokens), _dz_width(problem)
+        self._gradients: Any = Gradients(self.operands, chip.architecture)
+        if self._is_scaled:  # That module loads Triton.
+            self._gradients = importlib.import_module(".stepwise.gradients", __package__).ScaledGradients(self.operands)
 
     def __call__(
         self,
@@ -96,15 +108,22 @@ class Backward(Pass):
         wants_dw: bool,
     ) -> tuple[Tensor, list[Tensor]]:
         sizes, (width, hidden), d_biases = self.sizes, self.sizes.w_hh, []
-        dz = x.new_empty(sizes.directions, staged.dz_rows(self.operands.tokens) * 4 * hidden)
+        dz = (x.new_zeros if self._dz[2] > 4 * hidden else x.new_empty)(self._dz, dtype=DTYPES.get(self.problem.precision, torch.float16))
+        dz_scales, dy = x.new_empty(self._dz[:2]) if self._is_scaled else None, None if dy is None else dy.contiguous()
         # An LSTM's two biases have the same gradient.
-        names = ["d_b_ih", "d_b_hh"][: (len(weights[0]) > 2) * (1 if self.problem.cell == "lstm" else 2)]
+        has_terms = len(weights[0]) > 2 and not self._is_scaled
+        names = ["d_b_ih", "d_b_hh"][: has_terms * (1 if self.problem.cell == "lstm" else 2)]
         for direction, own in enumerate(weights):
             terms = {name: x.new_empty(sizes.sequences, width, dtype=torch.float32) for name in names}
-            tensors: Tensors = {"d_gates": dz[direction], "d_n_of_h": dz[direction, 3 * hidden :], **terms}
+            tensors: Tensors = {"d_gates": dz[direction], "d_n_of_h": dz[direction].view(-1)[3 * hidden :], **terms}
+            tensors["dz_scales"] = None if dz_scales is None else dz_scales[direction]
             tensors["dy"] = None if dy is None else dy.view(-1)[direction * hidden :]
             self.recur(direction, own[1], saved, states, tensors)
             sums = [each.sum(0).to(x.dtype) for each in terms.values()]
             d_biases.append([*sums, sums[0].clone()] if len(sums) == 1 else sums)
-        stream = driver.current_stream(self.device)
-        return self._gradients(stream, x, weights, saved.data_ptr(), dz.data_ptr(), d_biases, wants_dx, wants_dw)
+        if self._is_scaled:
+            found = self._gradients(x, weights, saved, dz, dz_scales, wants_dx, wants_dw)
+        else:
+            stream = driver.current_stream(self.device)
+            found = self._gradients(stream, x, weights, saved.data_ptr(), dz.data_ptr(), d_biases, wants_dx, wants_dw)
+        return found[0], found[1]

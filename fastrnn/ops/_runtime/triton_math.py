@@ -21,7 +21,7 @@ def expm1(x):
 
 
 @triton.jit
-def _reciprocal(x):
+def reciprocal(x):
     """One instruction, good to 1 ulp for normal x; a division adds several more to cover denormals."""
     if INTERPRETED:
         result = 1 / x
@@ -34,7 +34,7 @@ def _reciprocal(x):
 def sigmoid_pair(x):
     """sigmoid(x) and sigmoid(-x) from one exponential, neither by subtraction from 1."""
     small = tl.exp2(tl.abs(x) * -LOG2E)
-    large = _reciprocal(1 + small)
+    large = reciprocal(1 + small)
     small *= large
     return tl.where(x >= 0, large, small), tl.where(x >= 0, small, large)
 

@@ -17,6 +17,16 @@ DEVICE void* shared_memory() {
 
 DEVICE u16 to_fp16(float x) { u16 r; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(r) : "f"(x)); return r; }
 DEVICE u16 to_bf16(float x) { u16 r; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(r) : "f"(x)); return r; }
+DEVICE u32 to_fp16(float low, float high) {
+  u32 r;
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(r) : "f"(low), "f"(high));
+  return r;
+}
+DEVICE u32 to_bf16(float low, float high) {
+  u32 r;
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(r) : "f"(low), "f"(high));
+  return r;
+}
 DEVICE float from_fp16(u16 x) { float r; asm("cvt.f32.f16 %0, %1;" : "=f"(r) : "h"(x)); return r; }
 
 DEVICE float fast_exp2(float x) { asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x)); return x; }
@@ -69,12 +79,7 @@ template <class T> DEVICE auto load_if(bool wanted, const T* address) {
 #define LOAD_IF(type, kind)                                                                               \
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global." type " %0, [%1]; }" : "+" kind(bits) \
                : "l"(address), "r"((u32)wanted) : "memory")
-  if constexpr (sizeof(T) == 16) {
-    uint4 bits = {};
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0,%1,%2,%3}, [%4]; }"
-                 : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w) : "l"(address), "r"((u32)wanted) : "memory");
-    return bits;
-  } else if constexpr (sizeof(T) == 8) {
+  if constexpr (sizeof(T) == 8) {
     u64 bits = 0;
     LOAD_IF("u64", "l");
     return bits;
@@ -93,13 +98,31 @@ template <class T, class Value> DEVICE void store_if(bool wanted, T* address, Va
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global." type " [%1], %0; }" \
                ::operand, "l"(address), "r"((u32)wanted) : "memory")
   const T x = value;
-  if constexpr (sizeof(T) == 16)
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%4], {%0,%1,%2,%3}; }"
-                 ::"r"(x.x), "r"(x.y), "r"(x.z), "r"(x.w), "l"(address), "r"((u32)wanted) : "memory");
   if constexpr (sizeof(T) == 8) STORE_IF("u64", "l"(x));
   if constexpr (sizeof(T) == 4) STORE_IF("u32", "r"(*(const u32*)&x));
   if constexpr (sizeof(T) == 2) STORE_IF("u16", "r"((u32)x));
   if constexpr (sizeof(T) == 1) STORE_IF("u8", "r"((u32)x));
+}
+// Vectors stay in 32-bit words. Where 16-bit values meet in a u64, CUDA 13.0's ptxas may put them in its wrong half.
+DEVICE uint2 load_if(bool wanted, const uint2* address) {
+  uint2 v = {};
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p ld.global.v2.u32 {%0,%1}, [%2]; }"
+               : "+r"(v.x), "+r"(v.y) : "l"(address), "r"((u32)wanted) : "memory");
+  return v;
+}
+DEVICE uint4 load_if(bool wanted, const uint4* address) {
+  uint4 v = {};
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0,%1,%2,%3}, [%4]; }"
+               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w) : "l"(address), "r"((u32)wanted) : "memory");
+  return v;
+}
+DEVICE void store_if(bool wanted, uint2* address, uint2 v) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.global.v2.u32 [%2], {%0,%1}; }"
+               ::"r"(v.x), "r"(v.y), "l"(address), "r"((u32)wanted) : "memory");
+}
+DEVICE void store_if(bool wanted, uint4* address, uint4 v) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%4], {%0,%1,%2,%3}; }"
+               ::"r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "l"(address), "r"((u32)wanted) : "memory");
 }
 DEVICE void prefetch_if(bool wanted, const void* address) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p prefetch.global.L2 [%0]; }" ::"l"(address), "r"((u32)wanted));
@@ -123,9 +146,9 @@ DEVICE uint4 load_whole(const uint4* address) {
 }
 // The stores take their condition along. Behind a branch, their addresses could not be computed early.
 DEVICE void store_whole(bool wanted, uint4* address, uint4 v) {
-  asm volatile("{ .reg .pred p; .reg .b128 v; setp.ne.u32 p, %3, 0; mov.b128 v, {%0, %1};"
-               "@p st.relaxed.gpu.global.b128 [%2], v; }"
-               ::"l"((u64)v.y << 32 | v.x), "l"((u64)v.w << 32 | v.z), "l"(address), "r"((u32)wanted) : "memory");
+  asm volatile("{ .reg .pred p; .reg .b128 v; setp.ne.u32 p, %5, 0; mov.b128 v, {%0,%1,%2,%3};"
+               "@p st.relaxed.gpu.global.b128 [%4], v; }"
+               ::"r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "l"(address), "r"((u32)wanted) : "memory");
 }
 
 // The rest needs sm_90.

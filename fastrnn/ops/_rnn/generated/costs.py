@@ -39,16 +39,17 @@ PRICES: dict[str, float] = {
     "early work": 0,
     "accesses": 0.471,
     "spills": 5.6,
-    "warpgroup step": 300,
+    "warpgroup step": 100,
     "warpgroup local": 150,
-    "warpgroup gathers": 400,
-    "warpgroup scatters": 400,
+    "warpgroup gathers": 200,
+    "warpgroup scatters": 200,
     "warpgroup vectors gathered": 0.3,
     "warpgroup vectors scattered": 0.39,
-    "warpgroup tensor cycles": 0.57,
-    "warpgroup weight loads": 4,
+    "warpgroup tensor cycles": 0.42,
+    "warpgroup weight loads": 10,
     "warpgroup term loads": 0.004,
-    "warpgroup work": 0.005,
+    "warpgroup work": 0.004,
+    "warpgroup work of a thread": 0.3,
     "warpgroup bytes": 0.025,
     "warpgroup accesses": 1,
     "warpgroup spills": 0.1,
@@ -104,9 +105,11 @@ def _of_wide_cells(layout: Layout, rows: int) -> Work:
     schedule, lanes = layout.schedule, layout.tiling.lanes
     places = [access for access in schedule.accesses if access[0].by_step]
     accesses = sum(layout.each(x[2]) // (layout.run(x[2]) if layout.moves_runs(*x) else 1) for x in places)
+    own = sum(count * layout.each(units) for (_, units), count in schedule.work.items())
     counts = {
         "step": 1,
-        "work": layout.threads * sum(count * layout.each(units) for (_, units), count in schedule.work.items()),
+        "work": layout.threads * own,
+        "work of a thread": own,
         "bytes": rows * sum(array.dtype.itemsize * units for array, _, units in places) // layout.tiling.blocks,
         "accesses": accesses * divide_up(rows * lanes, 32) * 32 // lanes,
         "spills": max(0, layout.registers() - layout.most_registers) * layout.threads,

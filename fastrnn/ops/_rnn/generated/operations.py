@@ -55,6 +55,9 @@ OPERATIONS = {
     "cast": Operation("{}"),
     "modulo": Operation("({0} % {1} + {1}) % {1}", 20),
     "rough_tanh": _call("fast_tanh", 2),  # To 11 bits
+    # The power of two in whose units a magnitude is just under 2¹⁵, and its inverse
+    "scale": Operation("Scale::to_fit(magnitude({})).down()", 4),
+    "inverse_scale": Operation("Scale::to_fit(magnitude({})).up()", 4),
     "squash": _call("squash", 2),  # tanh, as exact as the kernel's products
 }
 
@@ -65,12 +68,13 @@ class Type(NamedTuple):
     read: str  # From the bits that were loaded
     write: str = "{}"
     rounded: str = "{}"
+    write_in_run: str = "{}"
 
 
 TYPES = {
     torch.float32: Type("float", "float", "__uint_as_float({})"),
-    torch.float16: Type("float", "u16", "from_fp16({})", "to_fp16({})", "as_fp16({})"),
-    torch.bfloat16: Type("float", "u16", "from_bf16_bits({})", "to_bf16({})", "as_bf16({})"),
+    torch.float16: Type("float", "u16", "from_fp16({})", "to_fp16({})", "as_fp16({})", "Half<false>{{{}}}"),
+    torch.bfloat16: Type("float", "u16", "from_bf16_bits({})", "to_bf16({})", "as_bf16({})", "Half<true>{{{}}}"),
     torch.bool: Type("bool", "u8", "{} != 0"),
     torch.uint8: Type("u8", "u8", "{}"),
     torch.int32: Type("int", "int", "{}"),

@@ -289,13 +289,13 @@ class _Writer:
         for store in self.core.stores:
             if store.when == when:
                 wanted, address = self._access((store.array, store.place), store.units, "step")
-                text = TYPES[store.array.dtype].write.format(self._use(store.value))
+                kind, text = TYPES[store.array.dtype], self._use(store.value)
                 where = f"{' && '.join([wanted, *_sole_writer(store)])}, {address}"
                 if run := self._run(store.array, store.place, store.units):
-                    call = f"store_run_if<{run}>({where}, u, [&](int u) {{ return {text}; }});"
-                    self._add(f"FOR_RUNS({_space(store.units)}) {call}")
+                    each = f"[&](int u) {{ return {kind.write_in_run.format(text)}; }}"
+                    self._add(f"FOR_RUNS({_space(store.units)}) store_run_if<{run}>({where}, u, {each});")
                 else:
-                    self._for_units(store.units, f"store_if({where}, {text});")
+                    self._for_units(store.units, f"store_if({where}, {kind.write.format(text)});")
 
     def _return(self, structure: str, values: Sequence[Value], at_once: bool = False) -> None:
         self._add(f"{structure} result;")
@@ -373,7 +373,7 @@ class _WideWriter(_Writer):
             if stores_first:
                 self._keep()
             self._add("store(step, late);" if stores_first else "if (step) store(step - 1, late);")
-            for value in {"0": [], "1": others, "2": schedule.fetched}[__import__("os").environ.get("PF", "1")]:
+            for value in schedule.fetched:
                 wanted, address = self._access(value.detail, value.units, "step + 2")
                 self._add(f"FOR_RUNS({_space(value.units)}) " * bool(value.units) + f"prefetch_if({wanted}, {address});")
             self._receive(schedule.rounds[0])

@@ -40,6 +40,7 @@ class WarpgroupLayout(Layout):
         schedule, core = self.schedule, self.schedule.core
         totals = {store.value for store in core.stores if store.when == "total"}
         held = [*schedule.constants, *totals, *(carry.value for carry in core.carries)]
+        held += [*schedule.stored, *schedule.fetched] * (len(schedule.rounds) > 1)  # They last through the rounds.
         own = sum(self.each(value.units) for value in held)
         for value in schedule.fetched:
             is_packed = self.moves_runs(*value.detail, value.units)
@@ -54,8 +55,6 @@ class _ProductLayout(ProductLayout):
         self.route, self.mailbox_vectors, self.trips = layout.route(blocks), 0, 0
         gathers, depth = blocks > 1 and not form.scatters, len(product.operands) * layout.units(product.units) // 8
         self.slices = depth // 2 * (blocks if gathers else 1)
-        if gathers and len(product.operands) == 1:
-            self.slices = divide_up(product.units, 16)
         self.slots = len(product.columns) * layout.units(product.result_units)
         self.terms = blocks if form.scatters else 1
         self.jobs = divide_up(self.terms * self.slots, 16 * warps)
@@ -63,9 +62,10 @@ class _ProductLayout(ProductLayout):
         self.received = blocks * (self.slots // 4 if form.scatters else depth)
 
         piece, term = depth * rows + 16 * layout.is_scaled, self.slots * rows // 4
-        inbox = 1 if blocks == 1 else blocks * (term if form.scatters else piece)
-        buffers = (1 + gathers) * piece + (8 if form.scatters else term) + 2 * inbox + 1
-        self.shared_vectors = round_up(max(1, self.fragments - form.held) * layout.threads + buffers, 8)
+        message = blocks * term if form.scatters else piece * gathers
+        inboxes = (blocks - (not layout.is_scaled) if gathers else 1) * (2 * message + 8)
+        buffers = (1 + gathers) * piece + (8 if form.scatters else term) + inboxes
+        self.shared_vectors = max(1, self.fragments - form.held) * layout.threads + buffers
         operands = len(product.operands) * layout.each(product.units)
         results = len(product.columns) * layout.each(product.result_units)
         self.registers = max(min(self.jobs, 1 if rows > 40 else 2) * rows // 2, operands, results) + 8

@@ -17,17 +17,17 @@ from .tiles import (
 )
 
 
-@triton.jit(do_not_specialize=["step", "T", "B", "tokens", "dz_rows"])
+@triton.jit(do_not_specialize=["step", "T", "B", "tokens", "dz_rows", "batch_first"])
 def backward_step(
     rows, dy, dh_n, dc_n, dh0, dc0, order, layout, dz, carried, operand, product, dz_scales, w_scales,
-    step, T, B, tokens, dz_rows,
+    step, T, B, tokens, dz_rows, batch_first,
     LSTM: tl.constexpr, D: tl.constexpr, H: tl.constexpr, ROW: tl.constexpr, ROWS: tl.constexpr, UNITS: tl.constexpr,
     EXACT: tl.constexpr, OVERLAPS: tl.constexpr, DZ_WIDTH: tl.constexpr, OPERAND_WIDTH: tl.constexpr,
     PRODUCT_WIDTH: tl.constexpr,
 ):  # fmt: skip
     """`product` is the last step's `operand` times W_hh, for each direction and sequence.
 
-    With scales, a program has all the units. A step after a sequence's last gives its dh0.
+    With scales, a program has all the units. A step after a sequence's last gives its dh0. `batch_first` is dy's.
     """
     wait_for_inputs(step, OVERLAPS)
     direction, sequence, first_unit = tile_of(B, H, ROWS, UNITS)
@@ -43,7 +43,8 @@ def backward_step(
     at = (direction * tokens + token)[:, None] * ROW + unit
     z0, z1, z2 = load(rows, at, mask), load(rows, at + H, mask), load(rows, at + 2 * H, mask)
     z3, state = load(rows, at + 3 * H, mask), load(rows, at + 4 * H, mask)
-    from_outside = load(dy, (token[:, None] * D + direction) * H + unit, mask) + load(dh_n, at_given, mask & ~carries)
+    in_dy = tl.where(batch_first != 0, sequence.to(tl.int64) * T + t, token)
+    from_outside = load(dy, (in_dy[:, None] * D + direction) * H + unit, mask) + load(dh_n, at_given, mask & ~carries)
     direct = load(dc_n, at_given, mask & ~carries)
 
     wait_for_last_step(OVERLAPS)

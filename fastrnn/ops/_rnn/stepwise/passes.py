@@ -76,7 +76,10 @@ class Backward(Pass):
             apart = directions, batch * depth, columns * depth, batch * columns
             self._multiply = cublas.Product(precision, "NT", (batch, columns, depth), (depth, depth, columns), apart)
         chosen = tiling.backward(hidden, self._is_scaled)
-        self._launch = self.launcher(backward_step, chosen, [dz_rows], self._dz[2], depth, columns)
+        self._launches = [
+            self.launcher(backward_step, chosen, [dz_rows, batch_first], self._dz[2], depth, columns)
+            for batch_first in (0, 1)
+        ]
         operands = products.Operands(problem, self.tokens, sizes.x[-1], sizes.row, directions, device)
         self._gradients: Any = ScaledGradients(operands) if self._is_scaled else Gradients(operands, chip.architecture)
 
@@ -94,7 +97,10 @@ class Backward(Pass):
     ) -> tuple[Tensor, list[Tensor]]:
         dz = self._zero_padded(x, self._dz, 4 * self.problem.hidden)
         dz_scales = x.new_empty(self._dz[:2]) if self._is_scaled else None
-        self._recur(x, [own[1] for own in weights], (saved, dy, *states, order, layout, dz), dz_scales)
+        batch_first = dy is not None and layout is None and dy.transpose(0, 1).is_contiguous()
+        tensors = saved, dy if dy is None or batch_first else dy.contiguous(), *states, order, layout, dz
+        self._recur(self._launches[batch_first], x, [own[1] for own in weights], tensors, dz_scales)
+        del tensors
         if self._is_scaled:
             found = self._gradients(x, weights, saved, dz, dz_scales, wants_dx, wants_dw)
         else:
@@ -103,7 +109,9 @@ class Backward(Pass):
             found = self._gradients(stream, x, weights, rows, dz.data_ptr(), d_biases, wants_dx, wants_dw)
         return found[0], found[1]
 
-    def _recur(self, x: Tensor, w_hh: list[Tensor], tensors: Sequence[Any], dz_scales: Tensor | None) -> None:
+    def _recur(
+        self, launch: Launch, x: Tensor, w_hh: list[Tensor], tensors: Sequence[Any], dz_scales: Tensor | None
+    ) -> None:
         count, operand, product, w_scales = self.sizes.steps + (tensors[4] is not None), None, None, None
         calls: list[tuple[int, ...]] = []
         if count > 1:
@@ -122,7 +130,7 @@ class Backward(Pass):
                 yield step
 
         carried = x.new_empty(self.state, dtype=torch.float32)
-        self._launch.steps(between_products(), *tensors, carried, operand, product, dz_scales, w_scales)
+        launch.steps(between_products(), *tensors, carried, operand, product, dz_scales, w_scales)
 
     def _zero_padded(self, like: Tensor, shape: tuple[int, int, int], width: int) -> Tensor:
         allocate = like.new_zeros if shape[2] > width else like.new_empty

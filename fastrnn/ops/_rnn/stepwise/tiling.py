@@ -27,10 +27,14 @@ def is_staged(problem: Problem, steps: int, batch: int) -> bool:
 def forward(chip: Chip, problem: Problem, batch: int, directions: int, is_staged: bool) -> Tiling:
     if not is_staged:
         return Tiling(16, 4, 4, 128, 4, splits=4)
-    if (usual := Tiling(64, 32, 4, 128, 3)).programs(problem.hidden, batch, directions) < 0.7 * chip.multiprocessors:
+    usual = Tiling(64, 32, 4, 128, 3)
+    each = usual.programs(problem.hidden, batch, directions) / chip.multiprocessors
+    if each < 0.7:
         return Tiling(64, 16, 4, 128, 4)
-    # A long product gains from a tile that loads less from L2, and a short one from two tiles on a multiprocessor.
-    return Tiling(128, 32, 8, 128, 3) if problem.hidden > 256 and batch > 64 else usual
+    # A long product gains from a tile that loads less from L2, and a short one from several tiles on a multiprocessor.
+    if problem.hidden > 512 and batch > 64:
+        return Tiling(128, 32, 8, 128, 3)
+    return usual._replace(registers=168) if each > 2 else usual
 
 
 def backward(hidden: int, is_scaled: bool) -> Tiling:

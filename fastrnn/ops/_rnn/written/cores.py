@@ -4,12 +4,13 @@ An array's row holds the directions side by side. So a kernel with one head serv
 array starts one direction's width further on.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import torch
 
-from ..generated.core import Array, Carry, Core, Place, Product, Store, Value, apply, carried
+from ..generated.core import Array, Carry, Core, Place, Product, Reduction, Store, Value, apply, carried
 
 GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 Kind = Literal["inference", "forward", "backward"]
@@ -44,7 +45,10 @@ class Spec(NamedTuple):
 
 
 def write(spec: Spec, kind: Kind, heads: int, strides: Mapping[str, int] | None = None) -> Core:
-    """With `strides`, those arrays are parts of wider ones, and any array may be missing."""
+    """With `strides`, those arrays are parts of wider ones, and any array may be missing.
+
+    If they name "dz_scales", the gates' gradients are stored in fp16, in units of that.
+    """
     step = _Step(spec, heads, kind == "forward", strides or {})
     forward, backward = _CELLS.get(spec.cell, (_rnn, _rnn_backward))
     (backward if kind == "backward" else forward)(step)
@@ -56,6 +60,7 @@ class _Step:
 
     def __init__(self, spec: Spec, heads: int, saves: bool, strides: Mapping[str, int]) -> None:
         self.spec, self._heads, self._saves, self._strides = spec, heads, saves, strides
+        self.scales_dz = "dz_scales" in strides
         self.carries: list[Carry] = []
         self.stores: list[Store] = []
         self._cut = self._flag("cut") if spec.has_cut else None
@@ -65,8 +70,10 @@ class _Step:
         array = self._array(name, self.spec.dtype, parts * units, by_step, not shared)
         return [array.load(place, units).to(torch.float32) for place in self._places(units, parts, parts * units)]
 
-    def store(self, name: str, *values: Value, when: Literal["step", "last", "total"] = "step") -> None:
-        units, dtype = values[0].units, torch.float32 if when == "total" else self.spec.dtype
+    def store(
+        self, name: str, *values: Value, when: Literal["step", "last", "total"] = "step", dtype: torch.dtype | None = None
+    ) -> None:
+        units, dtype = values[0].units, dtype or self.spec.dtype
         array = self._array(name, dtype, len(values) * units, when == "step")
         places = self._places(units, len(values), len(values) * units)
         self.stores += [Store(array, place, value, units, when) for place, value in zip(places, values, strict=True)]
@@ -170,7 +177,6 @@ def _gru_backward(step: _Step) -> None:
     to_n = (1 - z) * _tanh_slope(n)
     factors = to_n * n_of_h * _sigmoid_slope(r), (old_h - n) * _sigmoid_slope(z), to_n, to_n * r
     dr, dz, dn, dn_of_h = step.unpadded(*(d_new_h * factor for factor in factors))
-    step.store("d_n_of_h", dn_of_h)
     step.carry(dh, step.cut(_through_weights(step, [dr, dz, dn], [dr, dz, dn_of_h]) + d_new_h * z))
 
 
@@ -228,10 +234,20 @@ def _gradient_of_h(step: _Step) -> tuple[Value, Value]:
 
 def _through_weights(step: _Step, of_x: list[Value], of_h: list[Value]) -> Value:
     """From the gradients of the two products to that of the old h."""
-    step.store("d_gates", *of_x)
-    if step.spec.has_bias:
-        step.store("d_b_ih", *of_x, when="total")
-        step.store("d_b_hh", *of_h, when="total")
+    stored, dtype = [*of_x, *(x for x in of_h if x not in of_x)], None
+    if step.scales_dz:
+        # What is not finite should not flush the rest to zero.
+        sizes = [apply("where", apply("lt", size := apply("abs", x), math.inf), size, 0.0) for x in of_x]
+        largest = Reduction("max", sizes, step.spec.hidden).result()
+        step.store("dz_scales", apply("scale", largest))
+        factor = apply("inverse_scale", largest)
+        stored, dtype = [x * factor for x in stored], torch.float16
+    elif step.spec.has_bias:
+        step.store("d_b_ih", *of_x, when="total", dtype=torch.float32)
+        step.store("d_b_hh", *of_h, when="total", dtype=torch.float32)
+    step.store("d_gates", *stored[: len(of_x)], dtype=dtype)
+    if len(stored) > len(of_x):
+        step.store("d_n_of_h", stored[-1], dtype=dtype)
     return step.multiply("w_hh", of_h, step.spec.width)[0]
 
 

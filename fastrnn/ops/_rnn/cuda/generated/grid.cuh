@@ -50,7 +50,7 @@ struct Sequence {
 // COUNT units in each head, of which a block has IN_BLOCK and a thread EACH, in runs of NEIGHBOURS. Units are numbered
 // across the heads.
 template <int COUNT, int IN_BLOCK, int NEIGHBOURS = 1> struct Space {
-  static constexpr int ALL = COUNT, UNITS = IN_BLOCK, EACH = divide_up(UNITS, LANES), RUN = NEIGHBOURS;
+  static constexpr int UNITS = IN_BLOCK, EACH = divide_up(UNITS, LANES), RUN = NEIGHBOURS;
   static_assert(RUN == 1 || (SEGMENTS == 1 && UNITS % (RUN * LANES) == 0), "runs must fill a block");
   DEVICE static constexpr int offset(int u) { return u / RUN * RUN * LANES + u % RUN; }
   DEVICE static int local(const Thread& me, int u) { return me.place * RUN + offset(u); }

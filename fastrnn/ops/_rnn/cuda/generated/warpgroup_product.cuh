@@ -12,11 +12,15 @@ template <class P> class Product {
 
   // A piece is a block's operands, as [operand, unit] in vectors of 8, each for all sequences; then their scales.
   static constexpr int DEPTH = P::OPERANDS * In::UNITS / 8, PIECE = DEPTH * ROWS + SCALED * 16;
-  static constexpr int SLICES = !GATHERS ? DEPTH / 2 : P::OPERANDS == 1 ? divide_up(In::ALL, 16) : BLOCKS * DEPTH / 2;
+  // A block numbers the pieces from its own back, the order in which they come, and multiplies each as it does.
+  static constexpr int PIECES = GATHERS ? BLOCKS : 1, SLICES = PIECES * DEPTH / 2;
   // A block's results lie in slots, as [result, unit]. A term has them for all sequences. Warps take 16 slots in turn.
   static constexpr int SLOTS = P::RESULTS * Out::UNITS, TERM = SLOTS * ROWS / 4, TERMS = SCATTERS ? BLOCKS : 1;
   static constexpr int TILES = divide_up(TERMS * SLOTS, 16 * WARPS), TOGETHER = ROWS > 40 ? 1 : 2;
-  static constexpr int FRAGMENTS = TILES * SLICES, INBOX = BLOCKS == 1 ? 1 : BLOCKS * (SCATTERS ? TERM : PIECE);
+  static constexpr int FRAGMENTS = TILES * SLICES, MESSAGE = SCATTERS ? BLOCKS * TERM : GATHERS ? PIECE : 1;
+  // A block's own piece needs a copy only if its scale may change.
+  static constexpr int FIRST_SENT = !(GATHERS && SCALED), INBOXES = GATHERS ? BLOCKS - FIRST_SENT : 1;
+  struct alignas(128) Inbox : ClusterInbox<MESSAGE> {};
   static_assert(FRAGMENTS == P::FRAGMENTS && !EXACT && SEGMENTS == 1 && ROWS % 8 == 0, "tiling.py disagrees");
   using Weights = WarpgroupWeights<FRAGMENTS, P::HELD>;
 
@@ -26,9 +30,10 @@ template <class P> class Product {
     // A copy may still be reading the last step's piece.
     uint4 own[GATHERS ? 2 : 1][PIECE];
     uint4 term[SCATTERS ? 8 : TERM];
-    ClusterInbox<INBOX> messages;
+    Inbox inboxes[INBOXES];
     DEVICE void prepare() {
-      if (BLOCKS > 1) messages.prepare();
+      if (BLOCKS > 1)
+        for (Inbox& inbox : inboxes) inbox.prepare();
     }
   };
   float results[Out::EACH][P::RESULTS];
@@ -43,22 +48,15 @@ template <class P> class Product {
     show_to_async();
     __syncthreads();
     if constexpr (GATHERS)
-      if (me.id < BLOCKS) shared.messages.copy(turn, (me.rank + 1 + me.id) % BLOCKS, me.rank * PIECE, own, PIECE);
+      if (me.id < INBOXES) shared.inboxes[me.id].copy(turn, (me.rank + FIRST_SENT + me.id) % BLOCKS, own);
   }
 
   DEVICE void receive() {
     const uint4* terms = shared.term;
-    if constexpr (SCATTERS) {
-      multiply(shared.own[0]);
-      __syncthreads();  // Other warps may still be multiplying the piece that the next step replaces.
-      terms = shared.messages.receive(turn, me.id == 0, INBOX);
-    } else {
-      uint4* pieces = shared.own[0];
-      if constexpr (GATHERS) pieces = (uint4*)shared.messages.receive(turn, me.id == 0, INBOX);
-      if constexpr (GATHERS && SCALED) agree_on_scales(pieces);
-      multiply(pieces);
-      __syncthreads();
-    }
+    if constexpr (GATHERS && SCALED) agree_on_scales();
+    multiply();
+    __syncthreads();  // For the terms. Also, other warps may still be multiplying the piece that the next step replaces.
+    if constexpr (SCATTERS) terms = wait_for(0);
     ++turn;
     const u32 row = me.safe_row;
     FOR_UNITS(Out) if (u % 2 == 0)
@@ -82,7 +80,7 @@ template <class P> class Product {
     const auto weight = [&](u32 fragment, u32 lane, int lower, int k) {
       const u32 slot = (fragment / SLICES * WARPS + owner % WARPS) * 16 + lane / 4 * 2 + lower;
       const u32 at = fragment % SLICES * 16 + k / 2 * 8 + lane % 4 * 2 + k % 2;
-      const int from = In::unit_of(SCATTERS ? block : first_member + at / (8 * DEPTH), at % In::UNITS);
+      const int from = In::unit_of(first_member + (block + BLOCKS - at / (8 * DEPTH) % BLOCKS) % BLOCKS, at % In::UNITS);
       const int to = Out::unit_of(SCATTERS ? first_member + slot / SLOTS : block, slot % Out::UNITS);
       const bool is_real = fragment < FRAGMENTS && slot < TERMS * SLOTS && from >= 0 && to >= 0;
       const i64 row = P::row(at % (8 * DEPTH) / In::UNITS, from), column = P::column(slot % SLOTS / Out::UNITS, to);
@@ -101,6 +99,11 @@ template <class P> class Product {
   // Of two slots of two sequences, among those of eight. Writers and readers both spread over the banks.
   DEVICE static u32 place(u32 slot, u32 pair) { return (slot * 2 + pair) ^ slot / 4 % 8; }
   DEVICE static Scale* scales(const uint4* piece) { return (Scale*)(piece + DEPTH * ROWS); }
+
+  DEVICE const uint4* wait_for(int inbox) { return shared.inboxes[inbox].receive(turn, me.id == 0, MESSAGE); }
+  DEVICE uint4* piece(int i) {
+    return i < FIRST_SENT ? shared.own[GATHERS ? turn & 1 : 0] : shared.inboxes[i - FIRST_SENT].inbox[turn & 1];
+  }
 
   template <class OfUnit> DEVICE void stage(OfUnit of_unit, uint4* piece) {
     float x[In::EACH][P::OPERANDS];
@@ -122,34 +125,32 @@ template <class P> class Product {
       for (int j = 0; j < P::OPERANDS; ++j) {
         const u32 at = j * In::UNITS + In::local(me, u);
         *(Run<u16, In::RUN>*)((u16*)&piece[at / 8 * ROWS + me.row] + at % 8) =
-            joined<u16, In::RUN>(u, [&](int u) { return narrow(x[u][j] * scale.up()); });
+            joined<u16, In::RUN>(u, [&](int u) { return Half<BF16>{x[u][j] * scale.up()}; });
       }
   }
 
   // One sum runs over all the pieces, so each sequence's take the largest of their scales.
-  DEVICE void agree_on_scales(uint4* pieces) {
+  DEVICE void agree_on_scales() {
     u32 least = ~0u;
 #pragma unroll
     for (int from = 0; from < BLOCKS; ++from) {
-      const u32 exponent = scales(pieces + from * PIECE)[me.safe_row].exponent;
+      const u32 exponent = scales(wait_for(from))[me.safe_row].exponent;
       least = min(least, exponent), scale.exponent = max(scale.exponent, exponent);
     }
     if (me.has_row && least < scale.exponent) {
 #pragma unroll 1
       for (u32 i = me.place; i < BLOCKS * DEPTH; i += LANES) {
-        uint4* piece = pieces + i / DEPTH * PIECE;
-        const float factor = scales(piece)[me.row].down() * scale.up();
-        uint4& vector = piece[i % DEPTH * ROWS + me.row];
+        const float factor = scales(piece(i / DEPTH))[me.row].down() * scale.up();
+        uint4& vector = piece(i / DEPTH)[i % DEPTH * ROWS + me.row];
         const uint4 old = vector;
-        vector = joined<u16, 8>(0, [&](int e) { return narrow(widen((u16)element<u16>(old, e)) * factor); });
+        vector = joined<u16, 8>(0, [&](int e) { return Half<false>{from_fp16(element<u16>(old, e)) * factor}; });
       }
       show_to_async();
     }
     __syncthreads();
   }
 
-  DEVICE void multiply(const uint4* pieces) {
-    const u64 operand = describe(pieces, ROWS);
+  DEVICE void multiply() {
 #pragma unroll
     for (int first = 0; first < TILES; first += TOGETHER) {
       float sums[TOGETHER][ROWS / 2] = {};
@@ -159,12 +160,18 @@ template <class P> class Product {
           if (first + i / (ROWS / 2) < TILES) compute_now(sums[i / (ROWS / 2)][i % (ROWS / 2)]);
       };
       pin();
-      start_products();
 #pragma unroll
-      for (int s = 0; s < SLICES; ++s)
+      for (int i = 0; i < PIECES; ++i) {
+        const bool waits = !SCALED && first == 0 && i > 0;
+        if (waits) wait_for(i - FIRST_SENT);
+        const u64 operand = describe(piece(i), ROWS);
+        if (waits || i == 0) start_products();
 #pragma unroll
-        for (int t = first; t < minimum(first + TOGETHER, TILES); ++t)
-          weights.multiply(sums[t - first], t * SLICES + s, operand + (2 * s / DEPTH * PIECE + 2 * s % DEPTH * ROWS));
+        for (int s = 0; s < DEPTH / 2; ++s)
+#pragma unroll
+          for (int t = first; t < minimum(first + TOGETHER, TILES); ++t)
+            weights.multiply(sums[t - first], t * SLICES + i * DEPTH / 2 + s, operand + 2 * s * ROWS);
+      }
       finish_products();
       pin();
 #pragma unroll
@@ -185,7 +192,7 @@ template <class P> class Product {
         if (SCALED && SCATTERS) x[e] *= scales(shared.own[0])[8 * n + me.lane % 4 * 2 + e / 2].down();
       }
       const u32 i = n * (2 * SLOTS) + at;
-      if constexpr (SCATTERS) shared.messages.send(is_real, turn, slot / SLOTS, me.rank * TERM + i, as_vector(x));
+      if constexpr (SCATTERS) shared.inboxes[0].send(is_real, turn, slot / SLOTS, me.rank * TERM + i, as_vector(x));
       else if (is_real) shared.term[i] = as_vector(x);
     }
   }

@@ -1,0 +1,148 @@
+"""As gradient_kernels.py, for a gate for each channel. A gate's gradient is summed as in GLA's `chunk_gradients`."""
+
+import triton
+import triton.language as tl
+
+from .._gla.chunk_tiles import (
+    AFTER,
+    CENTRED,
+    HALVINGS,
+    MILD,
+    THROUGH,
+    across_border,
+    clamped,
+    count_halvings,
+    find_chunk,
+    finished,
+    gate_sums,
+    is_mild,
+    load,
+    mask,
+    prefetch,
+    product,
+    rounded,
+    store_transposed,
+    tile,
+)
+from .._runtime.triton_math import reciprocal
+from .tiles import RUN_TIME, add_pairs, key_tile, load_values, split, token_factors
+
+
+@triton.jit(do_not_specialize=RUN_TIME)
+def gradients_by_channel(
+    q, k, g, beta, masks, decays, do, dv, residuals, states, d_states, dq, dk, dg, d_beta, scale, offsets, N, T, H,
+    K: tl.constexpr, V: tl.constexpr, KP: tl.constexpr, VP: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
+    C: tl.constexpr, GROUP: tl.constexpr, NORMALIZE: tl.constexpr, PRECISION: tl.constexpr, ONLY: tl.constexpr = 0,
+):  # fmt: skip
+    """For BK channels of one chunk. Tiles are [BK, C], to be left operands. `d_beta` has a term for each block."""
+    BLOCKS: tl.constexpr = (K + BK - 1) // BK
+    block, slot = tl.program_id(0) % BLOCKS, tl.program_id(0) // BLOCKS
+    chunk = find_chunk(slot, offsets, N, T, H, 0, 0, C)
+    row, stride, left = chunk
+    if left <= 0:
+        return
+    first, slot = block * BK, slot.to(tl.int64)
+    i, j, channel = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :], first + tl.arange(0, BK)
+    whole = tl.load(decays + slot * KP + channel)
+    mild = is_mild(tl.log(whole + 1e-37), (tl.minimum(left, C) - 1) * (MILD / (C - 1)), PRECISION)
+    if ONLY:
+        if mild != (ONLY == 1):
+            return
+    values = do, dv, residuals + slot * (C * VP), chunk
+    states, d_states = states + slot * (KP * VP), d_states + slot * (KP * VP)
+    prefetch(q, row // GROUP, stride // GROUP, left, first, K, BK, C)
+    prefetch(k, row // GROUP, stride // GROUP, left, first, K, BK, C)
+    prefetch(g, row, stride, left, first, K, BK, C)
+    of_query, of_key, strength = token_factors(q, k, beta, chunk, scale, K, BK, C, GROUP, NORMALIZE)
+
+    d_pairs, d_query = (tl.zeros((C, C), tl.float32), tl.zeros((C, C), tl.float32)), tl.zeros((BK, C), tl.float32)
+    d_key, d_writer, passing = d_query, d_query, tl.zeros((BK,), tl.float32)
+    for column in range(0, V, BV):
+        grad, d_value, residual = load_values(values, column, V, VP, BV, C, PRECISION)
+        cell = channel[:, None] * VP + column + tl.arange(0, BV)[None, :]
+        state, d_state = tl.load(states + cell), tl.load(d_states + cell)
+        d_query, d_key = product(state, grad.T, d_query, PRECISION), product(state, d_value.T, d_key, PRECISION)
+        d_writer = product(d_state, residual.T, d_writer, PRECISION)
+        d_pairs = add_pairs(d_pairs, grad, d_value, residual, PRECISION)
+        passing += tl.sum(state.to(tl.float32) * d_state.to(tl.float32), 1)
+    d_scores = rounded(tl.where(j <= i, d_pairs[0] * of_query[:, None], 0.0), PRECISION)
+    d_overlaps = rounded(tl.where(j < i, -d_pairs[1] * of_key[:, None], 0.0), PRECISION)
+
+    place, own = key_tile(chunk, first, K, BK, C, GROUP), tile(row, stride, left, first, K, BK, C)
+    inputs = q, k, g, place, (of_key * strength)[None, :]
+    incoming = d_query * of_query[None, :], -d_key * of_key[None, :], d_writer, (passing * whole)[:, None]
+    results = dq, dk, dg, own
+    if (ONLY == 1) if ONLY else mild:
+        root = tl.sqrt(whole)[:, None]
+        d_strength = _mild_gradients(inputs, incoming, d_scores, d_overlaps, results, masks, root, C, PRECISION)
+    else:
+        d_strength = _strong_gradients(inputs, incoming, d_scores, d_overlaps, results, masks, C, PRECISION)
+    if d_beta is not None:
+        token = tl.arange(0, C)
+        tl.store(d_beta + (row + token * stride) * BLOCKS + block, d_strength * of_key, token < left)
+
+
+@triton.jit
+def _mild_gradients(
+    inputs, incoming, d_scores, d_overlaps, results, masks, root, C: tl.constexpr, PRECISION: tl.constexpr
+):
+    """Returns the gradient of the writers' factors. The order of the work spares registers."""
+    q, k, g, place, of_writer = inputs
+    dq, dk, dg, own = results
+    query, key = load(q, place), load(k, place)
+    up = tl.exp2(gate_sums(mask(masks, CENTRED, C), load(g, own).T, True))
+    query, reader = rounded(query.T * up, PRECISION), rounded(key.T * up, PRECISION)
+    writer = rounded(key.T * reciprocal(up) * of_writer, PRECISION)
+    d_query = product(writer, d_scores.T, incoming[0] * root, PRECISION)
+    store_transposed(dq, own, d_query * up)
+    change = finished(d_query * query)
+    d_key = product(writer, d_overlaps.T, incoming[1] * root, PRECISION)
+    change = finished(change + d_key * reader)
+    d_key = finished(d_key * up)
+    d_writer = incoming[2] * root
+    passed = incoming[3] + tl.sum(d_writer * writer, 1)[:, None]
+    d_writer = product(reader, d_overlaps, product(query, d_scores, d_writer, PRECISION), PRECISION)
+    high, low = split(change - d_writer * writer, PRECISION)
+    down = reciprocal(finished(up))
+    d_writer *= down
+    d_strength = tl.sum(d_writer * (reader * down), 0)
+    store_transposed(dk, own, d_key + d_writer * of_writer)
+    through = rounded(mask(masks, THROUGH, C), PRECISION)
+    store_transposed(dg, own, product(high, through, product(low, through, None, PRECISION), PRECISION) + passed)
+    return d_strength
+
+
+@triton.jit
+def _strong_gradients(inputs, incoming, d_scores, d_overlaps, results, masks, C: tl.constexpr, PRECISION: tl.constexpr):
+    """As `_mild_gradients`. Each term goes to just the gates in its exponent."""
+    q, k, g, place, of_writer = inputs
+    dq, dk, dg, own = results
+    i, j, gates = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :], clamped(load(g, own)).T
+    query, key = load(q, place).T, load(k, place).T
+    through, after = mask(masks, THROUGH, C), mask(masks, AFTER, C)
+    decay = tl.exp2(gate_sums(through, gates, True))
+    d_query, d_key = incoming[0] * decay, incoming[1] * decay
+    d_gate = product(rounded(d_query * query + d_key * key, PRECISION), rounded(through, PRECISION), None, PRECISION)
+    d_writer = incoming[2] * tl.exp2(gate_sums(after, gates, True))
+    d_gate = product(rounded(d_writer * key * of_writer, PRECISION), rounded(after, PRECISION), d_gate, PRECISION)
+    alone = tl.sum(tl.where(i == j, d_scores, 0.0).to(tl.float32), 1)[None, :]
+    d_query += alone * of_writer * key
+    d_writer += alone * query
+    d_overlaps = tl.where(i > j, d_overlaps, d_overlaps.T)
+    for level in tl.range(count_halvings(C), num_stages=1):
+        # Tokens after a border read and those before it write, so one operand holds the keys of both.
+        reads, spans, crosses = (j >> level & 1) != 0, mask(masks, HALVINGS + level, C), across_border(i, j, 1 << level)
+        decay, crossing = tl.exp2(gate_sums(spans, gates, True)), tl.where(crosses, d_scores, 0.0)
+        queries = rounded(query * decay, PRECISION)
+        keys = rounded(key * decay * tl.where(reads, 1.0, of_writer), PRECISION)
+        d_queries = product(keys, crossing.T, None, PRECISION)
+        d_query += d_queries * decay
+        terms = d_queries * queries
+        d_keys = product(keys, tl.where(crosses, d_overlaps, 0.0), product(queries, crossing, None, PRECISION), PRECISION)
+        d_key += tl.where(reads, d_keys * decay, 0.0)
+        d_writer += tl.where(reads, 0.0, d_keys * decay)
+        d_gate = finished(product(rounded(terms + d_keys * keys, PRECISION), rounded(spans, PRECISION), d_gate, PRECISION))
+    store_transposed(dq, own, d_query)
+    store_transposed(dk, own, d_key + d_writer * of_writer)
+    store_transposed(dg, own, d_gate + incoming[3])
+    return tl.sum(d_writer * key, 0)
