@@ -175,6 +175,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.choice("--ops", list(OPS), nargs="+", default=list(OPS), help="in this order (default: all)")
     parser.flag("--count", parse_count, default=50, help="of sizes for each op (default: %(default)s)")
     parser.flag("--seconds", parse_positive, default=540, help="in all; half at most to compile (default: %(default)s)")
+    parser.flag("--budget", parse_positive, default=0.2, help="seconds of samples for a size (default: %(default)s)")
     parser.flag("--processes", partial(parse_count, least=0), default=os.cpu_count(), help="that compile; 0 for none")
     parser.flag("--seed", partial(parse_count, least=0), default=0, help="of the sizes")
     parser.flag("--largest", parse_count, default=math.inf, help="caps T, B and H, for a quick trial")
@@ -195,7 +196,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         file = SaveFile(flags.save, parser.notice)
     # Workers take seconds to start, so the same ones serve every op.
     selection = Selection(tuple(op.ours for op in OPS.values()), (), tuple(op.peer for op in OPS.values()))
-    settings = Settings(selection, str(device), asdict(Sampling(budget=0.2)), {}, verified=False, timeout=120)
+    settings = Settings(selection, str(device), asdict(Sampling(budget=flags.budget)), {}, verified=False, timeout=120)
     once = replace(settings, sampling=asdict(Sampling(warmup=0, nloops=1)), timeout=None, threads=1)
     sweep, compiled = Run(plan, settings, parser.notice), set()
     with contextlib.closing(file):

@@ -54,3 +54,8 @@ def refills_too_early(kernel):
         if copy and pending and min(slots) < kernel.metadata.num_stages:
             return True
     return False
+
+
+def has_narrow_operands(kernel):
+    """Of a wgmma, with rows of under 128 bytes. ptxas 12.8 may build their descriptors from unset registers."""
+    return "warp_group_dot" in kernel.asm["ttgir"] and re.search("swizzlingByteWidth = (32|64)", kernel.asm["ttgir"])

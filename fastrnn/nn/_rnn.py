@@ -109,7 +109,8 @@ class _Recurrent(private.TraceableRNN):
             backend = _BATCH_UNKNOWN
         elif reset is None and not self.proj_size and self._cell in _rnn.CELLS:
             steps = x.shape[int(self.batch_first and x.ndim == 3)] if batch_sizes is None else batch_sizes.shape[0]
-            backend = _rnn.backend(self._cell, device, autocast or x.dtype, self.hidden_size, batch, directions, steps)
+            shape = steps, batch, self.input_size, batch_sizes is not None
+            backend = _rnn.backend(self._cell, device, autocast or x.dtype, self.hidden_size, directions, *shape)
         else:
             sizes = self.hidden_size, self.proj_size, directions
             flags = bool(self.bias), reset is not None, batch_sizes is not None

@@ -26,6 +26,7 @@ slow = partial(pytest.param, marks=pytest.mark.slow)
         ("gla", 80, 99, 256, 256, "float16"),  # sm_86 and sm_89 have the least shared memory.
         slow("gla", 90, 227, 256, 256, "bfloat16"),
         ("gla", 90, 227, 128, 128, "float16"),
+        ("gla", 90, 227, 16, 32, "bfloat16"),
         ("delta_rule", 90, 227, 128, 128, "bfloat16"),
         slow("delta_rule", 80, 99, 256, 256, "float16"),
         slow("delta_rule", 86, 99, 64, 256, "bfloat16"),
@@ -41,12 +42,13 @@ def test_fifty_lengths_compile_each_kernel_once_and_fit(name, capability, kibiby
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     compiled = json.loads(result.stdout)
-    assert sorted(name for name, _ in compiled) == KERNELS[name].split()
+    mild = ["gradients_by_channel"] * (name == "delta_rule" and dtype != "float32")
+    assert sorted(name for name, _ in compiled) == sorted(KERNELS[name].split() + mild)
     assert max(shared for _, shared in compiled) <= kibibytes * 1024
 
 
 if __name__ == "__main__":
-    from ..ahead_of_time import compiling_for, refills_too_early
+    from ..ahead_of_time import compiling_for, has_narrow_operands, refills_too_early
 
     (capability, K, V), attention = map(int, sys.argv[1:4]), {"gla": gla, "delta_rule": delta_rule}[sys.argv[5]]
     with compiling_for(capability) as compiled:
@@ -54,5 +56,5 @@ if __name__ == "__main__":
             q, v = (torch.empty(1, T, 1, n, dtype=getattr(torch, sys.argv[4]), requires_grad=True) for n in (K, V))
             for gates in q, q[..., 0]:
                 attention(q, q, v, gates, mode="chunk")[0].backward(torch.empty_like(v))
-    assert not [kernel.name for kernel in compiled.values() if refills_too_early(kernel)]
+    assert not [kernel.name for kernel in compiled.values() if refills_too_early(kernel) or has_narrow_operands(kernel)]
     print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in compiled.values()]))

@@ -69,13 +69,14 @@ def norms_and_shifts():
 
 def stepwise():
     small_card = chip.Chip(int(sys.argv[2]), 132, SMALLEST_SHARED_MEMORY)
-    chip.describe, choice.is_stepwise, driver.current_stream = lambda _: small_card, lambda *_: True, lambda _: 0
+    chip.describe, choice.kind, driver.current_stream = lambda _: small_card, lambda *_: "stepwise", lambda _: 0
     driver.kernel = lambda *_: mock.Mock()
     cublas.Product = lambda *_: mock.Mock()
     for cell, T, B, H, dtype in [
         ("lstm", 2, 4096, 512, torch.float32),
         ("gru", 1, 3, 75, torch.bfloat16),
         ("lstm", 1, 16, 640, torch.float32),
+        ("gru", 1, 64, 640, torch.float32),
         ("gru", 2, 600, 75, torch.float16),
     ]:
         gates = H * (4 if cell == "lstm" else 3)

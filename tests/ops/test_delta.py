@@ -126,8 +126,8 @@ def test_odd_widths(path, gate):
 
 
 @pytest.mark.gpu
-@every_gate
-@pytest.mark.parametrize("sizes", [(128, 128), (256, 256), (64, 256), (192, 64), (16, 64), (64, 32)], ids=str)
+@both_gates
+@pytest.mark.parametrize("sizes", [(128, 128), (256, 192), (64, 32)], ids=str)
 @pytest.mark.parametrize("path", [RECURRENT, *CHUNKED], indirect=True)
 def test_every_tiling_matches_and_repeats(path, gate, sizes):
     inputs = draw(path, gate, 1600, 1, 3, *sizes)

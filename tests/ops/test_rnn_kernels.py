@@ -89,7 +89,7 @@ def force_plans(monkeypatch, best):
     monkeypatch.setattr(plan, "best", best)
     monkeypatch.setattr(stack, "prepared", stack.prepared.__wrapped__)
     monkeypatch.setattr(graphs, "_place", lambda x: None)  # A graph would go on with an earlier plan.
-    monkeypatch.setattr(choice, "is_stepwise", lambda *_: False)
+    monkeypatch.setattr(choice, "kind", lambda *_: "persistent")
 
 
 @pytest.fixture(params=EXCHANGES)
@@ -244,7 +244,7 @@ def test_pytorchs_products_keep_their_own_switch(set_cublas_precision):
 def test_real_sizes(cell, hidden, batch, precision):
     layer = Layer("cuda", cell, precision, hidden, 20, batch, 2 if hidden == 200 else 1, packed=hidden in (200, 650))
     with cudnn_precision(precision):
-        backend = _rnn.backend(cell, layer.x.device, layer.x.dtype, hidden, batch, len(layer.state[0]), 2)
+        backend = _rnn.backend(cell, layer.x.device, layer.x.dtype, hidden, len(layer.state[0]), 2, batch, 8, False)
     if not backend.kernels:
         pytest.skip(backend.label)
     layer.check()

@@ -10,11 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastrnn.ops import _rnn
-from fastrnn.ops._rnn import chip, copying, costs, packing, plan
+from fastrnn.ops._rnn import chip, choice, copying, costs, packing, plan
 from fastrnn.ops._rnn.tiling import SOURCES, Problem
 from fastrnn.ops._runtime import nvrtc
 
 from ..helpers import load_script
+from .test_rnn_kernels import DTYPES
 
 H100 = chip.Chip(90, 132, 227 * 1024, (0, 132, 66, 39, 30, 22, 17, 15, 15, 9, *[7] * 7))
 A100 = chip.Chip(80, 108, 163 * 1024)
@@ -60,7 +61,7 @@ def test_every_plan_covers_the_batch_and_fits_the_chip(found, problem, backward,
 )
 def test_the_backend_names_the_path(monkeypatch, found, dtype, hidden, batch, label):
     monkeypatch.setattr(chip, "describe", lambda device: found)
-    assert _rnn.backend("lstm", torch.device("cuda", 0), dtype, hidden, batch, 1, 2) == (
+    assert _rnn.backend("lstm", torch.device("cuda", 0), dtype, hidden, 1, 2, batch, 8, False) == (
         label.startswith("cuda"),
         label,
     )
@@ -116,7 +117,26 @@ def test_the_fit_recovers_the_prices_behind_its_timings(monkeypatch, backward):
 
 
 @pytest.mark.parametrize(("precision", "hidden"), [("fp16", 200), ("bf16", 1024), ("tf32", 392), ("tf32", 4096)])
-def test_no_wide_batch_is_handed_to_cudnn(precision, hidden):
-    problem = Problem("lstm", precision, hidden)
-    least, largest = plan.least_wide_batch(H100, problem, 2), plan.largest_batch(H100, problem, 2)
-    assert plan.LEAST_WIDE <= least <= max(plan.LEAST_WIDE, largest + 1)
+def test_no_wide_batch_is_handed_to_cudnn(monkeypatch, precision, hidden):
+    monkeypatch.setattr(chip, "describe", lambda device: H100)
+    monkeypatch.setattr(choice, "can_launch_triton", lambda device: True)
+    for batch in 128, 600, 5000:
+        assert _rnn.backend("lstm", torch.device("cuda", 0), DTYPES[precision], hidden, 2, 9, batch, 8, False).kernels
+
+
+@pytest.mark.parametrize(
+    ("found", "shape", "kinds"),
+    [
+        (H100, (24, 1024, 256, False), "wide batch"),
+        (H100, (24, 1024, 256, True), "wide batch in steps"),
+        (H100, (365, 256, 128, False), "cluster"),
+        (H100, (34, 3208, 392, False), "wide batch in steps"),
+        (A100, (24, 4096, 256, False), "wide batch in steps"),
+    ],
+)
+def test_a_wide_batch_names_its_kernels(monkeypatch, found, shape, kinds):
+    monkeypatch.setattr(chip, "describe", lambda device: found)
+    monkeypatch.setattr(choice, "can_launch_triton", lambda device: True)
+    steps, batch, hidden, is_packed = shape
+    backend = _rnn.backend("lstm", torch.device("cuda", 0), torch.float32, hidden, 1, steps, batch, 47, is_packed)
+    assert re.match(rf"cuda \((.*, )?{kinds}[,;]", backend.label)

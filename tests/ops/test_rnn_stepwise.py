@@ -1,5 +1,7 @@
 """The kernels for wide batches and for single steps, on a GPU or else in Triton's interpreter."""
 
+import re
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -19,7 +21,7 @@ from .test_rnn_kernels import CELLS, Layer, cudnn_precision
 def device(monkeypatch, cuda_kernel_device, kernel_device, poisoned):
     """Every batch counts as wide."""
     monkeypatch.setattr(plan, "LEAST_WIDE", 1)
-    monkeypatch.setattr(plan, "least_wide_batch", lambda *_: 1)
+    monkeypatch.setattr(choice, "kind", lambda *_: "stepwise")
     monkeypatch.setattr(choice, "can_launch_triton", lambda device: True)
     monkeypatch.setattr(stack, "prepared", stack.prepared.__wrapped__)
     return kernel_device
@@ -32,6 +34,22 @@ def test_against_float64(device, cell, precision, steps, batch, hidden):
     if precision == "bf16" and device == "cpu":
         pytest.skip("the interpreter has no bfloat16")
     Layer(device, cell, precision, hidden, steps, batch, directions=2, packed=True, inputs=13).check()
+
+
+@pytest.mark.parametrize(("cell", "precision"), [("lstm", "tf32"), ("gru", "fp32"), ("gru", "fp16")])
+def test_a_single_step_after_cublas(device, monkeypatch, cell, precision):
+    monkeypatch.setattr(tiling, "operands", lambda *_: "multiplied")
+    Layer(device, cell, precision, hidden=70, steps=1, batch=9, directions=2, packed=True, inputs=13).check()
+
+
+@pytest.mark.parametrize("precision", ["tf32", "fp16"])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_x_and_dy_may_have_the_batch_first(device, precision, stride):
+    layer = Layer(device, "lstm", precision, hidden=9, steps=3, batch=5, directions=2, inputs=13)
+    layer.x, layer.cotangents[0] = (
+        layer.draw(5, 3 * stride, x.shape[2])[:, ::stride].transpose(0, 1) for x in (layer.x, layer.cotangents[0])
+    )
+    layer.check()
 
 
 @pytest.mark.parametrize(("precision", "splits"), [("fp32", 1), ("tf32", 2)])
@@ -122,7 +140,7 @@ def test_any_layer_is_torchs(device, cell, steps, options, flags, used):
         given_x = pack_padded_sequence(leaves[0], [1, steps, steps], enforce_sorted=False) if is_packed else given_x
         state = None if not has_state else tuple(leaves[1:]) if cell == "LSTM" else leaves[1]
         with cudnn_precision("fp32"):
-            assert module is peer or "Triton" in layer.backend(given_x, state)
+            assert module is peer or re.search("in steps|one step", layer.backend(given_x, state))
             y, final = module(given_x, state)
             outputs = [y.data if is_packed else y, *tree_leaves(final)]
             grads = torch.autograd.grad(

@@ -24,7 +24,7 @@ def device(monkeypatch, cuda_kernel_device, kernel_device, passes, poisoned):
         pytest.skip("wgmma is Hopper's")
     layout = wide.layout
     monkeypatch.setattr(wide, "layout", lambda a, b, sizes, c: layout(a, b, sizes._replace(sequences=1024), c))
-    monkeypatch.setattr(choice, "is_wide", lambda device, problem, sizes, is_backward: is_backward in passes)
+    monkeypatch.setattr(choice, "kind", lambda *given: "wide" if given[-1] in passes else "persistent")
     monkeypatch.setattr(stack, "prepared", stack.prepared.__wrapped__)
     monkeypatch.setattr(graphs, "_place", lambda x: None)
     return cuda_kernel_device

@@ -55,7 +55,7 @@ def test_65537_steps(hardware, reverse):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
-@pytest.mark.parametrize("tiling", [(2, 4, 4, 1, 2, None), (4, 1, 8, 1, 2, 8)], ids=["runs", "segments"])
+@pytest.mark.parametrize("tiling", [(2, 4, 4, 1, 2, None), (4, 2, 8, 1, 1, 8)], ids=["runs", "chain"])
 @pytest.mark.parametrize("reverse", [False, True])
 def test_state_crosses_tiles_and_segments(kernel_device, monkeypatch, dtype, tiling, reverse):
     from fastrnn.ops._scan import launch

@@ -18,7 +18,6 @@ from .._gla.chunk_tiles import (
     is_mild,
     load,
     mask,
-    prefetch,
     product,
     rounded,
     store_transposed,
@@ -32,9 +31,12 @@ from .tiles import RUN_TIME, add_pairs, key_tile, load_values, split, token_fact
 def gradients_by_channel(
     q, k, g, beta, masks, decays, do, dv, residuals, states, d_states, dq, dk, dg, d_beta, scale, offsets, N, T, H,
     K: tl.constexpr, V: tl.constexpr, KP: tl.constexpr, VP: tl.constexpr, BK: tl.constexpr, BV: tl.constexpr,
-    C: tl.constexpr, GROUP: tl.constexpr, NORMALIZE: tl.constexpr, PRECISION: tl.constexpr, ONLY: tl.constexpr = 0,
+    C: tl.constexpr, GROUP: tl.constexpr, NORMALIZE: tl.constexpr, PRECISION: tl.constexpr, FOR_MILD: tl.constexpr,
 ):  # fmt: skip
-    """For BK channels of one chunk. Tiles are [BK, C], to be left operands. `d_beta` has a term for each block."""
+    """For BK channels of one chunk. Tiles are [BK, C], to be left operands. `d_beta` has a term for each block.
+
+    Mild and strong gates have a launch each, since in one kernel the second's spills slow the first by a third.
+    """
     BLOCKS: tl.constexpr = (K + BK - 1) // BK
     block, slot = tl.program_id(0) % BLOCKS, tl.program_id(0) // BLOCKS
     chunk = find_chunk(slot, offsets, N, T, H, 0, 0, C)
@@ -44,15 +46,10 @@ def gradients_by_channel(
     first, slot = block * BK, slot.to(tl.int64)
     i, j, channel = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :], first + tl.arange(0, BK)
     whole = tl.load(decays + slot * KP + channel)
-    mild = is_mild(tl.log(whole + 1e-37), (tl.minimum(left, C) - 1) * (MILD / (C - 1)), PRECISION)
-    if ONLY:
-        if mild != (ONLY == 1):
-            return
+    if is_mild(tl.log(whole + 1e-37), (tl.minimum(left, C) - 1) * (MILD / (C - 1)), PRECISION) != FOR_MILD:
+        return
     values = do, dv, residuals + slot * (C * VP), chunk
     states, d_states = states + slot * (KP * VP), d_states + slot * (KP * VP)
-    prefetch(q, row // GROUP, stride // GROUP, left, first, K, BK, C)
-    prefetch(k, row // GROUP, stride // GROUP, left, first, K, BK, C)
-    prefetch(g, row, stride, left, first, K, BK, C)
     of_query, of_key, strength = token_factors(q, k, beta, chunk, scale, K, BK, C, GROUP, NORMALIZE)
 
     d_pairs, d_query = (tl.zeros((C, C), tl.float32), tl.zeros((C, C), tl.float32)), tl.zeros((BK, C), tl.float32)
@@ -72,7 +69,7 @@ def gradients_by_channel(
     inputs = q, k, g, place, (of_key * strength)[None, :]
     incoming = d_query * of_query[None, :], -d_key * of_key[None, :], d_writer, (passing * whole)[:, None]
     results = dq, dk, dg, own
-    if (ONLY == 1) if ONLY else mild:
+    if FOR_MILD:
         root = tl.sqrt(whole)[:, None]
         d_strength = _mild_gradients(inputs, incoming, d_scores, d_overlaps, results, masks, root, C, PRECISION)
     else:
@@ -128,21 +125,25 @@ def _strong_gradients(inputs, incoming, d_scores, d_overlaps, results, masks, C:
     alone = tl.sum(tl.where(i == j, d_scores, 0.0).to(tl.float32), 1)[None, :]
     d_query += alone * of_writer * key
     d_writer += alone * query
-    d_overlaps = tl.where(i > j, d_overlaps, d_overlaps.T)
-    for level in tl.range(count_halvings(C), num_stages=1):
+    d_key += d_writer * of_writer
+    d_strength, d_overlaps = tl.sum(d_writer * key, 0), tl.where(i > j, d_overlaps, d_overlaps.T)
+    # q and k are loaded anew, which costs less than the registers to keep them.
+    for level in tl.range(count_halvings(C), num_stages=1, disable_licm=True):
         # Tokens after a border read and those before it write, so one operand holds the keys of both.
         reads, spans, crosses = (j >> level & 1) != 0, mask(masks, HALVINGS + level, C), across_border(i, j, 1 << level)
         decay, crossing = tl.exp2(gate_sums(spans, gates, True)), tl.where(crosses, d_scores, 0.0)
-        queries = rounded(query * decay, PRECISION)
-        keys = rounded(key * decay * tl.where(reads, 1.0, of_writer), PRECISION)
+        queries, decayed = rounded(load(q, place).T * decay, PRECISION), load(k, place).T * decay
+        keys = rounded(decayed * tl.where(reads, 1.0, of_writer), PRECISION)
+        d_keys = product(queries, crossing, None, PRECISION)
+        d_keys = product(keys, tl.where(crosses, d_overlaps, 0.0), d_keys, PRECISION)
+        d_strength += tl.sum(tl.where(reads, 0.0, d_keys * decayed), 0)
+        d_key += d_keys * decay * tl.where(reads, 1.0, of_writer)
+        terms = finished(d_keys * keys)
         d_queries = product(keys, crossing.T, None, PRECISION)
         d_query += d_queries * decay
-        terms = d_queries * queries
-        d_keys = product(keys, tl.where(crosses, d_overlaps, 0.0), product(queries, crossing, None, PRECISION), PRECISION)
-        d_key += tl.where(reads, d_keys * decay, 0.0)
-        d_writer += tl.where(reads, 0.0, d_keys * decay)
-        d_gate = finished(product(rounded(terms + d_keys * keys, PRECISION), rounded(spans, PRECISION), d_gate, PRECISION))
+        terms = rounded(terms + d_queries * queries, PRECISION)
+        d_gate = finished(product(terms, rounded(spans, PRECISION), d_gate, PRECISION))
     store_transposed(dq, own, d_query)
-    store_transposed(dk, own, d_key + d_writer * of_writer)
+    store_transposed(dk, own, d_key)
     store_transposed(dg, own, d_gate + incoming[3])
-    return tl.sum(d_writer * key, 0)
+    return d_strength

@@ -86,11 +86,13 @@ class _Call:
 
     def gradients(self, masks: Tensor, *tensors: Tensor | None) -> None:
         op, (C, KP, VP), (BK, warps, stages) = self.op, self.padded, self.tiling.gradients
-        kernel, own = (gradients_by_channel, (masks, self.decays)) if op.has_channel_gates else (gradients_by_head, ())
-        import os
-        for only in [{"ONLY": 1}, {"ONLY": 2}] if op.has_channel_gates and os.environ.get("APART") else [{}]:
-          on_grid(kernel, len(self.decays) * self.blocks)(
-            op.q, op.k, op.g, op.beta, *own, *tensors, op.scale, *self.layout,
-            self.K, self.V, KP, VP, BK, self.tiling.gradient_columns, C, op.group, op.normalize, op.path,
-            num_warps=warps, num_stages=stages, **only
-        )  # fmt: skip
+        sizes = self.K, self.V, KP, VP, BK, self.tiling.gradient_columns, C, op.group, op.normalize, op.path
+        inputs, rest = (op.q, op.k, op.g, op.beta), (*tensors, op.scale, *self.layout, *sizes)
+        if not op.has_channel_gates:
+            # With a third stage, only one program would fit on a multiprocessor.
+            on_grid(gradients_by_head, len(self.decays))(*inputs, *rest, num_warps=warps, num_stages=min(stages, 2))
+            return
+        for is_mild in (False,) if op.path == "tf32x3" else (False, True):
+            on_grid(gradients_by_channel, len(self.decays) * self.blocks)(
+                *inputs, masks, self.decays, *rest, is_mild, num_warps=warps, num_stages=stages
+            )

@@ -30,7 +30,6 @@ from .._gla.chunk_tiles import (
     is_mild,
     load,
     mask,
-    prefetch,
     product,
     rounded,
     tile,
@@ -49,10 +48,6 @@ def prepare(
     chunk = find_chunk(tl.program_id(0), offsets, N, T, H, 0, 0, C)
     if chunk[2] <= 0:
         return
-    prefetch(q, chunk[0] // GROUP, chunk[1] // GROUP, chunk[2], 0, K, K, C)
-    prefetch(k, chunk[0] // GROUP, chunk[1] // GROUP, chunk[2], 0, K, K, C)
-    if masks is not None:
-        prefetch(g, chunk[0], chunk[1], chunk[2], 0, K, K, C)
     AT: tl.constexpr = slot_layout(C, KP)
     slot = tl.program_id(0).to(tl.int64)
     prepared += slot * AT[5]
@@ -64,7 +59,7 @@ def prepare(
     if masks is None:
         through, after, between, mildest = decays_by_head(g, chunk, C)
         tl.store(decays + slot * KP + tl.arange(0, KP), mildest)
-    for first in range(0, KP, BK):
+    for first in tl.range(0, KP, BK, disable_licm=True):
         place, channel = key_tile(chunk, first, K, BK, C, GROUP), first + tl.arange(0, BK)
         query, key, at = load(q, place), load(k, place), prepared + (i * KP + channel[None, :])
         if masks is None:

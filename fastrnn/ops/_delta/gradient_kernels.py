@@ -7,7 +7,7 @@ gradient -dv; it is written by beta·k. Here dq and dk are those of one value he
 import triton
 import triton.language as tl
 
-from .._gla.chunk_tiles import find_chunk, finished, load, prefetch, product, rounded, store, tile
+from .._gla.chunk_tiles import find_chunk, finished, load, product, rounded, store, tile
 from .tiles import RUN_TIME, add_pairs, decays_by_head, key_tile, load_values, token_factors
 
 
@@ -25,11 +25,6 @@ def gradients_by_head(
     slot = tl.program_id(0).to(tl.int64)
     values = do, dv, residuals + slot * (C * VP), chunk
     states, d_states = states + slot * (KP * VP), d_states + slot * (KP * VP)
-    prefetch(do, row, stride, left, 0, V, V, C)
-    prefetch(dv, row, stride, left, 0, V, V, C)
-    prefetch(values[2], 0, 1, C, 0, VP, VP, C)
-    prefetch(q, row // GROUP, stride // GROUP, left, 0, K, K, C)
-    prefetch(k, row // GROUP, stride // GROUP, left, 0, K, K, C)
     i, j, token = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :], tl.arange(0, C)
     of_query, of_key, strength = token_factors(q, k, beta, chunk, scale, K, BK, C, GROUP, NORMALIZE)
     through, after, between, whole = decays_by_head(g, chunk, C)
@@ -38,8 +33,6 @@ def gradients_by_head(
     for first in range(0, V, BV):
         grad, d_value, residual = load_values(values, first, V, VP, BV, C, PRECISION)
         d_pairs = add_pairs(d_pairs, grad, d_value, residual, PRECISION)
-    prefetch(states, 0, 1, K, 0, VP, VP, KP)
-    prefetch(d_states, 0, 1, K, 0, VP, VP, KP)
     between *= of_key[None, :]
     d_scores = tl.where(j <= i, d_pairs[0] * of_query[:, None] * between, 0.0)
     d_overlaps = tl.where(j < i, -d_pairs[1] * of_key[:, None] * between, 0.0)
@@ -58,7 +51,8 @@ def gradients_by_head(
     d_overlaps = rounded(d_overlaps + d_overlaps.T, PRECISION)
 
     read, written, passing = tl.zeros((C,), tl.float32), tl.zeros((C,), tl.float32), tl.zeros((BK,), tl.float32)
-    for first in tl.range(0, K, BK, disable_licm=True):
+    for first in tl.range(0, K, BK, disable_licm=True):  # Hoisted masks and addresses would spill.
+        # Loaded after the products, these would draw the sums over their rows into their own layout.
         place, own = key_tile(chunk, first, K, BK, C, GROUP), tile(row, stride, left, first, K, BK, C)
         query, key = rounded(load(q, place), PRECISION), rounded(load(k, place), PRECISION)
         d_query, d_key, d_writer, passed = _of_states(values, states, d_states, first, V, VP, BK, BV, C, PRECISION)

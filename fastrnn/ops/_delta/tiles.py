@@ -8,8 +8,6 @@ from .._gla.head_kernels import head_decays
 from .reference import NORM_EPS
 
 EPS = tl.constexpr(NORM_EPS)
-SMALL = tl.constexpr(int(__import__("os").environ.get("SMALL", 1)))
-UNROLL = tl.constexpr(int(__import__("os").environ.get("UNROLL", 1)))
 RUN_TIME = ["N", "T", "H"]
 
 
@@ -123,26 +121,24 @@ def _invert(lower, C: tl.constexpr, PRECISION: tl.constexpr):
 
     A series in powers of `lower` takes as many products, but for repeated keys its terms reach 1e18 and cancel.
     """
-    if SMALL and PRECISION == "fp16":
-        # Each warp takes one of the blocks of 16.
+    i, j = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
+    if PRECISION == "fp16":  # Each warp first takes a block of 16 alone.
         BLOCKS: tl.constexpr = C // 16
         is_own = tl.arange(0, BLOCKS)[:, None, None, None] == tl.arange(0, BLOCKS)[None, None, :, None]
         own = tl.sum(tl.where(is_own, tl.reshape(lower, BLOCKS, 16, BLOCKS, 16), 0.0), 2)
         inverse = _merge(None, own, tl.arange(0, 16)[None, :, None], tl.arange(0, 16)[None, None, :], 1, 4, PRECISION)
         inverse = tl.reshape(tl.where(is_own, inverse[:, :, None, :], 0.0), C, C)
-        return _merge(inverse, lower, tl.arange(0, C)[:, None], tl.arange(0, C)[None, :], 4, count_halvings(C), PRECISION)
+        inverse = _merge(inverse, lower, i, j, 4, count_halvings(C), PRECISION)
     else:
-        return _merge(None, lower, tl.arange(0, C)[:, None], tl.arange(0, C)[None, :], 1, count_halvings(C), PRECISION)
+        inverse = _merge(None, lower, i, j, 1, count_halvings(C), PRECISION)
+    return inverse
 
 
 @triton.jit
 def _merge(inverse, lower, i, j, FIRST: tl.constexpr, END: tl.constexpr, PRECISION: tl.constexpr):
     """From the inverses of blocks of 2^FIRST to those of 2^END."""
-    if inverse is None:
-        merged = tl.where(i == j, 1.0, tl.where(across_border(i, j, 1), -lower, 0.0))
-    else:
-        merged = inverse
-    for level in tl.range(FIRST, END, loop_unroll_factor=UNROLL if PRECISION == "fp16" else 1):
+    merged = tl.where(i == j, 1.0, tl.where(across_border(i, j, 1), -lower, 0.0)) if inverse is None else inverse
+    for level in range(FIRST, END):
         blocks, crossing = split(merged, PRECISION), tl.where(across_border(i, j, 1 << level), -lower, 0.0)
         late = _fine_product(blocks, split(crossing, PRECISION), None, PRECISION)
         merged += _fine_product(split(late, PRECISION), blocks, None, PRECISION)

@@ -80,20 +80,6 @@ def store_transposed(tensor, place, x):
     store(tensor, place, x.to(tensor.dtype.element_ty).T)
 
 
-_GRAIN = tl.constexpr(int(__import__("os").environ.get("GRAIN", 64)))
-
-
-@triton.jit
-def prefetch(tensor, row, stride, left, first, WIDTH: tl.constexpr, BLOCK: tl.constexpr, C: tl.constexpr):
-    """Starts to bring a `tile` to L2, so that a later load waits less."""
-    if not INTERPRETED and _GRAIN > 0:
-        STEP: tl.constexpr = _GRAIN * 8 // tensor.dtype.element_ty.primitive_bitwidth
-        COUNT: tl.constexpr = triton.next_power_of_2((BLOCK + STEP - 1) // STEP)
-        n = tl.arange(0, C * COUNT)
-        at = tl.minimum(n // COUNT, left - 1) * stride * WIDTH + tl.minimum(first + n % COUNT * STEP, WIDTH - 1)
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [tensor + row * WIDTH + at], tl.int32, False, 1)
-
-
 @triton.jit
 def rounded(x, PRECISION: tl.constexpr):
     """An operand for `product`. Left to themselves, tensor cores would truncate to tf32, which biases sums."""

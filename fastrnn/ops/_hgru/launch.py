@@ -116,8 +116,12 @@ def _run_recurrence(
             D=d, PARTS=1 + is_complex, ACT=op.act, SUMMARY=decays is not None, **flags, **tiling.launch_options(),
         )  # fmt: skip
 
-    dtype = torch.complex64 if is_complex else torch.float32
-    scan.run_segments(run, tiling.segments(T), B * d, dtype, op.projected.device)
+    ends, segments, dtype = None, tiling.segments(T), torch.complex64 if is_complex else torch.float32
+    if segments > 1:
+        decays, ends = (op.projected.new_empty(segments - 1, B * d, dtype=dtype) for _ in range(2))
+        run(segments - 1, decays, ends)
+        ends = scan.forward(decays, ends, None, False)
+    run(segments, None, ends)
 
 
 def _norm_inputs(op: Operands, states: list[Tensor]) -> tuple[Tensor | None, ...]:

@@ -1,5 +1,7 @@
 """Estimates of a step's time, in nanoseconds. They only rank choices; no result depends on them."""
 
+from typing import NamedTuple
+
 from .tiling import VECTOR, Problem, Tiling, divide_up
 
 # For one of each thing that `work` counts: its share of a turn's latency and of the interval between turns, forward
@@ -33,11 +35,6 @@ PRICES: dict[str, tuple[float, float, float, float]] = {
 # The prices were measured on an H100, with this many multiprocessors. cuDNN's in fp32 is from that card's peak rate.
 MEASURED_ON = 132
 CUDNN_MULTIPLY = {"fp16": 3e-6, "bf16": 3e-6, "tf32": 1.1e-5, "fp32": 3.3e-5}
-CUBLAS_MULTIPLY = {"fp16": 3e-6, "bf16": 3e-6, "tf32": 6e-6}
-# These fit the difference from the persistent kernels. tf32's is net of what it saves in the gradients' products.
-STEPWISE_MULTIPLY = {"fp16": 2.1e-6, "bf16": 2.1e-6, "tf32": 1.3e-6}
-STEPWISE_LAUNCHES, STEPWISE_TERM, STEPWISE_BYTE = 7000, 3.5, 3.4e-4
-BYTE = 3e-4
 
 
 def step(tiling: Tiling, rows: int, tiles: int, teams: int) -> float:
@@ -106,14 +103,40 @@ def cudnn_step(
     return 2650 * launches + directions * (product + cells) * MEASURED_ON / multiprocessors
 
 
-def input_product(problem: Problem, batch: int, directions: int, multiprocessors: int) -> float:
-    """A step's share, with as many inputs as units. The sums are written to memory, and read again."""
-    each = problem.hidden * CUBLAS_MULTIPLY[problem.precision] + 2 * problem.stored_bytes * BYTE
-    return directions * batch * problem.gates * problem.hidden * each * MEASURED_ON / multiprocessors
+class WideBatch(NamedTuple):
+    """A step of one pass, with its share of the products over all steps. Fitted to 21 sizes on an H100."""
 
+    problem: Problem
+    sequences: int  # In all directions
+    inputs: int
+    backward: bool
+    multiprocessors: int
 
-def stepwise_steps(problem: Problem, batch: int, directions: int, multiprocessors: int) -> float:
-    """One forward, with that input product, and one backward."""
-    each = 3 * 4 * problem.hidden * STEPWISE_MULTIPLY[problem.precision] + 17 * problem.stored_bytes * STEPWISE_BYTE
-    serial = STEPWISE_TERM * problem.hidden
-    return STEPWISE_LAUNCHES + serial + directions * batch * problem.hidden * each * MEASURED_ON / multiprocessors
+    def persistent(self, step_ns: float) -> float:
+        if not self.backward:
+            return 1.23 * step_ns + self._cells(0.002 * self.problem.stored_bytes) + self._input_product()
+        return 1.13 * step_ns + self._gradients(is_scaled=False)
+
+    def wide(self, step_ns: float, directions: int, steps: int) -> float:
+        rest = self._gradients(is_scaled=True) if self.backward else self._input_product()
+        return directions * ((1.09 if self.backward else 1.16) * step_ns + 7400 / steps) + rest
+
+    def stepwise(self, saves: bool) -> float:
+        (_, _, hidden), size = self.problem, self.problem.stored_bytes
+        if self.backward:
+            return 5350 + 3.4 * hidden + self._cells(0.0035 * size, 3.6e-6 * hidden) + self._gradients(is_scaled=True)
+        terms = hidden + self.inputs
+        whole = 1490 + 0.76 * terms + self._cells(6.4e-4 * size * (7 if saves else 1), 4.2e-6 * terms)
+        return whole * (1.7 if hidden % 4 else 1)  # Its accesses are then no vectors.
+
+    def _input_product(self) -> float:
+        each = 5.2e-6 if self.problem.precision == "tf32" else 3.3e-7
+        return self._cells(0, each * self.inputs + 2.1e-4 * self.problem.stored_bytes)
+
+    def _gradients(self, is_scaled: bool) -> float:
+        prices = (0.01, 1.5e-6) if self.problem.precision != "tf32" else (0.014, 2.9e-6) if is_scaled else (0.023, 4.6e-6)
+        return self._cells(prices[0], prices[1] * (2 * self.inputs + self.problem.hidden))
+
+    def _cells(self, each: float, each_gate: float = 0) -> float:
+        cells = self.sequences * self.problem.hidden * MEASURED_ON / self.multiprocessors
+        return cells * (each + self.problem.gates * each_gate)

@@ -1,7 +1,7 @@
 """A layer's launches, forward and backward.
 
 At most sizes the host takes longer than the GPU. So whatever follows from the sizes is worked out once, and a call
-makes no views. It gets contiguous tensors, and passes on their addresses, with 0 for one that is absent.
+makes no views. It gets contiguous tensors, bar x and dy, and passes on their addresses, with 0 for one that is absent.
 """
 
 import math
@@ -74,6 +74,7 @@ class Forward(Pass):
         self, x: Tensor, weights: Weights, states: Sequence[Tensor | None], order: Tensor | None, layout: Tensor | None
     ) -> list[Tensor]:
         """`states` are h0 and c0, and h_n and c_n, which it fills. Returns y and, if saving, the rows."""
+        x = x.contiguous()
         results, memory = [x.new_empty(shape) for shape in self._shapes], x.new_empty(self._scratch_elements)
         (w_ih, w_hh, b_ih, b_hh), scratch = _by_kind(weights), memory.data_ptr()
         h0, c0, h_n, c_n, *packing = _addresses((*states, layout, order))
@@ -143,7 +144,7 @@ class Gradients:
         wants_dw: bool,
     ) -> tuple[Tensor, list[Tensor]]:
         """dx, and the others in the order of the weights. dx and dw are unfilled if not wanted."""
-        starts, found = [dz + offset for offset in self._dz], []
+        starts, found, x = [dz + offset for offset in self._dz], [], x.contiguous() if wants_dw else x
         for own, old_h, biases in zip(starts, self._old_h, d_biases, strict=True):
             if wants_dw:
                 found += self._dw(stream, x, own, x.data_ptr(), rows + old_h) + biases

@@ -2,7 +2,6 @@
 
 import bisect
 import functools
-import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,9 +10,7 @@ from .chip import LARGEST_CLUSTER, Chip
 from .tiling import Problem, Tiling, divide_up, tilings
 
 _LARGEST_BATCH = 1 << 16
-LEAST_WIDE, _WIDEST_ESTIMATED = 128, 16384
-# In 16 bits cuDNN's larger products are faster. In tf32 a program of backward has all the units in registers.
-_MOST_WIDE_UNITS = {"fp16": 1024, "bf16": 1024, "tf32": 4096, "fp32": 0}
+LEAST_WIDE = 128  # Sequences
 # Nine in ten estimates are about this close. In doubt, cuDNN runs.
 _MARGIN = 1.17
 
@@ -54,25 +51,6 @@ def largest_batch(chip: Chip, problem: Problem, directions: int) -> int:
         bound *= 2
     won = bound // 2
     return won + bisect.bisect_left(range(won + 1, min(bound, _LARGEST_BATCH)), True, key=loses)
-
-
-@functools.cache
-def least_wide_batch(chip: Chip, problem: Problem, directions: int) -> int:
-    """From this on the stepwise kernels beat both the persistent ones and cuDNN."""
-    if problem.hidden > _MOST_WIDE_UNITS[problem.precision]:
-        return sys.maxsize
-    largest, sizes = largest_batch(chip, problem, directions), (directions, chip.multiprocessors)
-
-    def wins(batch: int) -> bool:
-        if batch > largest:  # cuDNN has the same launches, and a product more.
-            return True
-        plans = [best(chip, problem, way, batch, directions) for way in (False, True)]
-        peer = sum(plan.step_ns for plan in plans if plan)
-        return costs.stepwise_steps(problem, batch, *sizes) < peer + costs.input_product(problem, batch, *sizes)
-
-    batches = range(LEAST_WIDE, _WIDEST_ESTIMATED + 1, LEAST_WIDE // 2)
-    place = bisect.bisect_left(batches, True, key=wins)
-    return max(LEAST_WIDE, min([largest + 1, *batches[place : place + 1]]))
 
 
 @functools.cache

@@ -32,8 +32,8 @@ class Call(NamedTuple):
 def forward(*args: Any) -> list[Tensor]:
     """y and the final state. If saving, then each layer's rows, each later one's x, and the weights that were cast."""
     call, weights = args[-1], args[_WEIGHTS:-1]
-    x, h0, c0, order, layout = [None if tensor is None else dense(tensor) for tensor in args[:_WEIGHTS]]
-    assert x is not None
+    x = stored(args[0])
+    h0, c0, order, layout = [None if tensor is None else dense(tensor) for tensor in args[1:_WEIGHTS]]
     own = [dense(weight) if weight.dtype == x.dtype else _cast(weight, x.dtype) for weight in weights]
     shape = call.layers * call.directions, call.sequences, weights[1].shape[1]
     final = [x.new_empty(shape) for _ in range(2 if call.cell == "lstm" else 1)]
@@ -58,7 +58,7 @@ def backward(grads: list[Tensor | None], results: list[Tensor], *args: Any) -> l
         given, wants_dw = results[call.layers + index - 1] if index else x, call.wants_dw[index]
         run = prepared(True, call, given.shape, weights[1].shape, x.device)
         states = [_layer_of(state, index, call) for state in (dh_n, dc_n, *first)]
-        tensors = dense(given) if wants_dw else given, _weights_of(weights, index, call), states, order, layout
+        tensors = stored(given) if wants_dw else given, _weights_of(weights, index, call), states, order, layout
         dy, own = run(*tensors, results[index], dy, call.wants_dx or index > 0, wants_dw)
         found[:0] = own
     return [gradient for gradient in (dy, *first, *found) if gradient is not None]
@@ -83,10 +83,9 @@ def prepared(is_backward: bool, call: Call, x: torch.Size, w_hh: torch.Size, dev
         raise RuntimeError(f"the input must have fewer than 2^31 - 3 tokens, got {tokens}")
     problem, found = Problem(call.cell, call.precision, w_hh[1]), chip.describe(device)
     sizes = passes.Sizes(call.cell, x, w_hh, call.directions, call.steps, call.sequences, call.save)
-    home: Any = passes
-    if not isinstance(found, str) and choice.is_wide(device, problem, sizes, is_backward):
-        home = wide
-    elif not isinstance(found, str) and choice.is_stepwise(device, problem, call.sequences, call.directions, call.steps):
+    kind = choice.kind(device, problem, sizes, is_backward)
+    home: Any = wide if kind == "wide" else passes
+    if kind == "stepwise":
         home = importlib.import_module(".stepwise.passes", __package__)  # It loads Triton.
     elif isinstance(found, str) or not plan.best(found, problem, is_backward, call.sequences, call.directions):
         raise RuntimeError(

@@ -77,7 +77,7 @@ class Forward(Pass):
     def __call__(
         self, x: Tensor, weights: Weights, states: Sequence[Tensor | None], order: None, layout: None
     ) -> list[Tensor]:
-        sizes, w_ih = self.sizes, [own[0].data_ptr() for own in weights]
+        x, sizes, w_ih = x.contiguous(), self.sizes, [own[0].data_ptr() for own in weights]
         y, rows = x.new_empty(sizes.result_shapes()[0]), x.new_empty(sizes.directions, *sizes.x[:-1], sizes.row)
         self._gates(driver.current_stream(self.device), x, x.data_ptr(), w_ih, [own.data_ptr() for own in rows])
         for direction, own in enumerate(weights):

@@ -2,33 +2,50 @@
 
 import functools
 import math
-from collections.abc import Callable
 
 import torch
 import triton
 from torch import Tensor
 
 from .._runtime.backend import multiprocessors
-from .._runtime.checks import state_dtype
 from .._runtime.memory import dense, stored
 from .._runtime.triton_launch import Launch
+from .chain import MISSING, chain_kernel
 from .kernels import scan_kernel
-from .tiling import Tiling, segment_span
+from .tiling import Tiling
 
 
-def choose_tiling(T: int, channels: int, itemsize: int, processors: int, backward: bool) -> Tiling:
+_GROUP = 32  # Tiles of a chain
+
+
+def choose_tiling(T: int, channels: int, dtype: torch.dtype, processors: int, backward: bool) -> Tiling:
+    whole = _whole(channels, dtype.itemsize, processors, backward)
+    is_narrow = channels * dtype.itemsize < 24 * processors
+    return _chained(channels, dtype) if T > 512 and (is_narrow or channels * dtype.itemsize % 32) else whole
+
+
+def _whole(channels: int, itemsize: int, processors: int, backward: bool) -> Tiling:
     """About one program for each multiprocessor, as wide as that allows, with 16 bytes for each thread."""
     share = channels * itemsize // processors  # bytes of one step
     stages = 3 if backward else 4  # about 48 KB in flight: backward loads three tensors, and forward two
     if share >= 1024:
         return Tiling(4, 1, 512 // itemsize, 1, 4)
-    if share < 24 and T > 2048:  # Below one 32-byte sector for each, reading the inputs twice is faster.
-        span = segment_span(T, -(-channels * itemsize // 512), 8 * processors)
-        return Tiling(4, 1, 512 // itemsize, 1, 4, span)
     width = min(512, max(32, triton.next_power_of_2(share)))
     # Narrow rows reach memory in scattered pieces; fewer threads with longer runs then do better.
     steps, warps = (8, 2) if width == 64 and itemsize == 8 else (4, 4)
     return Tiling(steps, warps * 512 // width, width // itemsize, warps, 4 if width == 32 else stages)
+
+
+def _chained(channels: int, dtype: torch.dtype, row: int = 64, held: int = 16, warps: int = 4) -> Tiling:
+    parts, grain = 1 + dtype.is_complex, _grain(channels, dtype)
+    row = min(row, triton.next_power_of_2(channels * parts))
+    steps, runs = held // grain, 32 * warps * grain // row
+    return Tiling(steps, runs, row // parts, warps, 1, steps * runs)
+
+
+def _grain(channels: int, dtype: torch.dtype) -> int:
+    """The floats of one access."""
+    return math.gcd(channels, max(1, 16 // dtype.itemsize)) * (1 + dtype.is_complex)
 
 
 def forward(a: Tensor, x: Tensor, initial: Tensor | None, reverse: bool) -> Tensor:
@@ -44,22 +61,6 @@ def backward(a: Tensor, h: Tensor, dh: Tensor, reverse: bool) -> tuple[Tensor, T
     return da, dx
 
 
-def run_segments(
-    run: Callable[[int, Tensor | None, Tensor | None], None],
-    segments: int,
-    channels: int,
-    dtype: torch.dtype,
-    device: torch.device,
-) -> None:
-    """Drives `run(count, decays, ends)`, which summarises `count` segments if given `decays`, else fills them."""
-    ends = None
-    if segments > 1:
-        decays, ends = (torch.empty(segments - 1, channels, dtype=dtype, device=device) for _ in range(2))
-        run(segments - 1, decays, ends)
-        ends = forward(decays, ends, None, False)
-    run(segments, None, ends)
-
-
 def _launch(
     a: Tensor,
     x: Tensor,
@@ -70,28 +71,24 @@ def _launch(
     da: Tensor | None = None,
 ) -> None:
     constant_a = a.stride(0) == 0
-    segments, channels, fill, summarise = _plan(x.shape, x.dtype, x.device, constant_a, reverse, da is not None)
+    launch, size = _plan(x.shape, x.dtype, x.device, constant_a, reverse, da is not None)
     a, x, initial = dense(a[:1] if constant_a else a), dense(x), None if initial is None else dense(initial)
-
-    def run(count: int, decays: Tensor | None, ends: Tensor | None) -> None:
-        (fill if decays is None else summarise)(a, x, h, forward_h, da, initial, decays, ends)
-
-    run_segments(run, segments, channels, state_dtype(x.dtype), x.device)
+    links = [torch.full((size,), MISSING.value, dtype=torch.int32, device=x.device)] if size else []
+    launch(a, x, h, forward_h, da, initial, *links)
 
 
 @functools.lru_cache(1024)
 def _plan(
     shape: torch.Size, dtype: torch.dtype, device: torch.device, constant_a: bool, reverse: bool, backward: bool
-) -> tuple[int, int, Launch, Launch]:
-    """Segments and channels, the launch that fills the segments, and the one that summarises them."""
-    T, channels, parts = shape[0], math.prod(shape[1:]), 2 if dtype.is_complex else 1
-    tiling = choose_tiling(T, channels, dtype.itemsize, multiprocessors(device), backward)
-    segments, blocks = tiling.segments(T), tiling.blocks(channels)
-    grain = math.gcd(channels, max(1, 16 // dtype.itemsize)) * parts
+) -> tuple[Launch, int]:
+    """With the size of its `links`, or 0."""
+    T, channels, parts = shape[0], math.prod(shape[1:]), 1 + dtype.is_complex
+    tiling = choose_tiling(T, channels, dtype, multiprocessors(device), backward)
+    segments, looks = tiling.segments(T), max(1, min(_GROUP // tiling.runs, tiling.steps // 2))
     scalars = (
-        T, tiling.span or T, channels * parts, 0 if constant_a else channels * parts, int(reverse),
-        parts, tiling.steps, tiling.runs, tiling.width, tiling.stages, grain, backward,
+        T, channels * parts, 0 if constant_a else channels * parts, int(reverse), parts, tiling.steps, tiling.runs,
+        tiling.width, looks if tiling.span else tiling.stages, _grain(channels, dtype), backward,
     )  # fmt: skip
-    fill = Launch(scan_kernel, segments * blocks, *scalars, False, num_warps=tiling.warps)
-    summarise = Launch(scan_kernel, (segments - 1) * blocks, *scalars, True, num_warps=tiling.warps)
-    return segments, channels, fill, summarise
+    kernel = chain_kernel if tiling.span else scan_kernel
+    launch = Launch(kernel, segments * tiling.blocks(channels), *scalars, num_warps=tiling.warps, maxnreg=int(__import__("os").environ.get("MR",0)) or None)
+    return launch, 3 * segments * channels * parts if tiling.span else 0

@@ -59,7 +59,11 @@ def constant(real: tl.constexpr, ROWS: tl.constexpr, WIDTH: tl.constexpr, PARTS:
 @triton.jit
 def load_interleaved(pointers, mask, PARTS: tl.constexpr):
     """From [rows, width·PARTS] addresses. Masked entries are 0."""
-    values = tl.load(pointers, mask, other=0.0).to(tl.float32)
+    return split_parts(tl.load(pointers, mask, other=0.0).to(tl.float32), PARTS)
+
+
+@triton.jit
+def split_parts(values, PARTS: tl.constexpr):
     if PARTS == 2:
         real, imag = tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)))
         number = (real, imag)

@@ -31,6 +31,18 @@ def _roll_rows(x):
 
 
 @triton.jit
+def scan_runs(decay, end):
+    """The decay and the end state of each run, together with those before it."""
+    if len(end) == 2:
+        found = tl.associative_scan((decay[0], decay[1], end[0], end[1]), 0, _compose_complex)
+        both = (found[0], found[1]), (found[2], found[3])
+    else:
+        found = tl.associative_scan((decay[0], end[0]), 0, _compose_real)
+        both = (found[0],), (found[1],)
+    return both
+
+
+@triton.jit
 def enter_runs(decay, end, carry):
     """Returns the state at the start of each run, and the next tile's carry.
 
@@ -38,13 +50,12 @@ def enter_runs(decay, end, carry):
     row r of `carry`, ends in `end` and multiplies what it started from by `decay`.
     """
     run = tl.arange(0, end[0].shape[0])[:, None]
+    end = scan_runs(decay, end)[1]
     if len(end) == 2:
-        _, _, real, imag = tl.associative_scan((decay[0], decay[1], end[0], end[1]), 0, _compose_complex)
-        real, imag = tl.split(_roll_rows(tl.join(real, imag)))
+        real, imag = tl.split(_roll_rows(tl.join(end[0], end[1])))
         rolled = (real, imag)
     else:
-        _, real = tl.associative_scan((decay[0], end[0]), 0, _compose_real)
-        rolled = (_roll_rows(real),)
+        rolled = (_roll_rows(end[0]),)
     return plus(carry, kept(run > 0, rolled)), kept(run == 0, rolled)
 
 

@@ -1,8 +1,8 @@
 """How a scan is cut into programs.
 
 With enough channels, each program takes a few of them through all of time, and memory is read once. With few,
-time is cut into segments: one launch summarises each as a decay and an end state, a scan over those
-gives each segment's entry state, and a last launch fills the segments in parallel.
+time is cut into segments. The scan chains those, as chain.py describes. HGRU summarises each as a decay and an end
+state, scans those for each segment's entry state, and then fills the segments in parallel.
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ _SPAN_GRAIN = 16  # a multiple of every Tiling.steps
 @dataclass(frozen=True)
 class Tiling:
     steps: int  # taken by a thread between exchanges
-    runs: int  # 1 whenever time is cut
+    runs: int
     width: int  # channels of a program
     warps: int
     stages: int  # tiles in flight

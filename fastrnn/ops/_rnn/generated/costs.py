@@ -39,20 +39,19 @@ PRICES: dict[str, float] = {
     "early work": 0,
     "accesses": 0.471,
     "spills": 5.6,
-    "warpgroup step": 100,
-    "warpgroup local": 150,
-    "warpgroup gathers": 200,
-    "warpgroup scatters": 200,
-    "warpgroup vectors gathered": 0.3,
-    "warpgroup vectors scattered": 0.39,
-    "warpgroup tensor cycles": 0.42,
-    "warpgroup weight loads": 10,
-    "warpgroup term loads": 0.004,
-    "warpgroup work": 0.004,
-    "warpgroup work of a thread": 0.3,
-    "warpgroup bytes": 0.025,
-    "warpgroup accesses": 1,
-    "warpgroup spills": 0.1,
+    "warpgroup local": 210,
+    "warpgroup gathers": 380,
+    "warpgroup scatters": 242,
+    "warpgroup vectors gathered": 0.347,
+    "warpgroup vectors scattered": 0.547,
+    "warpgroup tensor cycles": 0.557,
+    "warpgroup weight loads": 8.94,
+    "warpgroup term loads": 0.017,
+    "warpgroup work": 0.00199,
+    "warpgroup work of a thread": 0.131,
+    "warpgroup bytes": 0.0311,
+    "warpgroup accesses": 0.0758,
+    "warpgroup spills": 0.02,
 }
 
 
@@ -107,7 +106,6 @@ def _of_wide_cells(layout: Layout, rows: int) -> Work:
     accesses = sum(layout.each(x[2]) // (layout.run(x[2]) if layout.moves_runs(*x) else 1) for x in places)
     own = sum(count * layout.each(units) for (_, units), count in schedule.work.items())
     counts = {
-        "step": 1,
         "work": layout.threads * own,
         "work of a thread": own,
         "bytes": rows * sum(array.dtype.itemsize * units for array, _, units in places) // layout.tiling.blocks,

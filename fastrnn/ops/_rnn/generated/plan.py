@@ -14,6 +14,7 @@ from .warpgroups import WarpgroupLayout
 
 _MOST_SPILLS = 100  # Registers
 _MOST_FRAGMENTS = 160  # Of a warp. Their products are unrolled.
+_MARGIN = 1.15  # By this much the other layouts' estimates run high at wide batches.
 
 
 class Deal(NamedTuple):
@@ -48,7 +49,11 @@ def best(chip: Chip, schedule: Schedule, precision: str, batch: int) -> Layout |
         largest = max(schedule.spaces, default=1)
         lanes = min(128, power_of_two(largest))
         return Layout(schedule, precision, Tiling(divide_up(largest, lanes), False, 4, lanes, 128 // lanes))
-    return min(layouts(chip, schedule, precision, batch), key=lambda x: step_ns(chip, x, batch), default=None)
+
+    def estimate(layout: Layout) -> float:
+        return step_ns(chip, layout, batch) * (_MARGIN if isinstance(layout, WarpgroupLayout) else 1)
+
+    return min(layouts(chip, schedule, precision, batch), key=estimate, default=None)
 
 
 def layouts(chip: Chip, schedule: Schedule, precision: str, batch: int) -> Iterator[Layout]:

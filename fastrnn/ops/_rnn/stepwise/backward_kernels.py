@@ -8,6 +8,7 @@ from .tiles import (
     inverse,
     load,
     magnitude,
+    row_of,
     scale_to_fit,
     sequences_of,
     tile_of,
@@ -17,17 +18,17 @@ from .tiles import (
 )
 
 
-@triton.jit(do_not_specialize=["step", "T", "B", "tokens", "dz_rows", "batch_first"])
+@triton.jit(do_not_specialize=["step", "T", "B", "tokens", "dz_rows", "batch"])
 def backward_step(
     rows, dy, dh_n, dc_n, dh0, dc0, order, layout, dz, carried, operand, product, dz_scales, w_scales,
-    step, T, B, tokens, dz_rows, batch_first,
+    step, T, B, tokens, dz_rows, batch,
     LSTM: tl.constexpr, D: tl.constexpr, H: tl.constexpr, ROW: tl.constexpr, ROWS: tl.constexpr, UNITS: tl.constexpr,
     EXACT: tl.constexpr, OVERLAPS: tl.constexpr, DZ_WIDTH: tl.constexpr, OPERAND_WIDTH: tl.constexpr,
     PRODUCT_WIDTH: tl.constexpr,
 ):  # fmt: skip
     """`product` is the last step's `operand` times W_hh, for each direction and sequence.
 
-    With scales, a program has all the units. A step after a sequence's last gives its dh0. `batch_first` is dy's.
+    With scales, a program has all the units. A step after a sequence's last gives its dh0. `batch` is dy's, for `row_of`.
     """
     wait_for_inputs(step, OVERLAPS)
     direction, sequence, first_unit = tile_of(B, H, ROWS, UNITS)
@@ -43,7 +44,7 @@ def backward_step(
     at = (direction * tokens + token)[:, None] * ROW + unit
     z0, z1, z2 = load(rows, at, mask), load(rows, at + H, mask), load(rows, at + 2 * H, mask)
     z3, state = load(rows, at + 3 * H, mask), load(rows, at + 4 * H, mask)
-    in_dy = tl.where(batch_first != 0, sequence.to(tl.int64) * T + t, token)
+    in_dy = row_of(token, tokens, batch)
     from_outside = load(dy, (in_dy[:, None] * D + direction) * H + unit, mask) + load(dh_n, at_given, mask & ~carries)
     direct = load(dc_n, at_given, mask & ~carries)
 

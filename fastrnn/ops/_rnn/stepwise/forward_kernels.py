@@ -23,7 +23,7 @@ def forward_step(
 ):  # fmt: skip
     """`old_h` [2, D, B, H_WIDTH] has h as an operand, for even and odd steps. The scales are `stage_forward`'s.
 
-    Without `carried` there is one step.
+    Without `carried` there is one step. Without weights, x is [D, B, 2, GATES·H], their products with x and h0.
     """
     GATES: tl.constexpr = 4 if LSTM else 3
     wait_for_inputs(step, OVERLAPS)
@@ -42,8 +42,6 @@ def forward_step(
     part, member = column // UNITS, first_unit + column % UNITS
     of_x, of_h = (member < H) & (part < GATES), (member < H) & (LSTM | (part != 2))
     x_row, h_row = part * H + member, tl.minimum(part, GATES - 1) * H + member
-    w_ih = of_direction(direction, w_ih, w_ih_reverse) + x_row.to(tl.int64) * X_WIDTH
-    w_hh = of_direction(direction, w_hh, w_hh_reverse) + h_row.to(tl.int64) * H_WIDTH
     if b_ih is not None:
         b_ih, b_hh = of_direction(direction, b_ih, b_ih_reverse), of_direction(direction, b_hh, b_hh_reverse)
     if carried is None:
@@ -58,8 +56,13 @@ def forward_step(
             h_scale = tl.load(h0_scales + own, live & (is_first | (not LSTM)), _UNIT_SCALE)
             new_scale = new_scale if LSTM else h_scale
 
-    sums = tl.zeros((ROWS, 4 * UNITS), tl.float32)
-    sums = _multiply(sums, x + token * X_WIDTH, live, w_ih, of_x, X_TERMS, DEPTH, SPLITS, EXACT)
+    if w_ih is None:
+        sums = load(x, own[:, None] * (2 * GATES * H) + x_row[None, :], live[:, None] & of_x[None, :])
+    else:
+        w_ih = of_direction(direction, w_ih, w_ih_reverse) + x_row.to(tl.int64) * X_WIDTH
+        w_hh = of_direction(direction, w_hh, w_hh_reverse) + h_row.to(tl.int64) * H_WIDTH
+        sums = tl.zeros((ROWS, 4 * UNITS), tl.float32)
+        sums = _multiply(sums, x + token * X_WIDTH, live, w_ih, of_x, X_TERMS, DEPTH, SPLITS, EXACT)
     if not LSTM:
         sums = tl.where(part[None, :] < GATES, sums, 0.0)  # An infinite x times the zeros there is NaN.
     if x_scales is not None:
@@ -77,6 +80,8 @@ def forward_step(
         has_h = live & ~is_first if h0 is None else live
         left = old_h + ((step % 2).to(tl.int64) * D * B + own) * H_WIDTH
         sums = _multiply(sums, left, has_h, w_hh, of_h, H_TERMS, DEPTH, SPLITS, EXACT)
+    elif h0 is not None and w_ih is None:
+        sums += load(x, (2 * given[:, None] + 1) * (GATES * H) + h_row[None, :], live[:, None] & of_h[None, :])
     elif h0 is not None:
         sums = _multiply(sums, h0 + given * H, live, w_hh, of_h, H, DEPTH, SPLITS, EXACT)
     front, back = _halves(sums)

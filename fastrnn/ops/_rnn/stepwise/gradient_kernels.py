@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from .tiles import inverse, load, magnitude, scale_to_fit
+from .tiles import inverse, load, magnitude, row_of, scale_to_fit
 
 
-@triton.jit(do_not_specialize=["tokens", "dz_rows", "span", "spans"])
+@triton.jit(do_not_specialize=["batch", "tokens", "dz_rows", "span", "spans"])
 def stage_factors(
-    x, rows, dz_scales, largest, factors, scales, tokens, dz_rows, span, spans,
+    x, rows, dz_scales, largest, factors, scales, batch, tokens, dz_rows, span, spans,
     INPUTS: tl.constexpr, H: tl.constexpr, OLD_H: tl.constexpr, ROW: tl.constexpr, X_WIDTH: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, MOST_SPANS: tl.constexpr,
 ):  # fmt: skip
@@ -33,7 +33,7 @@ def stage_factors(
     for start in range(0, span, ROWS):
         token = first + start + tl.arange(0, ROWS)[:, None]
         is_real = token < tokens
-        values = load(x, token * INPUTS + column, is_real & is_x & (column < INPUTS))
+        values = load(x, row_of(token, tokens, batch) * INPUTS + column, is_real & is_x & (column < INPUTS))
         values += load(rows, (direction * tokens + token) * ROW + OLD_H + column, is_real & ~is_x & (column < H))
         values = tl.where(~is_x & (column == H), 1.0, values) * load(dz_scales, direction * dz_rows + token, is_real)
         if factors is None:

@@ -10,7 +10,7 @@ from ..products import Operands
 from ..staged import dz_rows
 from ..tiling import divide_up
 from . import gradient_kernels as kernels
-from .staging import Transposing, padded
+from .staging import Transposing, as_it_lies, padded
 
 _ROWS, _COLUMNS, _MOST_SPANS = 32, 64, 64
 
@@ -25,7 +25,7 @@ class ScaledGradients:
             spans = divide_up(tokens, span)
             blocks = divide_up(padded(inputs), _COLUMNS) + divide_up(padded(units + 1), _COLUMNS)
             sizes = inputs, units, of.width + hidden, of.row, padded(inputs), width, _ROWS, _COLUMNS, _MOST_SPANS
-            stage = Launch(kernels.stage_factors, of.directions * spans * blocks, tokens, rows, span, spans, *sizes)
+            stage = Launch(kernels.stage_factors, of.directions * spans * blocks, 1, tokens, rows, span, spans, *sizes)
             multiply = cublas.Product("fp16 to fp32", "TN", (dz_width, width, tokens), (dz_width, width, width))
             parts = of.problem.gates, inputs, hidden, padded(inputs), width, padded(inputs) + units, 512
             cuts = [Launch(kernels.cut_weights, of.width, way, *parts) for way in range(of.directions)]
@@ -61,8 +61,9 @@ class ScaledGradients:
         (width, spans, stage, multiply, cuts), directions = self._factors[wants_dw], self._of.directions
         largest, scales = x.new_empty(directions, spans, width), x.new_empty(directions, width)
         factors = x.new_empty(directions, self._of.tokens, width, dtype=torch.float16)
-        stage(x, rows, dz_scales, largest, None, None)
-        stage(x, rows, dz_scales, largest, factors, scales)
+        x, batch = as_it_lies(x) if wants_dw else (x, 1)
+        stage.steps([batch], x, rows, dz_scales, largest, None, None)
+        stage.steps([batch], x, rows, dz_scales, largest, factors, scales)
         product = x.new_empty(dz.shape[2], width)
         for own_dz, own_factors, cut, own in zip(dz, factors, cuts, found, strict=True):
             multiply(own_dz.data_ptr(), own_factors.data_ptr(), product.data_ptr())

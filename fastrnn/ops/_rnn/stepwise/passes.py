@@ -17,7 +17,7 @@ from . import tiling
 from .backward_kernels import backward_step
 from .forward_kernels import forward_step
 from .gradients import ScaledGradients
-from .staging import ForwardStaging, Transposing, padded
+from .staging import ForwardStaging, Transposing, as_it_lies, padded
 
 
 class Pass:
@@ -41,9 +41,15 @@ class Forward(Pass):
     def __init__(self, sizes: Sizes, problem: Problem, chip: Chip, device: torch.device) -> None:
         super().__init__(sizes, problem, chip)
         y, *_, rows = sizes.result_shapes()
-        self._shapes, is_staged = (y, rows), tiling.is_staged(problem, sizes.steps, sizes.sequences)
+        self._shapes, operands = (y, rows), tiling.operands(problem, sizes)
+        is_staged, self._products = operands == "staged", []
+        if operands == "multiplied":
+            width, precision = sizes.w_hh[0], f"{problem.precision} to fp32"
+            for terms in sizes.x[-1], problem.hidden:
+                shape, strides = (sizes.sequences, width, terms), (terms, terms, 2 * width)
+                self._products.append(cublas.Product(precision, "NT", shape, strides))
         self._stage = ForwardStaging(sizes, problem, self.tokens, is_staged)
-        chosen = tiling.forward(chip, problem, sizes.sequences, sizes.directions, is_staged)
+        chosen = tiling.forward(chip, problem, sizes.sequences, sizes.directions, operands)
         depth = chosen.depth // (2 if is_staged and problem.precision == "tf32" else problem.stored_bytes)
         lengths = *self._stage.widths, *self._stage.terms
         self._launch = self.launcher(forward_step, chosen, (), *lengths, depth, chosen.splits)
@@ -54,9 +60,19 @@ class Forward(Pass):
         y, rows = x.new_empty(self._shapes[0]), x.new_empty(self._shapes[1]) if self.sizes.save else None
         given = [x, *_by_kind(weights)]
         given[:5], old_h, scales = self._stage(given[:5], states[0], order)
+        if self._products:
+            given[:5] = self._multiply(given[0], weights, states[0]), None, None, None, None
         carried = None if self.is_single else x.new_empty(self.state, dtype=torch.float32)
         self._launch.steps(range(self.sizes.steps), *given, *states, order, layout, y, rows, carried, old_h, *scales)
         return [y] if rows is None else [y, rows]
+
+    def _multiply(self, x: Tensor, weights: Weights, h0: Tensor | None) -> Tensor:
+        sums = x.new_empty(*self.state[:2], 2, self.sizes.w_hh[0], dtype=torch.float32)
+        for direction, (out, own) in enumerate(zip(sums, weights, strict=True)):
+            self._products[0](x.data_ptr(), own[0].data_ptr(), out.data_ptr())
+            if h0 is not None:
+                self._products[1](h0[direction].data_ptr(), own[1].data_ptr(), out[0, 1].data_ptr())
+        return sums
 
 
 class Backward(Pass):
@@ -76,10 +92,9 @@ class Backward(Pass):
             apart = directions, batch * depth, columns * depth, batch * columns
             self._multiply = cublas.Product(precision, "NT", (batch, columns, depth), (depth, depth, columns), apart)
         chosen = tiling.backward(hidden, self._is_scaled)
-        self._launches = [
-            self.launcher(backward_step, chosen, [dz_rows, batch_first], self._dz[2], depth, columns)
-            for batch_first in (0, 1)
-        ]
+        self._launches = {
+            n: self.launcher(backward_step, chosen, [dz_rows, n], self._dz[2], depth, columns) for n in {1, batch}
+        }
         operands = products.Operands(problem, self.tokens, sizes.x[-1], sizes.row, directions, device)
         self._gradients: Any = ScaledGradients(operands) if self._is_scaled else Gradients(operands, chip.architecture)
 
@@ -97,10 +112,9 @@ class Backward(Pass):
     ) -> tuple[Tensor, list[Tensor]]:
         dz = self._zero_padded(x, self._dz, 4 * self.problem.hidden)
         dz_scales = x.new_empty(self._dz[:2]) if self._is_scaled else None
-        batch_first = dy is not None and layout is None and dy.transpose(0, 1).is_contiguous()
-        tensors = saved, dy if dy is None or batch_first else dy.contiguous(), *states, order, layout, dz
-        self._recur(self._launches[batch_first], x, [own[1] for own in weights], tensors, dz_scales)
-        del tensors
+        dy, batch = (None, 1) if dy is None else as_it_lies(dy)
+        w_hh = [own[1] for own in weights]
+        self._recur(self._launches[batch], x, w_hh, (saved, dy, *states, order, layout, dz), dz_scales)
         if self._is_scaled:
             found = self._gradients(x, weights, saved, dz, dz_scales, wants_dx, wants_dw)
         else:

@@ -19,6 +19,11 @@ def padded(length: int) -> int:
     return round_up(length, 8)
 
 
+def as_it_lies(x: Tensor) -> tuple[Tensor, int]:
+    """With its `batch` for `row_of`. Only what is neither time first nor batch first is copied."""
+    return (x, x.shape[1]) if x.ndim == 3 and x.transpose(0, 1).is_contiguous() else (x.contiguous(), 1)
+
+
 def _operand(like: Tensor, is_scaled: bool, *shape: int) -> Tensor:
     return like.new_empty(shape, dtype=torch.float16 if is_scaled else like.dtype)
 
@@ -40,18 +45,8 @@ class ForwardStaging:
         self._copies = 2 if len(sizes.x) == 2 and sizes.steps > 1 else 1  # A packed sequence may start at an odd step.
         blocks = directions * divide_up(gates, _ROWS)
         programs = (blocks + divide_up(tokens, _ROWS)) * self._stages_x + blocks * self._stages_h
-        scalars = (
-            tokens,
-            sizes.sequences,
-            self._copies,
-            directions,
-            gates,
-            inputs,
-            hidden,
-            *self.widths,
-            _ROWS,
-            _COLUMNS,
-        )
+        counts = 1, tokens, sizes.sequences, self._copies
+        scalars = *counts, directions, gates, inputs, hidden, *self.widths, _ROWS, _COLUMNS
         self._launches = [
             Launch(kernels.stage_forward, programs + divide_up(rows, _ROWS), *scalars)
             for rows in (0, self._copies * directions * sizes.sequences)
@@ -61,7 +56,8 @@ class ForwardStaging:
         self, given: Sequence[Any], h0: Tensor | None, order: Tensor | None
     ) -> tuple[list[Any], Tensor | None, list[Any]]:
         """Takes x and each weight's two directions. Returns their operands, old_h, and the scales."""
-        sizes, (x_width, h_width), operands, x = self._sizes, self.widths, list(given), given[0]
+        x, batch = as_it_lies(given[0]) if self._stages_x else (given[0].contiguous(), 1)
+        sizes, (x_width, h_width), operands = self._sizes, self.widths, [x, *given[1:]]
         gates, state = (sizes.directions, sizes.w_hh[0]), (sizes.directions, sizes.sequences)
         to_x = w_ih = w_hh = old_h = None
         if self._stages_x:
@@ -79,7 +75,7 @@ class ForwardStaging:
         scales = [x.new_empty(shape) if self._is_scaled else None for shape in shapes]
         h0 = None if old_h is None else h0
         if (launch := self._launches[h0 is not None]).programs:
-            launch(*given, h0, order, to_x, w_ih, w_hh, old_h, *scales)
+            launch.steps([batch], x, *given[1:], h0, order, to_x, w_ih, w_hh, old_h, *scales)
         return operands, old_h, scales
 
 

@@ -3,16 +3,16 @@
 import triton
 import triton.language as tl
 
-from .tiles import inverse, load, magnitude, of_direction, places_of, scale_to_fit
+from .tiles import inverse, load, magnitude, of_direction, places_of, row_of, scale_to_fit
 
 # W_hh's scale also divides x's sums, which must not overflow.
 _LEAST_WEIGHT = tl.constexpr(2.0**-40)
 
 
-@triton.jit(do_not_specialize=["tokens", "B", "copies"])
+@triton.jit(do_not_specialize=["tokens", "B", "copies", "batch"])
 def stage_forward(
     x, w_ih, w_ih_reverse, w_hh, w_hh_reverse, h0, order, to_x, to_w_ih, to_w_hh, old_h, x_scales, w_scales, h0_scales,
-    tokens, B, copies, D: tl.constexpr, GATES: tl.constexpr, INPUTS: tl.constexpr, H: tl.constexpr,
+    batch, tokens, B, copies, D: tl.constexpr, GATES: tl.constexpr, INPUTS: tl.constexpr, H: tl.constexpr,
     X_WIDTH: tl.constexpr, H_WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Those that have a target, in one launch. Each direction's weights have GATES rows, and `w_scales` [2, D, GATES].
@@ -28,7 +28,8 @@ def stage_forward(
         block -= D * blocks
         if block >= 0 and block < tl.cdiv(tokens, ROWS):
             row = block.to(tl.int64) * ROWS + tl.arange(0, ROWS)
-            _copy(x + row * INPUTS, to_x + row * X_WIDTH, x_scales, row, row < tokens, 1, INPUTS, X_WIDTH, COLUMNS, 0.0)
+            source = x + row_of(row, tokens, batch) * INPUTS
+            _copy(source, to_x + row * X_WIDTH, x_scales, row, row < tokens, 1, INPUTS, X_WIDTH, COLUMNS, 0.0)
         block -= tl.cdiv(tokens, ROWS)
     if to_w_hh is not None:
         if block >= 0 and block < D * blocks:

@@ -42,6 +42,12 @@ def tokens_at(t, sequence, lengths, layout, T, B):
 
 
 @triton.jit
+def row_of(token, tokens, batch):
+    """In x or dy. `batch` is the number of sequences if those come first there, and else 1."""
+    return token.to(tl.int32) % batch * (tokens // batch).to(tl.int64) + token.to(tl.int32) // batch
+
+
+@triton.jit
 def load(pointer, at, mask):
     return tl.zeros(at.shape, tl.float32) if pointer is None else tl.load(pointer + at, mask, 0.0).to(tl.float32)
 

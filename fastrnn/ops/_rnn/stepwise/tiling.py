@@ -1,8 +1,9 @@
 """The tiles of a step's kernels, as measured on an H100. Cards with 99 KB of shared memory can run them too."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..chip import Chip
+from ..passes import Sizes
 from ..tiling import Problem, divide_up
 
 
@@ -19,14 +20,23 @@ class Tiling(NamedTuple):
         return directions * divide_up(batch, self.rows) * divide_up(hidden, self.units)
 
 
-def is_staged(problem: Problem, steps: int, batch: int) -> bool:
-    """Small tiles read the weights again for each 16 sequences, which soon costs more than to copy them."""
-    return steps > 1 or batch > (128 if problem.precision == "fp32" else 16)
+Operands = Literal["given", "staged", "multiplied"]
 
 
-def forward(chip: Chip, problem: Problem, batch: int, directions: int, is_staged: bool) -> Tiling:
-    if not is_staged:
-        return Tiling(16, 4, 4, 128, 4, splits=4)
+def operands(problem: Problem, sizes: Sizes) -> Operands:
+    """What forward's kernel gets. Small tiles read the weights again for each 16 sequences, which soon costs more than
+    to copy them. For a single step, large weights are not worth a copy either, and cuBLAS multiplies.
+    """
+    if sizes.steps > 1:
+        return "staged"
+    if sizes.sequences <= (128 if problem.precision == "fp32" else 16):
+        return "given"
+    return "multiplied" if problem.precision == "tf32" and problem.hidden > 512 else "staged"
+
+
+def forward(chip: Chip, problem: Problem, batch: int, directions: int, operands: Operands) -> Tiling:
+    if operands != "staged":
+        return Tiling(16, 4, 4, 128, 4, splits=4) if operands == "given" else Tiling(4, 64, 2)
     usual = Tiling(64, 32, 4, 128, 3)
     each = usual.programs(problem.hidden, batch, directions) / chip.multiprocessors
     if each < 0.7:
