@@ -43,6 +43,11 @@ CASES: list[Case] = [
     ("Lstm", 256, 128, "tf32"),
     ("ResetFirstGru", 4, 200, "fp16"),
     ("Lstm", 8, 1536, "tf32"),
+    ("Lstm", 1024, 200, "tf32"),
+    ("Lstm", 512, 384, "fp16"),
+    ("LiGru", 2048, 128, "fp16"),
+    ("LayerNormLstm", 1024, 256, "tf32"),
+    ("ResetFirstGru", 512, 384, "bf16"),
 ]
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 # The difference between two lengths leaves out launching and loading the weights.

@@ -16,6 +16,8 @@ from ..ops._runtime.snapshot import outlasting
 from ..ops._scan.reference import scan_reference
 from ._plain import is_plain_linear, is_plain_norm, is_torch_nn_unpatched
 
+_LEAST_TO_PAD = 384, 1 << 30  # The width, and the tokens times its square. Below these, the copies cost more.
+
 
 class _Hgru(nn.Module):
     def __init__(self, embed_dim: int, width: int, act_fun: str, causal: bool, use_triton: bool, bias: bool) -> None:
@@ -155,11 +157,14 @@ class _Hgru(nn.Module):
         weight = torch.cat([linear.weight for linear in projections])
         bias = torch.cat([_bias_or_zeros(linear) for linear in projections])
         headroom = _headroom(lower_bound, x).flatten().expand(self.embed_dim)
-        thetas = self._thetas()
+        thetas, pads = self._thetas(), _gains_by_padding(x)
         (mixed,) = fused_mix(
-            F.linear(x, weight), bias, headroom, thetas[0], None if self.causal else thetas[1],
-            self.norm.weight, self.norm.bias, self.act_fun, bool(self.causal), self.norm.eps,
+            (_padded_linear if pads else F.linear)(x, weight), bias, headroom, thetas[0],
+            None if self.causal else thetas[1], self.norm.weight, self.norm.bias, self.act_fun, bool(self.causal),
+            self.norm.eps,
         )  # fmt: skip
+        if pads and is_plain_linear(self.out_proj, mixed.shape[-1], self.embed_dim):
+            return _padded_linear(mixed, self.out_proj.weight, self.out_proj.bias)
         y: Tensor = self.out_proj(mixed)
         return y
 
@@ -256,6 +261,20 @@ def _headroom(lower_bound: Tensor | float, x: Tensor) -> Tensor:
     if isinstance(lower_bound, Tensor):
         return 1 - lower_bound.to(state_dtype(x.dtype))
     return x.new_full(x.shape[-1:], 1 - lower_bound, dtype=state_dtype(x.dtype))
+
+
+def _gains_by_padding(x: Tensor) -> bool:
+    """cuBLAS's quick 16-bit kernels need rows of whole 16-byte vectors. The compiler pads by itself."""
+    if torch.compiler.is_compiling() or not x.shape[-1] % 8 or (x.itemsize > 2 and not _autocasts(x)):
+        return False
+    return x.shape[-1] >= _LEAST_TO_PAD[0] and x.numel() * x.shape[-1] >= _LEAST_TO_PAD[1]
+
+
+def _padded_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    outputs, inputs = (-size % 8 for size in weight.shape)
+    bias = None if bias is None else F.pad(bias, (0, outputs))
+    y = F.linear(F.pad(x, (0, inputs)), F.pad(weight, (0, inputs, 0, outputs)), bias)
+    return y[..., : len(weight)].contiguous()
 
 
 def _bias_or_zeros(linear: nn.Linear) -> Tensor:

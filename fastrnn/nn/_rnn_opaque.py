@@ -63,7 +63,9 @@ def _evaluate(
         # The compiler may not have known the batch size, and so could not choose the kernels.
         projection, is_plain = state[0].shape[2] if count % 2 else 0, count % 2 == 0 and cell in _rnn.CELLS
         if is_plain:
-            backend = _rnn.backend(cell, x.device, x.dtype, hidden, directions, len(batch_sizes), batch, x.shape[1], True)
+            backend = _rnn.backend(
+                cell, x.device, x.dtype, hidden, directions, len(batch_sizes), batch, x.shape[1], True
+            )
         else:
             spec = written.Spec(cell, x.dtype, hidden, projection, directions, count >= 4, False, True)
             backend = written.backend(spec, x.device, batch)

@@ -18,7 +18,12 @@ from ..ops.test_rnn_plan import A100, H100
 
 @pytest.mark.parametrize(
     ("found", "case"),
-    [(H100, ("NormGru", 16, 512, "tf32")), (A100, ("SLstm", 16, 512, "bf16")), (A100, ("Spiking", 8, 100, "fp16"))],
+    [
+        (H100, ("NormGru", 16, 512, "tf32")),
+        (H100, ("Lstm", 512, 384, "fp16")),
+        (A100, ("SLstm", 16, 512, "bf16")),
+        (A100, ("Spiking", 8, 100, "fp16")),
+    ],
 )
 def test_the_kernels_compile_for_real_gpus(found, case, monkeypatch):
     if reason := nvrtc.obstacle(found.architecture):

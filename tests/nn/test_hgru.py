@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastrnn.nn import BiHgru1d, Hgru1d, HgruReal1d
+from fastrnn.nn import BiHgru1d, Hgru1d, HgruReal1d, _hgru
 from fastrnn.ops._hgru.reference import ACTIVATIONS
 
 from ..helpers import REAL_DTYPES, assert_close, assert_golden, assert_matches, golden_cases
@@ -102,6 +102,15 @@ def test_state_crosses_tiles_and_segments(kernel_device, monkeypatch, kind, tili
     monkeypatch.setattr(launch, "choose_tiling", lambda *_, **__: launch.Tiling(*tiling))
     lower_bound = torch.full((5,), 0.9, device=kernel_device)
     assert_layer_matches(LAYERS[kind](5), torch.randn(27, 2, 5, device=kernel_device), lower_bound)
+
+
+@pytest.mark.parametrize("kind", ["non-causal", "real"])
+def test_odd_widths_are_padded_for_the_projections(kernel_device, monkeypatch, kind):
+    seen, padded = [], _hgru._padded_linear
+    monkeypatch.setattr(_hgru, "_LEAST_TO_PAD", (0, 0))
+    monkeypatch.setattr(_hgru, "_padded_linear", lambda *given: seen.append(1) or padded(*given))
+    assert_layer_matches(LAYERS[kind](13), torch.randn(9, 2, 13, device=kernel_device, dtype=torch.float16))
+    assert len(seen) == 2
 
 
 @given(st.sampled_from(list(LAYERS)), st.integers(1, 70), st.integers(1, 3), st.integers(3, 6))

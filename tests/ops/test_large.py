@@ -13,7 +13,9 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("shape", [(300, 70000), (1000, 8200), (2100, 2048), (4099, 1024), (5000, 200)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(300, 70000), (1000, 8200), (2100, 2048), (4099, 1024), (5000, 200), (9001, 77), (3001, 3965)], ids=str
+)
 def test_scan_at_every_width(shape, dtype):
     test_scan.assert_scan_matches(*test_scan.draw(shape, dtype, "cuda", floor=0.9), reverse=shape[0] % 200 == 0)
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastrnn.ops import _rnn
-from fastrnn.ops._rnn import chip, choice, copying, costs, packing, plan
+from fastrnn.ops._rnn import chip, choice, copying, costs, packing, plan, small
 from fastrnn.ops._rnn.tiling import SOURCES, Problem
 from fastrnn.ops._runtime import nvrtc
 
@@ -87,6 +87,7 @@ def test_every_kind_of_kernel_compiles(found, cell, precision, tmp_path):
         code = nvrtc.cubin(tiling.source, tiling.macros(packed=index % 2 == 1), found.architecture)
         assert not tiling.lends or usage(code, "REG", tmp_path) == tiling.launch_registers
     assert nvrtc.cubin(SOURCES / "upload.cu", packing.MACROS, found.architecture).startswith(b"\x7fELF")
+    assert nvrtc.cubin(SOURCES / "small.cu", small.macros(tiling.problem, 16), found.architecture)
     assert nvrtc.cubin(SOURCES / "copy.cu", copying.macros(precision), found.architecture).startswith(b"\x7fELF")
 
 

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastrnn.ops._rnn import products, stack, staged
+from fastrnn.ops._rnn import products, small, stack, staged
 from fastrnn.ops._rnn.copying import Copies, Copy
 from fastrnn.ops._rnn.tiling import Problem
 from fastrnn.ops._runtime import cublas, driver
@@ -21,8 +21,21 @@ def multiplied(monkeypatch, cuda_kernel_device):
     seen, product = [], cublas.Product
     monkeypatch.setattr(cublas, "Product", lambda *problem: seen.append(problem[1:]) or product(*problem))
     monkeypatch.setattr(staged, "_reaches", lambda *_: True)
+    monkeypatch.setattr(small, "suits", lambda _: False)
     monkeypatch.setattr(stack, "prepared", stack.prepared.__wrapped__)
     return seen
+
+
+@pytest.mark.parametrize("is_small", [False, True])
+@pytest.mark.parametrize(
+    ("cell", "precision", "inputs", "hidden", "steps"), [("lstm", "fp32", 33, 9, 3), ("gru", "fp16", 5, 70, 180)]
+)
+def test_one_launch_or_several_for_the_gradients(
+    cuda_kernel_device, monkeypatch, is_small, cell, precision, inputs, hidden, steps
+):
+    monkeypatch.setattr(small, "suits", lambda _: is_small)
+    monkeypatch.setattr(stack, "prepared", stack.prepared.__wrapped__)
+    Layer(cuda_kernel_device, cell, precision, hidden, steps, 3, directions=2, inputs=inputs).check()
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,14 @@
 """Plain layers on the generated kernels for wide batches, on a GPU or else in the emulator."""
 
+import random
+
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
 from fastrnn import nn
 from fastrnn.ops._rnn import chip, choice, stack, wide
+from fastrnn.ops._rnn.generated import plan
 from fastrnn.ops._runtime import graphs
 
 from .test_rnn_kernels import CELLS, Layer, cudnn_precision
@@ -57,7 +60,9 @@ def test_a_stack_without_a_state_or_with_unused_results(device, kind, bias, used
         given = x.to(module.weight_hh_l0).requires_grad_()
         with cudnn_precision("tf32"):
             outputs = tree_leaves(module(given))
-            grads = torch.autograd.grad(outputs[used].sin().sum(), [given, *module.parameters()], materialize_grads=True)
+            grads = torch.autograd.grad(
+                outputs[used].sin().sum(), [given, *module.parameters()], materialize_grads=True
+            )
             with torch.no_grad():
                 found.append([t.double() for t in (*outputs, *grads, *tree_leaves(module(given)))])
     torch.testing.assert_close(*found, rtol=4e-3, atol=4e-3)
@@ -72,3 +77,18 @@ def test_real_sizes_repeat_bit_for_bit(device, cell, precision, steps, batch, hi
     first = layer.run()
     for _ in range(30):
         torch.testing.assert_close(layer.run(), first, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("precision", "hidden"), [("fp16", 64), ("bf16", 512), ("tf32", 256)])
+def test_many_layouts(device, monkeypatch, precision, hidden):
+    """ptxas once packed 16-bit values wrongly in about one in six."""
+    layer, layout = Layer(device, "lstm", precision, hidden, steps=4, batch=300), wide.layout
+    for seed in range(8):
+
+        def drawn(found, problem, sizes, is_backward, seed=seed):
+            schedule = layout(found, problem, sizes, is_backward).schedule
+            return random.Random(seed).choice([*plan.wide_layouts(found, schedule, precision, 1024)])
+
+        monkeypatch.setattr(wide, "layout", drawn)
+        layer.check()

@@ -12,6 +12,7 @@ from .._gla.chunk_tiles import (
     across_border,
     clamped,
     count_halvings,
+    either,
     find_chunk,
     finished,
     gate_sums,
@@ -125,25 +126,30 @@ def _strong_gradients(inputs, incoming, d_scores, d_overlaps, results, masks, C:
     alone = tl.sum(tl.where(i == j, d_scores, 0.0).to(tl.float32), 1)[None, :]
     d_query += alone * of_writer * key
     d_writer += alone * query
-    d_key += d_writer * of_writer
-    d_strength, d_overlaps = tl.sum(d_writer * key, 0), tl.where(i > j, d_overlaps, d_overlaps.T)
-    # q and k are loaded anew, which costs less than the registers to keep them.
-    for level in tl.range(count_halvings(C), num_stages=1, disable_licm=True):
-        # Tokens after a border read and those before it write, so one operand holds the keys of both.
-        reads, spans, crosses = (j >> level & 1) != 0, mask(masks, HALVINGS + level, C), across_border(i, j, 1 << level)
-        decay, crossing = tl.exp2(gate_sums(spans, gates, True)), tl.where(crosses, d_scores, 0.0)
-        queries, decayed = rounded(load(q, place).T * decay, PRECISION), load(k, place).T * decay
-        keys = rounded(decayed * tl.where(reads, 1.0, of_writer), PRECISION)
-        d_keys = product(queries, crossing, None, PRECISION)
-        d_keys = product(keys, tl.where(crosses, d_overlaps, 0.0), d_keys, PRECISION)
-        d_strength += tl.sum(tl.where(reads, 0.0, d_keys * decayed), 0)
-        d_key += d_keys * decay * tl.where(reads, 1.0, of_writer)
-        terms = finished(d_keys * keys)
-        d_queries = product(keys, crossing.T, None, PRECISION)
-        d_query += d_queries * decay
-        terms = rounded(terms + d_queries * queries, PRECISION)
-        d_gate = finished(product(terms, rounded(spans, PRECISION), d_gate, PRECISION))
-    store_transposed(dq, own, d_query)
-    store_transposed(dk, own, d_key)
-    store_transposed(dg, own, d_gate + incoming[3])
-    return d_strength
+    found = _add_pairs(q, k, place, of_writer, gates, masks, d_scores, d_query, d_writer, d_gate, C, PRECISION)
+    store_transposed(dq, own, found[0])
+    found = _add_pairs(k, k, place, of_writer, gates, masks, d_overlaps, d_key, found[1], found[2], C, PRECISION)
+    store_transposed(dk, own, found[0] + found[1] * of_writer)
+    store_transposed(dg, own, found[2] + incoming[3])
+    return tl.sum(found[1] * load(k, place).T, 0)
+
+
+@triton.jit
+def _add_pairs(
+    reader, k, place, of_writer, gates, masks, d_pairs, d_reader, d_writer, d_gate,
+    C: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """Those of two different tokens. Scores and overlaps take turns, since together they would need more registers."""
+    i, j = tl.arange(0, C)[:, None], tl.arange(0, C)[None, :]
+    mirrored = tl.where(i > j, d_pairs, d_pairs.T)
+    for level in tl.range(count_halvings(C), num_stages=2):
+        # Tokens after a border read and those before it write, so one operand holds both.
+        reads, spans = (j >> level & 1) != 0, mask(masks, HALVINGS + level, C)
+        decay = tl.exp2(gate_sums(spans, gates, True))
+        both = either(reader, k, place, (i >> level & 1) != 0).T * decay
+        both = rounded(tl.where(reads, both, both * of_writer), PRECISION)
+        d_both = product(both, tl.where(across_border(i, j, 1 << level), mirrored, 0.0), None, PRECISION)
+        d_reader = tl.where(reads, d_reader + d_both * decay, d_reader)
+        d_writer = tl.where(reads, d_writer, d_writer + d_both * decay)
+        d_gate = product(rounded(d_both * both, PRECISION), rounded(spans, PRECISION), d_gate, PRECISION)
+    return d_reader, d_writer, d_gate

@@ -13,7 +13,7 @@ def choose_tiling(padded: Padded, precision: str, hopper: bool) -> Tiling:
     if precision == "tf32x3" or (precision == "tf32" and not hopper):
         return Tiling(narrow, carry, narrow, 32)
     if precision == "tf32":
-        return Tiling(Launch(64, 4, 1), carry, Launch(64, 4, 1), 32)
+        return Tiling(Launch(64, 4, 1), Launch(32, 8, 2) if K <= 128 else carry, Launch(64, 4, 2), 32)
     if hopper:
         return Tiling(Launch(64, 4, 1), Launch(64, 4, 3) if K <= 128 else narrow, Launch(64, 4, 3), 64)
     return Tiling(narrow, Launch(32, 4, 2 if K <= 64 else 1), narrow, 64)

@@ -164,7 +164,7 @@ _recurrent = differentiable(
     replays=True,
 )
 _chunked = differentiable(
-    "gla_chunk",
+    "gla_in_chunks",
     f"{_ARGUMENTS}, str precision, bool training",
     outputs=2,
     forward=_chunked_forward,

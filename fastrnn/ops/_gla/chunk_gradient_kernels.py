@@ -13,6 +13,7 @@ from .chunk_tiles import (
     across_border,
     clamped,
     count_halvings,
+    either,
     find_chunk,
     finished,
     gate_sums,
@@ -112,7 +113,7 @@ def _strong_gradients(q, k, g, dq, dk, dg, place, masks, incoming, scale, C: tl.
     for level in tl.range(count_halvings(C), num_stages=2):
         reads, spans = (j >> level & 1) != 0, mask(masks, HALVINGS + level, C)
         decay = tl.exp2(gate_sums(spans, gates, True))
-        both = rounded(_either(q, k, place, (i >> level & 1) != 0).T * decay, PRECISION)
+        both = rounded(either(q, k, place, (i >> level & 1) != 0).T * decay, PRECISION)
         pairs = tl.where(across_border(i, j, 1 << level), mirrored, 0.0)
         d_both = product(both, pairs, None, PRECISION)
         d_query = tl.where(reads, d_query + d_both * decay, d_query)
@@ -122,13 +123,3 @@ def _strong_gradients(q, k, g, dq, dk, dg, place, masks, incoming, scale, C: tl.
     store_transposed(dk, place, d_key)
     if dg is not None:
         store_transposed(dg, place, d_gate)
-
-
-@triton.jit
-def _either(q, k, place, reads):
-    """Queries in some rows and keys in the others. Loading them anew costs less than the registers to keep them."""
-    if q.dtype == k.dtype:
-        x = load(tl.where(reads, q, k), place)
-    else:
-        x = tl.where(reads, load(q, place).to(tl.float32), load(k, place).to(tl.float32))
-    return x

@@ -70,6 +70,16 @@ def load(tensor, place):
 
 
 @triton.jit
+def either(q, k, place, reads):
+    """Queries in some rows and keys in the others. Loading them anew costs less than the registers to keep them."""
+    if q.dtype == k.dtype:
+        x = load(tl.where(reads, q, k), place)
+    else:
+        x = tl.where(reads, load(q, place).to(tl.float32), load(k, place).to(tl.float32))
+    return x
+
+
+@triton.jit
 def store(tensor, place, x):
     base, at, live = place
     tl.store(tensor + base + at, x, live)

@@ -134,7 +134,9 @@ class WideBatch(NamedTuple):
         return self._cells(0, each * self.inputs + 2.1e-4 * self.problem.stored_bytes)
 
     def _gradients(self, is_scaled: bool) -> float:
-        prices = (0.01, 1.5e-6) if self.problem.precision != "tf32" else (0.014, 2.9e-6) if is_scaled else (0.023, 4.6e-6)
+        prices = (
+            (0.01, 1.5e-6) if self.problem.precision != "tf32" else (0.014, 2.9e-6) if is_scaled else (0.023, 4.6e-6)
+        )
         return self._cells(prices[0], prices[1] * (2 * self.inputs + self.problem.hidden))
 
     def _cells(self, each: float, each_gate: float = 0) -> float:

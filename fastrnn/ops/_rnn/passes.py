@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._runtime import driver
-from . import plan, products, recurrence, staged
+from . import plan, products, recurrence, small, staged
 from .chip import Chip
 from .tiling import VECTOR, Problem, round_up
 
@@ -113,7 +113,8 @@ class Backward(Pass):
         d_biases = [[x.new_empty(bias.shape) for bias in own[2:]] for own in weights]
         memory, (_, w_hh, b_ih, _), rows = x.new_empty(self._scratch_elements), _by_kind(weights), saved.data_ptr()
         stream, scratch = driver.current_stream(self.device), memory.data_ptr()
-        start, bias_terms = scratch + self.recur.scratch_bytes, scratch + self.recur.bias_terms if b_ih[0] else 0
+        start, has_terms = scratch + self.recur.scratch_bytes, b_ih[0] and not self._gradients.sums_biases
+        bias_terms = scratch + self.recur.bias_terms if has_terms else 0
         *given, dh0, dc0, at, places = _addresses((dy, *states, layout, order))
         values = rows, *given, start, dh0, dc0, bias_terms, *self._rows
         self.recur(stream, scratch, self.batch, at, places, w_hh[0], w_hh[1], values)
@@ -130,7 +131,11 @@ class Gradients:
         hidden, size, ways = of.problem.hidden, of.problem.stored_bytes, range(of.directions)
         self._dz = [way * staged.dz_rows(of.tokens) * 4 * hidden * size for way in ways]
         self._old_h = [(way * of.tokens * of.row + of.width + hidden) * size for way in ways]
-        self._shapes, (self._dx, self._dw) = of.weight_shapes, staged.gradients(of, architecture)
+        self._shapes, self.sums_biases = of.weight_shapes, small.suits(of)
+        if self.sums_biases:
+            self._all = small.Gradients(of)
+        else:
+            self._dx, self._dw = staged.gradients(of, architecture)
 
     def __call__(
         self,
@@ -143,8 +148,18 @@ class Gradients:
         wants_dx: bool,
         wants_dw: bool,
     ) -> tuple[Tensor, list[Tensor]]:
-        """dx, and the others in the order of the weights. dx and dw are unfilled if not wanted."""
+        """dx, and the others in the order of the weights. dx and dw are unfilled if not wanted.
+
+        It fills `d_biases` if it `sums_biases`.
+        """
         starts, found, x = [dz + offset for offset in self._dz], [], x.contiguous() if wants_dw else x
+        if self.sums_biases:
+            groups = [[x.new_empty(shape) for shape in self._shapes] + biases for biases in d_biases]
+            dx, (dw_ih, dw_hh, db_ih, db_hh) = x.new_empty(x.shape), _by_kind(groups)
+            given = starts[0], starts[-1], rows + self._old_h[0], rows + self._old_h[-1], *_by_kind(weights)[0]
+            targets = *((*dw_ih, *dw_hh) if wants_dw else (0,) * 4), *db_ih, *db_hh
+            self._all(stream, given, x.data_ptr(), targets, dx.data_ptr() if wants_dx else 0)
+            return dx, [gradient for group in groups for gradient in group]
         for own, old_h, biases in zip(starts, self._old_h, d_biases, strict=True):
             if wants_dw:
                 found += self._dw(stream, x, own, x.data_ptr(), rows + old_h) + biases

@@ -22,7 +22,6 @@ from .passes import Gradients, Sizes, Weights
 from .tiling import VECTOR, Problem, round_up
 from .written import cores
 
-DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 Tensors = dict[str, Tensor | None]
 
 
@@ -33,7 +32,7 @@ def layout(chip: Chip, problem: Problem, sizes: Sizes, is_backward: bool) -> Lay
 
 @functools.lru_cache(maxsize=4096)
 def _layout(chip: Chip, problem: Problem, kind: cores.Kind, row: int, directions: int, batch: int) -> Layout | None:
-    dtype = DTYPES.get(problem.precision, torch.float32)
+    dtype = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(problem.precision, torch.float32)
     spec = cores.Spec(problem.cell, dtype, problem.hidden, 0, 1, has_bias=True, has_cut=False, has_padding=False)
     strides = dict.fromkeys(spec.saved(), row) | dict.fromkeys(["y", "dy"], directions * problem.hidden)
     strides |= dict.fromkeys(["d_gates", "d_n_of_h"], _dz_width(problem))
@@ -108,7 +107,8 @@ class Backward(Pass):
         wants_dw: bool,
     ) -> tuple[Tensor, list[Tensor]]:
         sizes, (width, hidden), d_biases = self.sizes, self.sizes.w_hh, []
-        dz = (x.new_zeros if self._dz[2] > 4 * hidden else x.new_empty)(self._dz, dtype=DTYPES.get(self.problem.precision, torch.float16))
+        allocate = x.new_zeros if self._dz[2] > 4 * hidden else x.new_empty
+        dz = allocate(self._dz, dtype=torch.float16 if self._is_scaled else x.dtype)
         dz_scales, dy = x.new_empty(self._dz[:2]) if self._is_scaled else None, None if dy is None else dy.contiguous()
         # An LSTM's two biases have the same gradient.
         has_terms = len(weights[0]) > 2 and not self._is_scaled

@@ -10,18 +10,22 @@ from torch import Tensor
 from .._runtime.backend import multiprocessors
 from .._runtime.memory import dense, stored
 from .._runtime.triton_launch import Launch
-from .chain import MISSING, chain_kernel
+from .chain_kernels import MISSING, chain_kernel
 from .kernels import scan_kernel
 from .tiling import Tiling
 
-
 _GROUP = 32  # Tiles of a chain
+_MOST_CHAINED = 1 << 16  # Channels. More fill the GPU anyway, and could pass 32-bit offsets.
 
 
 def choose_tiling(T: int, channels: int, dtype: torch.dtype, processors: int, backward: bool) -> Tiling:
-    whole = _whole(channels, dtype.itemsize, processors, backward)
-    is_narrow = channels * dtype.itemsize < 24 * processors
-    return _chained(channels, dtype) if T > 512 and (is_narrow or channels * dtype.itemsize % 32) else whole
+    """Measured on an H200."""
+    whole, row = _whole(channels, dtype.itemsize, processors, backward), channels * dtype.itemsize
+    if 1024 * (1 + dtype.is_complex) >= T or channels > _MOST_CHAINED:
+        return whole
+    # Programs that take all of time would have less than a 32-byte sector each, or share theirs, or need a second wave.
+    is_uneven = not dtype.is_complex and processors < whole.blocks(channels) < 1.3 * processors
+    return _chained(channels, dtype) if row < 24 * processors or row % 32 or is_uneven else whole
 
 
 def _whole(channels: int, itemsize: int, processors: int, backward: bool) -> Tiling:
@@ -36,11 +40,11 @@ def _whole(channels: int, itemsize: int, processors: int, backward: bool) -> Til
     return Tiling(steps, warps * 512 // width, width // itemsize, warps, 4 if width == 32 else stages)
 
 
-def _chained(channels: int, dtype: torch.dtype, row: int = 64, held: int = 16, warps: int = 4) -> Tiling:
-    parts, grain = 1 + dtype.is_complex, _grain(channels, dtype)
-    row = min(row, triton.next_power_of_2(channels * parts))
-    steps, runs = held // grain, 32 * warps * grain // row
-    return Tiling(steps, runs, row // parts, warps, 1, steps * runs)
+def _chained(channels: int, dtype: torch.dtype) -> Tiling:
+    parts, grain, is_wide = 1 + dtype.is_complex, _grain(channels, dtype), channels * dtype.itemsize > 12288
+    floats = min(64 if is_wide else 32, triton.next_power_of_2(channels * parts))
+    steps, runs = (16 if is_wide or dtype.is_complex else 32) // grain, 128 * grain // floats
+    return Tiling(steps, runs, floats // parts, 4, 1, steps * runs)
 
 
 def _grain(channels: int, dtype: torch.dtype) -> int:
@@ -90,5 +94,5 @@ def _plan(
         tiling.width, looks if tiling.span else tiling.stages, _grain(channels, dtype), backward,
     )  # fmt: skip
     kernel = chain_kernel if tiling.span else scan_kernel
-    launch = Launch(kernel, segments * tiling.blocks(channels), *scalars, num_warps=tiling.warps, maxnreg=int(__import__("os").environ.get("MR",0)) or None)
+    launch = Launch(kernel, segments * tiling.blocks(channels), *scalars, num_warps=tiling.warps)
     return launch, 3 * segments * channels * parts if tiling.span else 0

@@ -1,8 +1,8 @@
 """How a scan is cut into programs.
 
-With enough channels, each program takes a few of them through all of time, and memory is read once. With few,
-time is cut into segments. The scan chains those, as chain.py describes. HGRU summarises each as a decay and an end
-state, scans those for each segment's entry state, and then fills the segments in parallel.
+With enough channels, each program takes a few of them through all of time. With few, time is cut into segments. The
+scan chains those, as chain_kernels.py describes. HGRU reads memory twice: it summarises each segment as a decay and an
+end state, scans those for each segment's entry state, and then fills the segments in parallel.
 """
 
 from dataclasses import dataclass

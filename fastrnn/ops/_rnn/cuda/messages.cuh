@@ -17,7 +17,9 @@ template <int VECTORS> struct ClusterInbox {
     store_in_block(wanted, to, &inbox[step & 1][i], v, &arrived[step & 1]);
   }
   // From this block's shared memory, where the vectors must stay until the receiver has answered.
-  DEVICE void copy(int step, int to, const uint4* all) { copy_to_block(to, inbox[step & 1], all, VECTORS * 16, &arrived[step & 1]); }
+  DEVICE void copy(int step, int to, const uint4* all) {
+    copy_to_block(to, inbox[step & 1], all, VECTORS * 16, &arrived[step & 1]);
+  }
   // One thread announces how many vectors are to come.
   DEVICE const uint4* receive(int step, bool announces, int vectors) {
     u64* barrier = &arrived[step & 1];

@@ -55,6 +55,12 @@ class Array:
         return Value("load", (), self.dtype, units, (self, place), self.name)
 
 
+class Access(NamedTuple):
+    array: Array
+    place: Place
+    units: int
+
+
 Operand: TypeAlias = "Value | float"
 
 
@@ -69,6 +75,10 @@ class Value:
 
     def inputs(self) -> Sequence["Value"]:
         return self.detail[0].operands if self.op == "result" else self.args
+
+    def access(self) -> Access:
+        """Of a load."""
+        return Access(self.detail[0], self.detail[1], self.units)
 
     def named(self, name: str) -> "Value":
         self.name = name
@@ -157,6 +167,9 @@ class Store(NamedTuple):
     units: int
     # A carry's "last" value is the one after the last step. A "total" is the sum over all steps, in float32.
     when: Literal["step", "last", "total"] = "step"
+
+    def access(self) -> Access:
+        return Access(self.array, self.place, self.units)
 
 
 class Core(NamedTuple):

@@ -102,8 +102,8 @@ def of_product(layout: Layout, product: ProductLayout, rows: int) -> Work:
 
 def _of_wide_cells(layout: Layout, rows: int) -> Work:
     schedule, lanes = layout.schedule, layout.tiling.lanes
-    places = [access for access in schedule.accesses if access[0].by_step]
-    accesses = sum(layout.each(x[2]) // (layout.run(x[2]) if layout.moves_runs(*x) else 1) for x in places)
+    places = [access for access in schedule.accesses if access.array.by_step]
+    accesses = sum(layout.each(x.units) // (layout.moved_run(x) or 1) for x in places)
     own = sum(count * layout.each(units) for (_, units), count in schedule.work.items())
     counts = {
         "work": layout.threads * own,

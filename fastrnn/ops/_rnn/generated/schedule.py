@@ -50,8 +50,7 @@ class Schedule:
         self.fetched = [value for value in self.in_phase(EARLY) if value.op == "load"]
         self.prepared = self._used(EARLY, self.in_phase(LATE), [*following, *self.stored])
         self.inputs: list[Array] = list(dict.fromkeys(value.detail[0] for value in self.values if value.op == "load"))
-        self.accesses = [(*value.detail, value.units) for value in self.fetched]
-        self.accesses += [(store.array, store.place, store.units) for store in core.stores]
+        self.accesses = [*map(Value.access, self.fetched), *map(Store.access, core.stores)]
         self.outputs = list(dict.fromkeys(store.array for store in core.stores))
         sized: list[Value | Store | Product | Reduction] = [*self.values, *core.stores, *stages]
         self.spaces = sorted({x.units for x in sized} - {0})

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..tiling import VECTOR, divide_up, round_up
-from .core import Array, Place, Product
+from .core import Access, Array, Product
 from .schedule import Exchange, Schedule
 
 MOST_POLLS = 8
@@ -52,13 +52,12 @@ class Layout:
         """The neighbouring units that a thread has."""
         return 1
 
-    def moves_runs(self, array: Array, place: Place, units: int) -> bool:
-        """Whether each run is one access, given an aligned array."""
-        return False
+    def moved_run(self, access: Access) -> int:
+        """The elements that move as one, given an aligned array; or 0 if they go one by one."""
+        return 0
 
     def alignment(self, array: Array) -> int:
-        runs = [self.run(x[2]) for x in self.schedule.accesses if x[0] is array and self.moves_runs(*x)]
-        return max(runs, default=1) * array.dtype.itemsize
+        return max([1, *(self.moved_run(x) for x in self.schedule.accesses if x.array is array)]) * array.dtype.itemsize
 
     def product(self, product: Product, form: Form) -> "ProductLayout":
         return ProductLayout(self, product, form)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ..tiling import divide_up, round_up
-from .core import Array, Place, Product
+from .core import Access, Product
 from .tiling import Form, Layout, ProductLayout
 
 ROWS = range(16, 65, 8)
@@ -17,9 +17,10 @@ class WarpgroupLayout(Layout):
     def run(self, count: int) -> int:
         return 2 if self.units(count) % (4 * self.tiling.lanes) else 4
 
-    def moves_runs(self, array: Array, place: Place, units: int) -> bool:
-        run, lengths = self.run(units), (units, array.width, place.start, place.period, place.jump)
-        return units > 0 and place.stride == 1 and array.dtype.itemsize <= 4 and not any(n % run for n in lengths)
+    def moved_run(self, access: Access) -> int:
+        (array, place, units), run = access, self.run(access.units)
+        is_aligned = not any(n % run for n in (units, array.width, place.start, place.period, place.jump))
+        return run * (units > 0 and place.stride == 1 and array.dtype.itemsize <= 4 and is_aligned)
 
     def owners(self, count: int, is_wide: bool) -> int:
         return self.tiling.blocks
@@ -43,7 +44,7 @@ class WarpgroupLayout(Layout):
         held += [*schedule.stored, *schedule.fetched] * (len(schedule.rounds) > 1)  # They last through the rounds.
         own = sum(self.each(value.units) for value in held)
         for value in schedule.fetched:
-            is_packed = self.moves_runs(*value.detail, value.units)
+            is_packed = self.moved_run(value.access())
             own += divide_up(self.each(value.units) * (value.dtype.itemsize if is_packed else 4), 4)
         return _OWN_REGISTERS + own + max(stage.registers for stage in self.stages)
 

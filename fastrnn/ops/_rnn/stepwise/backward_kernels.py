@@ -28,7 +28,8 @@ def backward_step(
 ):  # fmt: skip
     """`product` is the last step's `operand` times W_hh, for each direction and sequence.
 
-    With scales, a program has all the units. A step after a sequence's last gives its dh0. `batch` is dy's, for `row_of`.
+    With scales, a program has all the units. A step after a sequence's last gives its dh0.
+    `batch` is dy's, for `row_of`.
     """
     wait_for_inputs(step, OVERLAPS)
     direction, sequence, first_unit = tile_of(B, H, ROWS, UNITS)

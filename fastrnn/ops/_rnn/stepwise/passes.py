@@ -151,6 +151,8 @@ class Backward(Pass):
         return allocate(shape, dtype=torch.float16 if self._is_scaled else like.dtype)
 
     def _biases(self, dz: Tensor) -> list[Tensor]:
+        if self._gradients.sums_biases:
+            return [dz.new_empty(self.sizes.w_hh[0]) for _ in range(2)]
         hidden, sums = self.problem.hidden, dz[: self.tokens].sum(0)
         if self.problem.cell == "lstm":
             return [sums, sums.clone()]

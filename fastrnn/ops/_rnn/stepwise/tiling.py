@@ -29,9 +29,11 @@ def operands(problem: Problem, sizes: Sizes) -> Operands:
     """
     if sizes.steps > 1:
         return "staged"
-    if sizes.sequences <= (128 if problem.precision == "fp32" else 16):
+    (_, precision, hidden), batch = problem, sizes.sequences
+    if batch <= 16 or batch * hidden * (hidden + sizes.x[-1]) <= (1 << 27 if precision == "fp32" else 1 << 23):
         return "given"
-    return "multiplied" if problem.precision == "tf32" and problem.hidden > 512 else "staged"
+    is_large = hidden > 512 if precision == "tf32" else precision != "fp32" and hidden > 1024 and batch > 64
+    return "multiplied" if is_large else "staged"
 
 
 def forward(chip: Chip, problem: Problem, batch: int, directions: int, operands: Operands) -> Tiling:

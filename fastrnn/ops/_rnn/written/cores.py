@@ -71,7 +71,11 @@ class _Step:
         return [array.load(place, units).to(torch.float32) for place in self._places(units, parts, parts * units)]
 
     def store(
-        self, name: str, *values: Value, when: Literal["step", "last", "total"] = "step", dtype: torch.dtype | None = None
+        self,
+        name: str,
+        *values: Value,
+        when: Literal["step", "last", "total"] = "step",
+        dtype: torch.dtype | None = None,
     ) -> None:
         units, dtype = values[0].units, dtype or self.spec.dtype
         array = self._array(name, dtype, len(values) * units, when == "step")

@@ -55,7 +55,7 @@ template <class P> class Product {
     const uint4* terms = shared.term;
     if constexpr (GATHERS && SCALED) agree_on_scales();
     multiply();
-    __syncthreads();  // For the terms. Also, other warps may still be multiplying the piece that the next step replaces.
+    __syncthreads();  // For the terms, and since other warps may still be reading the piece.
     if constexpr (SCATTERS) terms = wait_for(0);
     ++turn;
     const u32 row = me.safe_row;
@@ -80,7 +80,8 @@ template <class P> class Product {
     const auto weight = [&](u32 fragment, u32 lane, int lower, int k) {
       const u32 slot = (fragment / SLICES * WARPS + owner % WARPS) * 16 + lane / 4 * 2 + lower;
       const u32 at = fragment % SLICES * 16 + k / 2 * 8 + lane % 4 * 2 + k % 2;
-      const int from = In::unit_of(first_member + (block + BLOCKS - at / (8 * DEPTH) % BLOCKS) % BLOCKS, at % In::UNITS);
+      const u32 sender = first_member + (block + BLOCKS - at / (8 * DEPTH) % BLOCKS) % BLOCKS;
+      const int from = In::unit_of(sender, at % In::UNITS);
       const int to = Out::unit_of(SCATTERS ? first_member + slot / SLOTS : block, slot % Out::UNITS);
       const bool is_real = fragment < FRAGMENTS && slot < TERMS * SLOTS && from >= 0 && to >= 0;
       const i64 row = P::row(at % (8 * DEPTH) / In::UNITS, from), column = P::column(slot % SLOTS / Out::UNITS, to);

@@ -37,8 +37,11 @@ def chain_kernel(
     for i in tl.static_range(STEPS):
         x_t = load_interleaved(x + t * N + (at + i * onward), i < left, PARTS)
         a_t = a + t * a_stride + (a_at + (i - BACKWARD) * a_onward)
-        a_t = conj(load_interleaved(a_t, (i < left) & (first + i > 0), PARTS)) if BACKWARD else load_interleaved(a_t, i < left, PARTS)
-        before = load_interleaved(forward_h + t * N + (at + (i + 1) * onward), i + 1 < left, PARTS) if BACKWARD else x_t
+        if BACKWARD:
+            a_t = conj(load_interleaved(a_t, (i < left) & (first + i > 0), PARTS))
+            before = load_interleaved(forward_h + t * N + (at + (i + 1) * onward), i + 1 < left, PARTS)
+        else:
+            a_t, before = load_interleaved(a_t, i < left, PARTS), x_t
         loaded += ((a_t, x_t, before),)
         decay, state = times(a_t, decay), advance(a_t, state, x_t)
 
@@ -71,8 +74,9 @@ def _look_back(links, lane, tile, N, LOOKS: tl.constexpr, PARTS: tl.constexpr):
             a = tl.load(links + at, is_read & (slot > 0), 0, volatile=True)
             x = tl.load(links + (at + tl.where(slot > 0, N, 2 * N)), is_read & (slot + tile > place), 0, volatile=True)
             is_missing |= (a == MISSING) | (x == MISSING)
-            a, x = split_parts(a.to(tl.float32, bitcast=True), PARTS), split_parts(x.to(tl.float32, bitcast=True), PARTS)
-            a = (tl.where(slot <= place, a[0], 1.0),) + a[1:]  # noqa: RUF005
+            a = split_parts(a.to(tl.float32, bitcast=True), PARTS)
+            x = split_parts(x.to(tl.float32, bitcast=True), PARTS)
+            a = (tl.where(slot <= place, a[0], 1.0),) + a[1:]
             decay, end = times(a, decay), advance(a, end, x)
         waits = tl.max(is_missing.to(tl.int32)) > 0
     return enter_runs(decay, end, zero)[1]
