@@ -157,7 +157,14 @@ def widen(monkeypatch, seed, blocks=None):
 def test_a_wide_batch(name, width, precision, blocks, device, monkeypatch):
     widen(monkeypatch, name, blocks)
     cell, example = build(name, width)
-    layer = check(cell, lambda: example(4, 43 if device == "cpu" else 1001), device, precision)
+    # A GPU gets 43 sequences over and over. Among a thousand different ones, rounding takes some across a ReLU's kink.
+    rows = torch.arange(43 if device == "cpu" else 1001) % 43
+
+    def repeated():
+        xs, state = example(4, 43)
+        return tree_map_only(torch.Tensor, lambda x: x[:, rows], xs), tree_map_only(torch.Tensor, lambda x: x[rows], state)
+
+    layer = check(cell, repeated, device, precision)
     assert "wide batch" in layer.backend(*prepared(example(4, 43), DTYPES.get(precision, torch.float32), device))
 
 

@@ -154,6 +154,7 @@ def test_every_tiling_matches_and_repeats(path, gate, sizes):
 )
 def test_any_length_and_strength(path, T, strength, gate):
     """Strengths near 1.5 put chunks on both sides of the limit of mild gates."""
+    torch.manual_seed(T)  # Else a failing example would not fail again.
     check(path, draw(path, gate, T, strength=strength))
 
 

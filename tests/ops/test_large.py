@@ -36,8 +36,9 @@ def test_unchecked_offsets_stay_inside_the_tensors(offsets):
     assert all(x.isfinite().all() for x in (o, *torch.autograd.grad(o.sum(), inputs)))
 
 
+@pytest.mark.whole_gpu
 def test_more_than_2_to_the_31_elements():
-    """The last sequence equals a run of it alone. One test for all ops, so that they do not need the memory at once."""
+    """The last sequence equals a run of it alone."""
     if torch.cuda.get_device_properties(0).total_memory < 64 << 30:
         pytest.skip("needs 64 GiB of GPU memory")
 
