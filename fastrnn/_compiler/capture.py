@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from ..ops._runtime import private
-from . import function
+from . import function, internals
 from .loop import Steps
 from .passes.lower import lower
 from .passes.step import Step
@@ -66,7 +66,7 @@ class _Found(Placeholder):
 
 
 def _backend(module: GraphModule, _: Any) -> Callable[..., Any]:
-    (node,) = module.graph.find_nodes(op="call_function", target=private.call_with_graph)
+    (node,) = module.graph.find_nodes(op="call_function", target=internals.call_with_graph)
     body = getattr(module, node.args[1].target)
     kinds = [
         [type(x.meta["example_value"]) for x in xs] for xs in (node.args[2:], body.graph.find_nodes(op="placeholder"))
@@ -99,7 +99,7 @@ class _Traces:
         self.methods = methods
         name = f"recurrent_{next(self._numbers)}"
         own = types.FunctionType(_traced.__code__.replace(co_name=name), {**globals()}, name)
-        self.compiled = private.compile_privately(own, _backend, DYNAMO_OPTIONS)
+        self.compiled = internals.compile_privately(own, _backend, DYNAMO_OPTIONS)
         # Dynamo would try again at every call.
         self.refusals: dict[object, Refusal] = {}
         self._refused = 0
@@ -124,7 +124,7 @@ def capture(cell: nn.Module, steps: Steps, state: Any, backend: str) -> Captured
             raise Refusal(f"a hook, or a forward set on the instance, comes with each call of {name}")
     # Neither the length nor the values nor the way that they lie in memory should call for another trace.
     xs, state = map_tensors(_one_step, steps[:2]), map_tensors(_blank, state)
-    with private.compiling():
+    with internals.compiling():
         methods, traces = _methods(modules.values()), _traces.get(cell)
         if traces is None or traces.methods != methods:
             traces = _traces[cell] = _Traces(methods)
@@ -177,13 +177,13 @@ def _as_refusal(error: Exception) -> Refusal:
     cause = getattr(error, "inner_exception", error)
     if isinstance(cause, Refusal):
         return cause.alone()
-    if private.is_recompile_limit(cause):
+    if internals.is_recompile_limit(cause):
         return Refusal(f"the cell or its inputs have changed more than {MOST_TRACES} times")
     frames = [(frame.filename, frame.lineno) for frame in getattr(cause, "real_stack", None) or ()]
     kind = gist(cause)
     if kind == _UNRESTORED:  # Dynamo finds this only when the step has ended.
         frames = [(frame.filename, frame.lineno) for frame in noted.assignment]
-    if private.is_raised_by_traced_code(cause):
+    if internals.is_raised_by_traced_code(cause):
         return Refusal("the step raises an error while it is traced", frames, cell_raised=True)
     reason = next((text for start, text in _REASONS.items() if kind.startswith(start)), None)
     return Refusal(reason or f"torch.compile cannot trace the step: {kind}", frames)

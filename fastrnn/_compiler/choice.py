@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .._unsupported import Unsupported
 from ..ops._runtime import private
-from . import explain
+from . import explain, internals
 from .capture import Captured, capture
 from .loop import Steps, join, loop, step
 from .refusal import Refusal
@@ -93,13 +93,13 @@ def _capture(cell: nn.Module, steps: Steps, state: Any, backend: str) -> Capture
             raise Refusal("an input is sparse, nested or a tensor subclass")
         if not (x.is_cuda or x.is_cpu):
             raise Refusal(f"an input is on the {x.device.type} device")
-    if private.is_replica(cell):
+    if internals.is_replica(cell):
         raise Refusal("DataParallel makes a new cell for each call")
     if torch.is_anomaly_enabled():
         raise Refusal("anomaly detection is on")
     if private.has_function_modes():
         raise Refusal("a TorchFunctionMode is active")
-    if private.is_backend_forced():  # Its trace would be found later, in place of ours.
+    if internals.is_backend_forced():  # Its trace would be found later, in place of ours.
         raise Refusal("set_stance forces another back end on torch.compile")
     if not private.has_dispatch_modes():
         return capture(cell, steps, state, backend)

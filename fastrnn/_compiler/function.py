@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..ops._runtime import private
+from . import internals
 from .launch import launch
 from .passes import graphs
 from .program import Backward, Program
@@ -62,7 +63,7 @@ class RecurrentFunction(torch.autograd.Function):
         if given and (torch.is_grad_enabled() or any(map(private.is_transformed, given.values()))):
             found = _differentiate_loop(program, ctx.sizes, tensors, kept, given, flags)
         elif given:
-            may_overwrite = ctx.owns_saved and private.is_last_backward()
+            may_overwrite = ctx.owns_saved and internals.is_last_backward()
             found = _differentiate(program, ctx.sizes, tensors, kept, given, flags, may_overwrite)
         return None, None, None, *[found.get(i) if flag else None for i, flag in enumerate(flags)]
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..ops._runtime import private
+from . import internals
 from .passes import graphs
 from .runner import Results, Runner
 
@@ -30,7 +31,7 @@ def launch(
 def _plainly(scan: Runner, *arguments: Any) -> Results:
     """The graphs hold autocast's casts already."""
     gpu = scan.device.index if scan.device.type == "cuda" else -1
-    with private.below_autograd():
+    with internals.below_autograd():
         if not torch.is_grad_enabled() and (gpu == -1 or gpu == private.current_gpu()):
             return scan(*arguments)
         with torch.cuda.device(gpu), torch.no_grad():

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from ..ops._runtime import private, tape
-from . import hoisted
+from . import hoisted, internals
 from .passes import batching, graphs
 from .passes.graphs import aten, spec
 from .passes.split import Part
@@ -98,7 +98,7 @@ class Launcher:
             return [x.contiguous() for x in forward(*args)]
 
         try:
-            fits, compiled = private.compile_with_inductor(contiguous, numbers, self._examples, options)
+            fits, compiled = internals.compile_with_inductor(contiguous, numbers, self._examples, options)
         except Exception as error:
             self.is_fused, self.failure = False, f"Inductor failed: {gist(error)}"
             warnings.warn(f"Recurrent runs a part of this cell unfused, since {self.failure}", stacklevel=1)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch.fx import Node
 
-from ..ops._runtime import private
+from . import internals
 from .passes import batching, graphs, rewrite
 from .passes.graphs import ancestors, is_free, spec
 from .passes.lower import Decompositions, Joint, lower
@@ -46,7 +46,7 @@ class Program:
     PRODUCTS = "mm", "bmm", "convolution"
 
     def __init__(self, step: Step) -> None:
-        self.step, self.sizes = step, [private.hint(size) for size in step.sizes]
+        self.step, self.sizes = step, [internals.hint(size) for size in step.sizes]
         self._numbers: dict[object, int] = {}
         self._joint, self._numbered = self._prepare(lower(step, None, self.DECOMPOSED))
         self.reach, self.draw_count = self._joint.reach, len(self._joint.outputs()[1])
@@ -180,7 +180,7 @@ class Program:
         checks: Sequence[Node] = (),
     ) -> Runner:
         body = functools.partial(Body.between, inputs, outputs, graphs.size_nodes(joint.graph))
-        return private.in_new_thread(lambda: self._runner(body, room, reverse, checks))
+        return internals.in_new_thread(lambda: self._runner(body, room, reverse, checks))
 
     def _runner(self, body: Callable[[], Body], room: int, reverse: bool, checks: Sequence[Node]) -> Runner:
         device = self.step.device
@@ -245,7 +245,7 @@ class Program:
         """One thread at a time, since making a scan adds to the graph that all of them come from."""
 
         def locked(*args: Any) -> _Made:
-            with private.compiling():
+            with internals.compiling():
                 return make(*args)
 
         return functools.cache(locked)

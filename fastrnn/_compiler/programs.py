@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..ops._rnn import chip
-from ..ops._runtime import private
 from ..ops._runtime.tf32 import allows_tf32
+from . import internals
 from .passes.step import Step
 from .persistent.kernel import CoreKernel
 from .persistent.program import PersistentProgram
@@ -34,11 +34,11 @@ class Programs:
         return chosen
 
     def _choose(self, sizes: tuple[int, ...], backend: str, is_shared: bool, _: bool) -> Chosen | Refusal:
-        with private.compiling():
+        with internals.compiling():
             why_not = "as asked" if backend == "stepped" else chip.SHARED * is_shared
             found = Refusal(why_not) if why_not else self._program(True)
             if isinstance(found, Program):
-                found = private.in_new_thread(functools.partial(_obstacle, found, sizes, backend == "auto")) or found
+                found = internals.in_new_thread(functools.partial(_obstacle, found, sizes, backend == "auto")) or found
             if isinstance(found, Program):
                 return Chosen(found, None)
             stepped = found if backend == "persistent" else self._program(False)
@@ -53,7 +53,7 @@ class Programs:
         return self._made[is_persistent]
 
     def _persistent(self) -> Program:
-        if isinstance(found := private.in_new_thread(lambda: chip.describe(self.step.device)), str):
+        if isinstance(found := internals.in_new_thread(lambda: chip.describe(self.step.device)), str):
             raise Refusal(found)
         return PersistentProgram(self.step, found)
 

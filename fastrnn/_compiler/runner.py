@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from ..ops._runtime import private, tape
 from ..ops._runtime.backend import choose_backend
-from . import hoisted
+from . import hoisted, internals
 from .parts import Launcher
 from .passes import graphs
 from .passes.batching import Multiply
@@ -19,7 +19,7 @@ from .passes.split import Scan
 
 LATE_CHECKS: dict[str, Callable[..., object]] = {
     "_assert_async": lambda holds, *message: private.assert_on_device(holds.all(), *message),
-    "_linalg_check_errors": lambda info, name: private.check_linalg(info.flatten(), name, is_matrix=False),
+    "_linalg_check_errors": lambda info, name: internals.check_linalg(info.flatten(), name, is_matrix=False),
 }
 
 

@@ -10,15 +10,14 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from .._unsupported import Unsupported
-from ..ops._runtime import private
-from . import function
+from . import function, internals
 from .loop import Steps, loop, step
 from .passes.step import Step, enter, leave
 from .programs import Programs
 from .refusal import Refusal
 from .trees import outline, refill, tensors
 
-private.load_tracing()
+internals.load_tracing()
 
 
 def is_like(state: Any, new: Any) -> bool:
@@ -30,16 +29,16 @@ def is_like(state: Any, new: Any) -> bool:
 
 def in_graph(cell: nn.Module, steps: Steps, state: Any, backend: str) -> tuple[Any, Any]:
     """For Dynamo to trace. Its graph gets one node, which holds the step's graph and is given all that it reads."""
-    return private.call_with_graph(_repeat, _body, cell, steps, state, backend)
+    return internals.call_with_graph(_repeat, _body, cell, steps, state, backend)
 
 
 def _body(cell: nn.Module, steps: Steps, state: Any, backend: str) -> tuple[Any, Any]:
     xs = tensors(steps[:2])
     inputs = enter(xs, tensors(state))
     (x, valid), state = refill((steps[:2], state), inputs)
-    private.while_tracing(_note_start)
+    internals.while_tracing(_note_start)
     y, new = step(cell, x, valid, state)
-    private.while_tracing(_note_end)
+    internals.while_tracing(_note_end)
     after = tensors((x, valid, state))
     keeps_arguments = len(after) == len(inputs) and all(a is b for a, b in zip(after, inputs, strict=True))
     results = leave(
@@ -53,12 +52,12 @@ noted = SimpleNamespace(draws=0, assignment=[])
 
 
 def _note_start(context: Any) -> None:
-    noted.draws = private.count_python_draws(context)
+    noted.draws = internals.count_python_draws(context)
 
 
 def _note_end(context: Any) -> None:
-    noted.assignment = private.last_assignment(context)
-    if private.count_python_draws(context) > noted.draws:  # Dynamo would draw once, for all steps.
+    noted.assignment = internals.last_assignment(context)
+    if internals.count_python_draws(context) > noted.draws:  # Dynamo would draw once, for all steps.
         context.graph_break("a draw from the random module")
 
 
@@ -75,14 +74,14 @@ def _repeat(body: Any) -> Callable[..., Any]:
 
     def captured(*operands: Any) -> list[Tensor]:
         floats = tuple(float(x) for x in operands if isinstance(x, float | torch.SymFloat))
-        with private.compiling():
+        with internals.compiling():
             made = _programs.setdefault(body, {})
             if floats not in made:
                 made[floats] = Programs(Step(body, floats))
         cut = made[floats].step
         sizes, own, xs, state = cut.arguments(operands)
         try:
-            program = made[floats].choose([private.hint(size) for size in sizes], cut.backend).program
+            program = made[floats].choose([internals.hint(size) for size in sizes], cut.backend).program
         except Refusal as refusal:
             if cut.backend != "auto":
                 raise Unsupported(f"backend={cut.backend!r} cannot be used: {refusal}") from None

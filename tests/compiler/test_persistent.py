@@ -162,7 +162,8 @@ def test_a_wide_batch(name, width, precision, blocks, device, monkeypatch):
 
     def repeated():
         xs, state = example(4, 43)
-        return tree_map_only(torch.Tensor, lambda x: x[:, rows], xs), tree_map_only(torch.Tensor, lambda x: x[rows], state)
+        xs = tree_map_only(torch.Tensor, lambda x: x[:, rows], xs)
+        return xs, tree_map_only(torch.Tensor, lambda x: x[rows], state)
 
     layer = check(cell, repeated, device, precision)
     assert "wide batch" in layer.backend(*prepared(example(4, 43), DTYPES.get(precision, torch.float32), device))

@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate
 
 from ...ops._runtime import private
+from .. import internals
 from . import graphs
 from .graphs import aten, name, spec
 
@@ -53,7 +54,7 @@ def batched(graph: Graph, varying: Collection[Node], multiply: Multiply) -> Grap
 def can_batch(node: Node, varying: Collection[Node], sizes: list[int]) -> bool:
     if node.target is operator.getitem or node.target in _EQUATIONS or _broadcasts(node, varying):
         return True
-    if graphs.is_random(node) or not private.has_batching_rule(node.target):
+    if graphs.is_random(node) or not internals.has_batching_rule(node.target):
         return False
 
     def example(source: Node) -> Any:
@@ -217,7 +218,7 @@ def is_linear(node: Node, varying: Collection[Node]) -> bool:
         return False
     if graphs.is_tensor(node) and not (spec(node).dtype.is_floating_point or spec(node).dtype.is_complex):
         return False
-    bound = private.bound_arguments(node)
+    bound = internals.bound_arguments(node)
     places = {
         i
         for i, (_, value) in enumerate(bound)

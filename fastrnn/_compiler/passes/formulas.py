@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ...ops._runtime import private
 from ...ops._runtime.private import assert_on_device, tree_map_only
+from .. import internals
 
 
 def lstm_cell(
@@ -77,6 +77,6 @@ FORMULAS: dict[Any, Callable[..., Any]] = {
     torch.lstm_cell: _autocasting(lstm_cell),
     torch.nn.functional.one_hot: one_hot,
     torch.nn.functional.group_norm: group_norm,
-    private.weight_norm: weight_norm,
+    internals.weight_norm: weight_norm,
     torch.gru_cell: _autocasting(gru_cell),
 }

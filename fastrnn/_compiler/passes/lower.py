@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ...ops._runtime import private
+from .. import internals
 from ..refusal import Refusal, frames_of, gist
 from . import graphs
 from .graphs import Spec
@@ -55,7 +56,7 @@ def lower(step: Step, live: Sequence[int] | None = None, decomposed: Decompositi
     if live is None:
         live = [i for i, result in enumerate(step.results) if result.requires_grad and step.has_gradients]
     try:
-        return private.in_new_thread(lambda: _lower(step, tuple(live), decomposed or {}))
+        return internals.in_new_thread(lambda: _lower(step, tuple(live), decomposed or {}))
     except Refusal:
         raise
     except Exception as error:
@@ -82,11 +83,11 @@ def _lower(step: Step, live: tuple[int, ...], decomposed: Decompositions) -> Joi
         remaining = iter(found)
         return [*results, *(next(remaining) if x.requires_grad else None for x in inputs)]
 
-    with private.faking(step.inputs[0]), torch.autograd.set_multithreading_enabled(False):
+    with internals.faking(step.inputs[0]), torch.autograd.set_multithreading_enabled(False):
         inputs = [_like(x).requires_grad_(x.requires_grad and step.has_gradients) for x in step.inputs]
         arguments = [*step.sizes, *inputs, *(_like(step.results[i]) for i in live)]
         is_mixed = step.device.type == "cpu" and (step.autocast or any(x.dtype.itemsize == 2 for x in inputs))
-        table = {**private.decompositions(_DECOMPOSED + _NORMS * bool(is_mixed)), **decomposed}
+        table = {**internals.decompositions(_DECOMPOSED + _NORMS * bool(is_mixed)), **decomposed}
         sizes, count = len(step.sizes), len(step.sizes) + len(inputs)
         module = make_fx(lambda *a: joint(list(a[:sizes]), list(a[sizes:count]), list(a[count:])), table)(*arguments)
         if any(map(_mutates, module.graph.nodes)):
@@ -192,9 +193,9 @@ def _writes_to(nodes: Iterable[Node], inputs: list[Tensor]) -> bool:
 def _written(node: Node) -> list[Node]:
     if not hasattr(node.target, "overloadpacket"):
         return []
-    given = [(argument, value) for argument, value in private.bound_arguments(node) if isinstance(value, Node)]
+    given = [(argument, value) for argument, value in internals.bound_arguments(node) if isinstance(value, Node)]
     # Batch norm's schema does not say that it updates its statistics.
-    is_training = any(argument.name == "training" and value for argument, value in private.bound_arguments(node))
+    is_training = any(argument.name == "training" and value for argument, value in internals.bound_arguments(node))
     return [
         value
         for argument, value in given
@@ -204,14 +205,14 @@ def _written(node: Node) -> list[Node]:
 
 def _is_check(node: Node) -> bool:
     """An operation that returns nothing, and may raise."""
-    return hasattr(node.target, "overloadpacket") and not private.returns(node.target)
+    return hasattr(node.target, "overloadpacket") and not internals.returns(node.target)
 
 
 def _obstacle(node: Node, device: torch.device) -> str | None:
     if node.op != "call_function":
         return None
     name, values = graphs.name(node), private.tree_leaves(node.meta.get("val"))
-    if private.depends_on_values(node.meta.get("val")) or name in ("_local_scalar_dense", "item"):
+    if internals.depends_on_values(node.meta.get("val")) or name in ("_local_scalar_dense", "item"):
         return "needs a tensor's values as a number or a size"
     if getattr(node.target, "namespace", "aten") not in ("aten", "prims", "prim"):
         return f"calls {node.target}, which is not one of PyTorch's own operations"
@@ -230,7 +231,7 @@ def _obstacle(node: Node, device: torch.device) -> str | None:
 def _describe(module: GraphModule, step: Step) -> None:
     """Puts Specs in place of the tracer's fake tensors, and makes the graph stand without its module."""
     graph = module.graph
-    source: Callable[[Any], graphs.Size] = private.size_printer(step.sizes)
+    source: Callable[[Any], graphs.Size] = internals.size_printer(step.sizes)
     names = [node.name for node in step.module.graph.find_nodes(op="placeholder")]
     sizes, (constants, x, carries) = len(step.sizes), step.counts
     names = [f"s{i}" for i in range(sizes)] + [_short(name) for name in names[sizes : sizes + constants]]

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from ...ops._runtime import private
+from .. import internals
 from . import graphs
 from .graphs import Spec, aten, emit, spec
 
 
 def arguments_of(node: Node) -> list[Any]:
-    return [value for _, value in private.bound_arguments(node)]
+    return [value for _, value in internals.bound_arguments(node)]
 
 
 def sliced(x: Node, axis: int, start: int, stop: int) -> Node:

@@ -5,7 +5,7 @@ import itertools
 import torch
 from torch.fx import Node
 
-from ...ops._runtime import private
+from .. import internals
 from . import graphs
 from .graphs import aten, emit, name, spec
 from .nodes import arguments_of, cat, ends_sum, mm, sliced, sum_of, summands, transposed, widths
@@ -34,7 +34,7 @@ def split_product_of_cat(node: Node, ranks: Ranks) -> dict[Node, Node] | None:
         cast = [
             x
             if spec(x).dtype == dtype
-            else emit(x.graph, spec(x)._replace(dtype=dtype), private.to_copy, x, dtype=dtype)
+            else emit(x.graph, spec(x)._replace(dtype=dtype), internals.to_copy, x, dtype=dtype)
             for x in group
         ]
         stop = start + sum(widths(group, 1))
@@ -58,7 +58,7 @@ def split_slices_of_product(node: Node, ranks: Ranks) -> dict[Node, Node] | None
         start, stop, _ = slice(*arguments_of(piece)[2:4]).indices(widths([node], 1)[0])
         replacements[piece] = product = mm(gradient, sliced(weight, 1, start, max(start, stop)))
         if casts:
-            replacements[piece] = emit(node.graph, spec(piece), private.to_copy, product, **casts[0].kwargs)
+            replacements[piece] = emit(node.graph, spec(piece), internals.to_copy, product, **casts[0].kwargs)
     return replacements
 
 

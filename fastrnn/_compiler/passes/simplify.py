@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ...ops._runtime import private
+from .. import internals
 from . import graphs
 from .graphs import aten, emit, name, spec
 from .nodes import arguments_of, empty, sliced, sum_of, widths
@@ -35,7 +35,7 @@ def forget_strides(node: Node, ranks: Ranks) -> dict[Node, Node] | None:
         x = emit(
             node.graph,
             result._replace(shape=spec(x).shape),
-            private.to_copy,
+            internals.to_copy,
             x,
             dtype=result.dtype,
             device=result.device,

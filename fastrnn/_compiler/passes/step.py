@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...ops._runtime import private
+from .. import internals
 from ..refusal import Refusal, frames_of
 from .formulas import FORMULAS
 
@@ -65,8 +66,8 @@ class Step:
         carries = [node for i, node in enumerate(state) if i not in self.passed_on]
         results = [*y, *(new[i] for i in self.carried)]
         shapes = [_example(node).shape for node in (*constants, *x, *carries)]
-        symbols = {symbol for shape in shapes for size in shape for symbol in private.symbols_of(size)}
-        sizes = [node for node in sizes if node in used or private.symbols_of(_example(node)) & symbols]
+        symbols = {symbol for shape in shapes for size in shape for symbol in internals.symbols_of(size)}
+        sizes = [node for node in sizes if node in used or internals.symbols_of(_example(node)) & symbols]
 
         self.module = _cut(body, [*sizes, *constants, *x, *carries], numbers, inside, results)
         self.counts = len(constants), len(x), len(carries)
@@ -102,7 +103,7 @@ class Step:
                 dtype = self.autocast.get(kind)
                 stack.enter_context(torch.autocast(kind, dtype, enabled=dtype is not None, cache_enabled=False))
             stack.enter_context(torch.set_grad_enabled(self.has_gradients))
-            stack.enter_context(private.python_dispatcher())
+            stack.enter_context(internals.python_dispatcher())
             if any("attention" in str(node.target) for node in self.module.graph.nodes):
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))  # The fused kernels keep random state of their own.
             yield
@@ -161,7 +162,7 @@ def _cut(
 
 def _allow_second_derivatives(backward: GraphModule) -> None:
     """Dynamo switches gradients off in a custom Function's backward, where autograd would follow create_graph."""
-    switches = backward.graph.find_nodes(op="call_function", target=private.set_grad_enabled)
+    switches = backward.graph.find_nodes(op="call_function", target=internals.set_grad_enabled)
     for node in switches:
         backward.graph.erase_node(node)
     backward.recompile()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops._runtime import private
+from .. import internals
 from ..passes.graphs import aten
 
 # PyTorch's own serve for these, and for their backward.
@@ -24,7 +24,7 @@ def table() -> dict[Any, Callable[..., Any]]:
     """A function that returns NotImplemented leaves its operation as it is."""
     names = [f"{operation}{end}" for operation in _COMPOSITE.split() for end in ("", "_backward", "_backward_data")]
     return {
-        **private.decompositions([*names, "sigmoid_backward", "tanh_backward", "native_dropout_backward"]),
+        **internals.decompositions([*names, "sigmoid_backward", "tanh_backward", "native_dropout_backward"]),
         aten.max.dim: functools.partial(_extreme, torch.amax),
         aten.min.dim: functools.partial(_extreme, torch.amin),
         aten.scatter.src: _scatter,
@@ -50,7 +50,7 @@ def _extreme(reduce: Callable[..., Tensor], x: Tensor, axis: int, keepdim: bool 
 
 def _scatter(x: Tensor, axis: int, index: Tensor, source: Tensor) -> Any:
     """The backward of the above. Any other might have an index out of range, which must raise."""
-    if not x.ndim or not private.in_backward() or not index.shape == source.shape == x.narrow(axis, 0, 1).shape:
+    if not x.ndim or not internals.in_backward() or not index.shape == source.shape == x.narrow(axis, 0, 1).shape:
         return NotImplemented
     return torch.where(index == _places(x, axis), source, x)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from torch.fx import Node
 
 from ...ops._rnn.chip import Chip
-from ...ops._runtime import private
+from .. import internals
 from ..passes import graphs
 from ..passes.graphs import name
 from ..passes.split import Body
@@ -30,7 +30,7 @@ class PersistentProgram(Program):
 
     def _runner(self, body: Callable[[], Body], room: int, reverse: bool, checks: Sequence[Node]) -> Runner:
         stepped = functools.partial(super()._runner, body, room, reverse, checks)
-        later = self._once(lambda: private.in_new_thread(stepped))
+        later = self._once(lambda: internals.in_new_thread(stepped))
         try:
             return Persistent(body, self._chip, self.step.device, self.sizes, reverse, checks, later)
         except Refusal as refusal:

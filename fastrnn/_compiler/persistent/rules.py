@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from ...ops._rnn.generated.core import Value, apply, literal
 from ...ops._rnn.generated.operations import ARITHMETIC, COMPARISONS, FUNCTIONS, TYPES
-from ...ops._runtime import private
+from .. import internals
 from ..passes import graphs
 from ..passes.graphs import name, spec
 
@@ -19,7 +19,7 @@ _FILLS = {"zeros": 0, "ones": 1, "empty": 0, "zero": 0, "full": "fill_value", "f
 
 
 def options(node: Node) -> dict[str, Any]:
-    return {argument.name: value for argument, value in private.bound_arguments(node)}
+    return {argument.name: value for argument, value in internals.bound_arguments(node)}
 
 
 def filling(node: Node) -> float | None:

@@ -16,6 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 from torch.testing._internal.two_tensor import TwoTensor
 
+from fastrnn._compiler import internals
 from fastrnn.ops import linear_scan
 from fastrnn.ops._runtime import private
 
@@ -23,7 +24,7 @@ from ...helpers import ROOT
 from .private_scan import private_uses
 
 KNOWN_VERSIONS = {"torch": ["2.11", "2.13", "2.14"], "triton": ["3.6"]}
-HOME = ROOT / "fastrnn/ops/_runtime/private.py"
+HOMES = ROOT / "fastrnn/ops/_runtime/private.py", ROOT / "fastrnn/_compiler/internals.py"
 
 
 @pytest.mark.parametrize("package", KNOWN_VERSIONS)
@@ -49,7 +50,7 @@ def test_import_compiler():
 
 
 def test_the_shapes_of_an_lstm_cell_without_biases():
-    private.load_tracing()  # tests/compiler relies on the rest of what serves the cell compiler.
+    internals.load_tracing()  # tests/compiler relies on the rest of what serves the cell compiler.
     gates, c = torch.empty(3, 8, device="meta"), torch.empty(3, 2, device="meta")
     assert torch.ops.aten._thnn_fused_lstm_cell(gates, gates, c)[0].shape == (3, 2)
 
@@ -211,7 +212,7 @@ def test_no_other_file_uses_a_private_name():
     files = [path for folder in ("fastrnn", "factory", "runners", "scripts") for path in (ROOT / folder).rglob("*.py")]
     files += [p for p in (ROOT / "scripts").iterdir() if p.is_file() and re.match(r"#!.*python", p.read_text())]
     uses = {path: private_uses(path.read_text()) for path in files}
-    assert uses.pop(HOME)
+    assert all(map(uses.pop, HOMES))
     assert [f"{path.relative_to(ROOT)}:{line}: {name}" for path in uses for line, name in uses[path]] == []
 
 
