@@ -1,5 +1,16 @@
-"""Compiles a user's cell: choice → capture → passes → programs → persistent or stepped.
+"""Compiles a user's cell. In the order of a first call:
 
+    loop                      The plain loop, which defines the results.
+    choice, capture, trace    Choose a back end. Dynamo traces one step, and checks its guards once for each call.
+    passes.step, lower        The step and its backward become one graph of ATen operations.
+    passes.simplify, products Tables of rules rewrite it.
+    program, function         Forward is a scan over time, and backward another. What forward keeps.
+    passes.split, batching    A scan is split into constant, before, core and after. Before and after take many steps.
+    programs, runner, parts   The choice between the two back ends, and what they share.
+    persistent                Translates the core for ops/_rnn/generated, which writes its kernel.
+    stepped                   Runs a scan in blocks, fused by Inductor and replayed as CUDA graphs of up to 64 steps.
+
+Blocks keep the peak memory near the plain loop's: a whole sequence's gates and their gradients would exceed it.
 `choice` is imported at the first call, since it loads Dynamo.
 """
 
