@@ -40,7 +40,7 @@ def assert_close(actual, expected, tolerance, name="result"):
         assert error <= tolerance * expected.abs().max(), f"{name}: error {error:.2e} of {expected.abs().max():.2e}"
 
 
-def assert_matches(function, reference, *inputs, module=None, long_sums=False):
+def assert_matches(function, reference, *inputs, module=None, long_sums=False, slack=1):
     """Outputs and all gradients agree with the reference in float64. A module is passed as the first argument.
 
     Rounding grows with the length of a sum, so `long_sums` also allows four times the reference's own error.
@@ -60,7 +60,7 @@ def assert_matches(function, reference, *inputs, module=None, long_sums=False):
         named = {f"output {index}": y.detach() for index, y in enumerate(outputs)}
         return named | {f"gradient of {name}": g for name, g in zip(leaves, grads, strict=True)}
 
-    tolerance = max(TOLERANCE[x.dtype] for x in inputs if x is not None)
+    tolerance = slack * max(TOLERANCE[x.dtype] for x in inputs if x is not None)
     actual, expected = evaluate(function, wide=False), evaluate(reference, wide=True)
     honest = evaluate(reference, wide=False) if long_sums else expected
     assert actual.keys() == expected.keys()

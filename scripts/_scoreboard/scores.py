@@ -93,7 +93,7 @@ def table_of(scores: Sequence[Score]) -> str:
         for is_figure in [header.endswith(("ms", "ratio"))]
     ]
     text = as_markdown(Table(_summary(scores), columns, [], remarks=[_software(scores, card) for card in cards]))
-    return re.sub(r"(?m)^[^|\n].*", lambda line: textwrap.fill(line[0], 120), text)
+    return re.sub(r"(?m)^[^|\n].*", lambda line: textwrap.fill(line[0], 120, break_on_hyphens=False), text)
 
 
 def _score(row: Row, results: Results) -> Score:

@@ -105,7 +105,7 @@ def compile_in_a_fresh_process(workload, capability):
 @pytest.mark.parametrize(
     ("workload", "kernels"),
     [
-        (scans, {"scan_kernel"}),
+        (scans, {"scan_kernel", "chain_kernel"}),
         (
             layers,
             {"recurrence_forward", "recurrence_backward", "norm_gate_forward", "norm_gate_backward", "scan_kernel"},

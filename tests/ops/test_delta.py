@@ -74,8 +74,8 @@ def draw(path, gate="head", T=None, B=1, H=1, K=16, V=3, group=1, sequences=None
     return [q, k, v, g, randn(v.shape[:3]).sigmoid() * 2, randn(sequences or B, H * group, K, V)]
 
 
-def check(path, inputs, **options):
-    assert_matches(partial(path.run, **options), partial(stepwise, **options), *inputs, long_sums=True)
+def check(path, inputs, slack=1, **options):
+    assert_matches(partial(path.run, **options), partial(stepwise, **options), *inputs, long_sums=True, slack=slack)
 
 
 def test_the_worked_example(path):
@@ -155,7 +155,9 @@ def test_every_tiling_matches_and_repeats(path, gate, sizes):
 def test_any_length_and_strength(path, T, strength, gate):
     """Strengths near 1.5 put chunks on both sides of the limit of mild gates."""
     torch.manual_seed(T)  # Else a failing example would not fail again.
-    check(path, draw(path, gate, T, strength=strength))
+    # Without decay no rounding error fades, and in 16 bits one draw in 30 exceeds the usual tolerance by up to a third.
+    slack = 2 if strength < 0.01 and path.dtype != torch.float32 else 1
+    check(path, draw(path, gate, T, strength=strength), slack)
 
 
 @both_gates
