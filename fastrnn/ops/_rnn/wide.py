@@ -90,9 +90,11 @@ class Backward(Pass):
         super().__init__(sizes, problem, chip, device, is_backward=True)
         self._is_scaled = problem.precision == "tf32"
         self._dz = sizes.directions, staged.dz_rows(self.operands.tokens), _dz_width(problem)
-        self._gradients: Any = Gradients(self.operands, chip.architecture)
+        self._gradients: Any
         if self._is_scaled:  # That module loads Triton.
             self._gradients = importlib.import_module(".stepwise.gradients", __package__).ScaledGradients(self.operands)
+        else:
+            self._gradients = Gradients(self.operands, chip.architecture)
 
     def __call__(
         self,
