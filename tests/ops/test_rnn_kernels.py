@@ -68,6 +68,11 @@ class Layer:
             y, final = torch.func.functional_call(module, parameters, (x, state if self.parts == 2 else state[0]))
         return [y if self.batch_sizes is None else y.data, *(final if self.parts == 2 else [final])]
 
+    def check_repeats(self):
+        first = self.run()
+        for _ in range(30):
+            torch.testing.assert_close(self.run(), first, rtol=0, atol=0)
+
     def check(self, slack=1):
         tolerance = slack * TOLERANCE[torch.float16 if self.precision == "tf32" else self.x.dtype]
         actual = self.run()

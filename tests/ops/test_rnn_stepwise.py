@@ -156,6 +156,4 @@ def test_any_layer_is_torchs(device, cell, steps, options, flags, used):
 def test_real_sizes_repeat_bit_for_bit(device, cell, precision, steps, batch, hidden):
     layer = Layer(device, cell, precision, hidden, steps, batch, directions=2, inputs=196)
     layer.check()
-    first = layer.run()
-    for _ in range(30):
-        torch.testing.assert_close(layer.run(), first, rtol=0, atol=0)
+    layer.check_repeats()

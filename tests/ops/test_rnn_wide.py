@@ -74,9 +74,7 @@ def test_a_stack_without_a_state_or_with_unused_results(device, kind, bias, used
 def test_real_sizes_repeat_bit_for_bit(device, cell, precision, steps, batch, hidden):
     layer = Layer(device, cell, precision, hidden, steps, batch, directions=2, inputs=47)
     layer.check()
-    first = layer.run()
-    for _ in range(30):
-        torch.testing.assert_close(layer.run(), first, rtol=0, atol=0)
+    layer.check_repeats()
 
 
 @pytest.mark.gpu
