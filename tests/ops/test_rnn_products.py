@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("poisoned")
 def multiplied(monkeypatch, cuda_kernel_device):
     """Stages whatever can be, and collects each product's form, shape and strides."""
     seen, product = [], cublas.Product
-    monkeypatch.setattr(cublas, "Product", lambda *problem: seen.append(problem[1:]) or product(*problem))
+    monkeypatch.setattr(cublas, "Product", lambda *problem: seen.append(problem[1:4]) or product(*problem))
     monkeypatch.setattr(staged, "_reaches", lambda *_: True)
     monkeypatch.setattr(small, "suits", lambda _: False)
     monkeypatch.setattr(stack, "prepared", stack.prepared.__wrapped__)
@@ -55,6 +55,15 @@ def test_staged_products_match_and_are_aligned(
     for form, (m, n, k), strides in multiplied:
         contiguous = m if form[0] == "T" else k, k if form[1] == "T" else n, n
         assert all(length * DTYPES[precision].itemsize % 16 == 0 for length in (*contiguous, *strides))
+
+
+@pytest.mark.parametrize(("cell", "steps"), [("lstm", 1), ("gru", 23)])
+def test_a_long_sum_is_split(cuda_kernel_device, multiplied, monkeypatch, cell, steps):
+    monkeypatch.setattr(staged, "_LEAST_TO_SPLIT", 1)
+    gradients = staged.gradients
+    monkeypatch.setattr(staged, "gradients", lambda of, _: gradients(of, architecture=90))
+    Layer(cuda_kernel_device, cell, "tf32", 7, steps + 1, 3, directions=2, inputs=9).check()
+    assert ("TT", (28, 16, 4 if steps == 1 else 12)) in [(form, shape) for form, shape, _ in multiplied]
 
 
 def test_a_misaligned_dz_is_multiplied_as_it_is(cuda_kernel_device, multiplied):

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_leaves
 
 from fastrnn import nn
-from fastrnn.ops._rnn import choice, plan, stack
+from fastrnn.ops._rnn import choice, plan, small, stack
 from fastrnn.ops._rnn.stepwise import tiling
 from fastrnn.ops._rnn.stepwise.tiling import Tiling
 
@@ -40,6 +40,14 @@ def test_against_float64(device, cell, precision, steps, batch, hidden):
 def test_a_single_step_after_cublas(device, monkeypatch, cell, precision):
     monkeypatch.setattr(tiling, "operands", lambda *_: "multiplied")
     Layer(device, cell, precision, hidden=70, steps=1, batch=9, directions=2, packed=True, inputs=13).check()
+
+
+@pytest.mark.parametrize("are_few", [False, True])
+@pytest.mark.parametrize(("cell", "precision", "steps"), [("lstm", "tf32", 1), ("gru", "tf32", 1), ("gru", "fp16", 3)])
+def test_the_biases_are_summed_beside_cublas(device, monkeypatch, are_few, cell, precision, steps):
+    monkeypatch.setattr(small, "suits", lambda _: False)
+    monkeypatch.setattr(small, "suits_biases", lambda _: are_few)
+    Layer(device, cell, precision, hidden=21, steps=steps, batch=35, directions=2, inputs=13).check()
 
 
 @pytest.mark.parametrize("precision", ["tf32", "fp16"])

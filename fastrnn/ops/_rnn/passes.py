@@ -127,14 +127,16 @@ class Backward(Pass):
 class Gradients:
     """Those of x and of the weights, from dz [directions, dz_rows, 4·hidden]."""
 
-    def __init__(self, of: products.Operands, architecture: int) -> None:
+    def __init__(self, of: products.Operands, architecture: int, offers_biases: bool = False) -> None:
+        """`offers_biases` is for a caller that has no quick sum of its own."""
         hidden, size, ways = of.problem.hidden, of.problem.stored_bytes, range(of.directions)
         self._dz = [way * staged.dz_rows(of.tokens) * 4 * hidden * size for way in ways]
         self._old_h = [(way * of.tokens * of.row + of.width + hidden) * size for way in ways]
-        self._shapes, self.sums_biases = of.weight_shapes, small.suits(of)
+        self._shapes, self._is_small = of.weight_shapes, small.suits(of)
+        self.sums_biases = self._is_small or (offers_biases and small.suits_biases(of))
         if self.sums_biases:
-            self._all = small.Gradients(of)
-        else:
+            self._small = small.Gradients(of)
+        if not self._is_small:
             self._dx, self._dw = staged.gradients(of, architecture)
 
     def __call__(
@@ -153,13 +155,16 @@ class Gradients:
         It fills `d_biases` if it `sums_biases`.
         """
         starts, found, x = [dz + offset for offset in self._dz], [], x.contiguous() if wants_dw else x
-        if self.sums_biases:
+        if self._is_small:
             groups = [[x.new_empty(shape) for shape in self._shapes] + biases for biases in d_biases]
             dx, (dw_ih, dw_hh, db_ih, db_hh) = x.new_empty(x.shape), _by_kind(groups)
             given = starts[0], starts[-1], rows + self._old_h[0], rows + self._old_h[-1], *_by_kind(weights)[0]
             targets = *((*dw_ih, *dw_hh) if wants_dw else (0,) * 4), *db_ih, *db_hh
-            self._all(stream, given, x.data_ptr(), targets, dx.data_ptr() if wants_dx else 0)
+            self._small(stream, given, x.data_ptr(), targets, dx.data_ptr() if wants_dx else 0)
             return dx, [gradient for group in groups for gradient in group]
+        if self.sums_biases and d_biases[0]:
+            db_ih, db_hh, _, _ = _by_kind(d_biases)
+            self._small(stream, (starts[0], starts[-1], 0, 0, 0, 0), 0, (0, 0, 0, 0, *db_ih, *db_hh), 0)
         for own, old_h, biases in zip(starts, self._old_h, d_biases, strict=True):
             if wants_dw:
                 found += self._dw(stream, x, own, x.data_ptr(), rows + old_h) + biases

@@ -22,6 +22,10 @@ def suits(of: Operands) -> bool:
     return max(terms) <= _MOST_TERMS and turns <= _MOST_TURNS
 
 
+def suits_biases(of: Operands) -> bool:
+    return of.tokens <= _MOST_TERMS
+
+
 def macros(problem: Problem, warps: int) -> Macros:
     return ("CELL", problem.cell), ("PRECISION", problem.precision), ("WARPS", warps)
 

@@ -20,6 +20,8 @@ _LEAST_TO_PAD = 128, 1 << 28  # tokens and work
 _LEAST_TO_TRANSPOSE = 1024, 1 << 32
 # Rows that start on cache lines are up to a quarter quicker again.
 _LINE = 128
+# cuBLAS's transposed tf32 kernels do not split a long sum, though its result may have too few tiles to fill the GPU.
+_SPLITS, _LEAST_TO_SPLIT, _MOST_TO_SPLIT = 8, 1 << 14, 1 << 20  # tokens, and elements of the result
 
 
 def gates(of: Operands) -> "Gates | products.Gates":
@@ -42,8 +44,8 @@ def gradients(
 
 
 def dz_rows(tokens: int) -> int:
-    """For each direction. A sum over tokens may run on to the end of a vector, over rows that it has zeroed."""
-    return round_up(tokens, VECTOR // 4)
+    """For each direction. A sum over tokens may run on until its parts are whole vectors, over rows that it zeroes."""
+    return round_up(tokens, _SPLITS * VECTOR // 4)
 
 
 class Gates:
@@ -106,10 +108,11 @@ class WeightGradients:
         zeros = Copy(0, sums, (0, 0), (tokens - of.tokens, sums))
         self._stage = Copies([*[copy._replace(to_stride=stride) for copy in copies], zeros], precision, of.device)
         self._old_h, self._past_dz = of.inputs * (stride if transposes else 1) * size, of.tokens * sums * size
-        self._elements = (both if transposes else tokens) * stride, sums * out_stride
-        self._multiply = cublas.Product(
-            precision, "TT" if transposes else "TN", (sums, both, tokens), (sums, stride, out_stride)
-        )
+        splits = _SPLITS if transposes and tokens >= _LEAST_TO_SPLIT and sums * both <= _MOST_TO_SPLIT else 1
+        self._operand, self._product = (both if transposes else tokens) * stride, (splits, sums * out_stride)
+        form, terms = "TT" if transposes else "TN", tokens // splits
+        parts = splits, terms * sums, terms, sums * out_stride
+        self._multiply = cublas.Product(precision, form, (sums, both, terms), (sums, stride, out_stride), parts)
 
         self._shapes = of.weight_shapes
         pieces = [self._shapes[0], *[(rows, hidden) for rows, _, _ in of.stretches]]
@@ -119,11 +122,14 @@ class WeightGradients:
         ]
 
     def __call__(self, stream: Stream, like: Tensor, dz: int, x: int, old_h: int) -> list[Tensor]:
-        operand, product = like.new_empty(self._elements[0]), like.new_empty(self._elements[1])
-        start, out = operand.data_ptr(), product.data_ptr()
+        operand, product = like.new_empty(self._operand), like.new_empty(self._product)
+        start = operand.data_ptr()
         self._stage(stream, (x, start), (old_h, start + self._old_h), (0, dz + self._past_dz))
-        self._multiply(dz, start, out)
+        self._multiply(dz, start, product.data_ptr())
         del operand
+        if self._product[0] > 1:
+            product = product.sum(0)
+        out = product.data_ptr()
         dw_ih, dw_hh = found = [like.new_empty(*shape) for shape in self._shapes]
         of_h = [(out + source, dw_hh.data_ptr() + target) for source, target in self._stretches]
         self._unstage(stream, (out, dw_ih.data_ptr()), *of_h)

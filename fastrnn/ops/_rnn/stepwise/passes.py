@@ -96,7 +96,9 @@ class Backward(Pass):
             n: self.launcher(backward_step, chosen, [dz_rows, n], self._dz[2], depth, columns) for n in {1, batch}
         }
         operands = products.Operands(problem, self.tokens, sizes.x[-1], sizes.row, directions, device)
-        self._gradients: Any = ScaledGradients(operands) if self._is_scaled else Gradients(operands, chip.architecture)
+        self._gradients: Any = (
+            ScaledGradients(operands) if self._is_scaled else Gradients(operands, chip.architecture, offers_biases=True)
+        )
 
     def __call__(
         self,
