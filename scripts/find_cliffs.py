@@ -86,6 +86,8 @@ if "FIND_CLIFFS_COMPILING" in os.environ:  # Every worker loads this file, for t
     # In orders of their own, the workers each compile a part of a search, and find the rest on disk.
     _configs = Autotuner.prune_configs
     Autotuner.prune_configs = lambda self, kwargs: sorted(_configs(self, kwargs), key=lambda _: random.random())
+    # Their choices are thrown away, and to time each one on a GPU that they all share would take minutes.
+    Autotuner.do_bench = staticmethod(lambda launch, quantiles: (launch(), [1.0] * len(quantiles))[1])
 
 
 def draw_sizes(op: Op, count: int, seed: int, largest: float = math.inf) -> list[Size]:

@@ -14,6 +14,7 @@ from fastrnn.ops import _rnn, delta_rule, gla, linear_scan, poly_norm, relative_
 from fastrnn.ops._hgru.reference import ACTIVATIONS
 from fastrnn.ops._rnn import chip, choice
 from fastrnn.ops._runtime import cublas, driver
+from fastrnn.ops._scan import launch as scan_launch
 
 from ..helpers import ROOT
 
@@ -27,8 +28,10 @@ def empty(*shape, dtype=torch.float32):
 
 def scans():
     for dtype in torch.complex64, torch.float32, torch.bfloat16:
-        for T, channels in (2, 1 << 20), (600, 16384), (600, 4096), (2100, 1024), (5000, 48), (8, 3):
+        for T, channels in (2, 1 << 20), (600, 128 // dtype.itemsize), (600, 4099), (5000, 4), (8, 3):
             yield linear_scan(empty(T, channels, dtype=dtype), empty(T, channels, dtype=dtype))
+    for share in list(scan_launch._WHOLE)[:-1]:  # For two multiprocessors
+        yield linear_scan(empty(2, share // 2), empty(2, share // 2))
 
 
 def layers():
@@ -75,6 +78,7 @@ def stepwise():
     for cell, T, B, H, dtype in [
         ("lstm", 2, 4096, 512, torch.float32),
         ("gru", 1, 3, 75, torch.bfloat16),
+        ("lstm", 1, 1, 640, torch.float32),
         ("lstm", 1, 16, 640, torch.float32),
         ("gru", 1, 64, 640, torch.float32),
         ("gru", 2, 600, 75, torch.float16),

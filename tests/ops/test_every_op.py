@@ -93,6 +93,15 @@ def test_strided_inputs_and_a_stride_zero_gradient(device, make, restride):
     assert_same(step(op, [restride(x) for x in inputs]), step(op, inputs, torch.ones_like(op(*inputs))))
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_nested_tensor_is_refused(hardware, make):
+    if make is make_complex_scan:
+        pytest.skip("it computes with its inputs first")
+    op, (first, *others) = make(hardware, 5, 2)
+    with pytest.raises(TypeError, match="is a nested tensor"):
+        op(torch.nested.nested_tensor(list(first)), *others)
+
+
 def test_a_saved_tensor_that_changed_is_refused(kernel_device, make):
     if make is make_relative_shift:
         pytest.skip("it saves nothing")

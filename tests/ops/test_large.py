@@ -14,10 +14,17 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
-    "shape", [(300, 70000), (1000, 8200), (2100, 2048), (4099, 1024), (5000, 200), (9001, 77), (3001, 3965)], ids=str
+    "shape", [(300, 70000), (1000, 8200), (4099, 1024), (5000, 200), (9001, 77), (3001, 3965), (700, 3966)], ids=str
 )
 def test_scan_at_every_width(shape, dtype):
     test_scan.assert_scan_matches(*test_scan.draw(shape, dtype, "cuda", floor=0.9), reverse=shape[0] % 200 == 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("share", [30, 60, 90, 120, 180, 240, 360, 500, 1000, 1200])
+def test_scan_at_every_share_of_a_multiprocessor(share, dtype):
+    channels = share * torch.cuda.get_device_properties().multi_processor_count // dtype.itemsize // 16 * 16
+    test_scan.assert_scan_matches(*test_scan.draw((1100, channels), dtype, "cuda", floor=0.9), reverse=share % 60 == 0)
 
 
 @pytest.mark.parametrize(("K", "V"), [(64, 64), (128, 256), (16, 520), (2048, 8)])

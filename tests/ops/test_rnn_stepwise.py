@@ -11,8 +11,10 @@ from torch.utils._pytree import tree_leaves
 
 from fastrnn import nn
 from fastrnn.ops._rnn import choice, plan, small, stack
+from fastrnn.ops._rnn.passes import Sizes
 from fastrnn.ops._rnn.stepwise import tiling
 from fastrnn.ops._rnn.stepwise.tiling import Tiling
+from fastrnn.ops._rnn.tiling import Problem
 
 from .test_rnn_kernels import CELLS, Layer, cudnn_precision
 
@@ -40,6 +42,29 @@ def test_against_float64(device, cell, precision, steps, batch, hidden):
 def test_a_single_step_after_cublas(device, monkeypatch, cell, precision):
     monkeypatch.setattr(tiling, "operands", lambda *_: "multiplied")
     Layer(device, cell, precision, hidden=70, steps=1, batch=9, directions=2, packed=True, inputs=13).check()
+
+
+@pytest.mark.parametrize(("cell", "precision", "batch"), [("lstm", "tf32", 1), ("gru", "fp16", 2), ("gru", "fp32", 4)])
+@pytest.mark.parametrize("inputs", [16, 1100])
+def test_a_few_sequences_are_multiplied_as_vectors(device, cell, precision, batch, inputs):
+    Layer(device, cell, precision, hidden=8, steps=1, batch=batch, directions=2, inputs=inputs).check()
+
+
+@pytest.mark.parametrize(
+    ("precision", "batch", "hidden", "expected"),
+    [
+        ("tf32", 1, 1409, "vectors"),
+        ("fp16", 4, 1409, "vectors"),
+        ("fp16", 4, 1024, "given"),
+        ("tf32", 16, 1024, "given"),
+        ("tf32", 16, 87, "given"),
+        ("tf32", 16, 1409, "multiplied"),
+        ("fp16", 16, 1409, "staged"),
+    ],
+)
+def test_large_ragged_weights_stay_off_the_small_tiles(precision, batch, hidden, expected):
+    sizes = Sizes("lstm", (1, batch, hidden), (4 * hidden, hidden), 1, 1, batch, save=False)
+    assert tiling.operands(Problem("lstm", precision, hidden), sizes) == expected
 
 
 @pytest.mark.parametrize("are_few", [False, True])

@@ -65,6 +65,14 @@ def test_state_crosses_tiles_and_segments(kernel_device, monkeypatch, dtype, til
     assert_scan_matches(*draw((83, 9), dtype, kernel_device, floor=0.95), reverse=reverse)
 
 
+@given(st.integers(1025, 1 << 16), st.integers(1 << 10, 1 << 18), st.sampled_from([2, 4, 8]), st.booleans())
+def test_a_long_scan_leaves_few_multiprocessors_idle(T, channels, itemsize, backward):
+    launch = pytest.importorskip("fastrnn.ops._scan.launch")
+    dtype = {2: torch.bfloat16, 4: torch.float32, 8: torch.complex64}[itemsize]
+    tiling = launch.choose_tiling(T, channels, dtype, 132, backward)
+    assert tiling.segments(T) * tiling.blocks(channels) * tiling.warps >= 2 * 132
+
+
 @given(st.integers(1, 300), st.integers(1, 5), st.booleans(), st.booleans())
 def test_vectorised_path_matches_at_any_length(T, width, reverse, has_state):
     a, x, state = draw((T, width), torch.complex128, floor=0.95)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .._runtime.autograd import differentiable
 from .._runtime.backend import Backend, choose_backend
+from .._runtime.checks import REAL, check_tensors
 from .._runtime.composite import pull_back, why_composite
 from .._runtime.memory import dense
 from .._runtime.snapshot import outlasting
@@ -51,8 +52,9 @@ def gla(
     few tokens and for fp32 while matrix products may not use TF32. `gv`, or K or V above 256, is always recurrent.
     """
     check_mode(mode)
-    if isinstance(gk, Tensor) and isinstance(q, Tensor) and gk.shape == q.shape[:3]:
-        gk = gk[..., None]
+    if isinstance(gk, Tensor) and gk.ndim == 3:
+        check_tensors(REAL, q=q, gk=gk)
+        gk = gk[..., None] if gk.shape == q.shape[:3] else gk
     check_arguments(q, k, v, gk, gv, initial_state, cu_seqlens, state_v_first=state_v_first)
     o, state = attend(q, k, v, gk, gv, initial_state, cu_seqlens, scale, reverse, state_v_first, False, mode)
     return o, outlasting(state) if output_final_state else None

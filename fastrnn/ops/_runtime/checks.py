@@ -13,6 +13,8 @@ def check_tensors(dtypes: tuple[torch.dtype, ...], **tensors: object) -> None:
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+        if tensor.is_nested and tensor.layout == torch.strided:
+            raise TypeError(f"{name} is a nested tensor, which has no shape; pad it first")
         if tensor.dtype not in dtypes:
             expected = ", ".join(str(dtype) for dtype in dtypes)
             raise TypeError(f"{name} has dtype {tensor.dtype}; expected one of {expected}")

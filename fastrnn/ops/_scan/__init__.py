@@ -93,4 +93,5 @@ _scan = differentiable(
     keep=lambda tensors, results: (tensors[0], tensors[0], tensors[2], results[-1]),  # a stands in for x
     composite=lambda a, x, initial, reverse, _: [composite.scan(a, x, initial, reverse)],
     composite_backward=_composite_backward,
+    replays=True,
 )

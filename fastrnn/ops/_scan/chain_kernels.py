@@ -28,20 +28,25 @@ def chain_kernel(
     lane = tl.broadcast_to(first_lane + tl.arange(0, WIDTH * PARTS)[None, :], (RUNS, WIDTH * PARTS))
     t, first = time_of(tile * (RUNS * STEPS), T, reverse), tile * (RUNS * STEPS) + run * STEPS
     left, onward, a_onward = tl.where(lane < N, T - first, 0), (1 - 2 * reverse) * N, (1 - 2 * reverse) * a_stride
-    at, a_at = run * STEPS * onward + lane, run * STEPS * a_onward + lane
+    # Each pointer moves on by itself. Offsets that they shared would stay in registers, two for each step.
+    at = t * N + (run * STEPS * onward + lane)
+    x, h, a = x + at, h + at, a + t * a_stride + ((run * STEPS - BACKWARD) * a_onward + lane)
+    if BACKWARD:
+        forward_h, da = forward_h + at, da + at
 
     decay, carry = constant(1, RUNS, WIDTH, PARTS), constant(0, RUNS, WIDTH, PARTS)
     if initial is not None:
         carry = load_interleaved(initial + lane, (lane < N) & (first == 0), PARTS)
     state, loaded = carry, ()
     for i in tl.static_range(STEPS):
-        x_t = load_interleaved(x + t * N + (at + i * onward), i < left, PARTS)
-        a_t = a + t * a_stride + (a_at + (i - BACKWARD) * a_onward)
+        x_t = load_interleaved(x, i < left, PARTS)
         if BACKWARD:
-            a_t = conj(load_interleaved(a_t, (i < left) & (first + i > 0), PARTS))
-            before = load_interleaved(forward_h + t * N + (at + (i + 1) * onward), i + 1 < left, PARTS)
+            a_t = conj(load_interleaved(a, (i < left) & (first + i > 0), PARTS))
+            forward_h += onward
+            before = load_interleaved(forward_h, i + 1 < left, PARTS)
         else:
-            a_t, before = load_interleaved(a_t, i < left, PARTS), x_t
+            a_t, before = load_interleaved(a, i < left, PARTS), x_t
+        x, a = x + onward, a + a_onward
         loaded += ((a_t, x_t, before),)
         decay, state = times(a_t, decay), advance(a_t, state, x_t)
 
@@ -55,9 +60,11 @@ def chain_kernel(
 
     for i in tl.static_range(STEPS):
         state = advance(loaded[i][0], state, loaded[i][1])
-        store_interleaved(h + t * N + (at + i * onward), state, i < left)
+        store_interleaved(h, state, i < left)
+        h += onward
         if BACKWARD:
-            store_interleaved(da + t * N + (at + i * onward), times(state, conj(loaded[i][2])), i < left)
+            store_interleaved(da, times(state, conj(loaded[i][2])), i < left)
+            da += onward
 
 
 @triton.jit

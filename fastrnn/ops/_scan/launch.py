@@ -14,37 +14,43 @@ from .chain_kernels import MISSING, chain_kernel
 from .kernels import scan_kernel
 from .tiling import Tiling
 
-_GROUP = 32  # Tiles of a chain
 _MOST_CHAINED = 1 << 16  # Channels. More fill the GPU anyway, and could pass 32-bit offsets.
+# Up to so many bytes of a step for each multiprocessor: a program's bytes, steps and warps, forward and backward.
+# Each multiprocessor then has a few programs, or one large one, so that none is left idle or has twice the work.
+_WHOLE = {
+    32: ((32, 4, 4), (32, 4, 4)),
+    64: ((64, 4, 8), (64, 4, 8)),
+    96: ((64, 8, 2), (64, 4, 4)),
+    128: ((64, 8, 2), (128, 4, 8)),
+    192: ((128, 8, 2), (128, 4, 4)),
+    256: ((128, 8, 2), (128, 4, 2)),
+    384: ((128, 4, 2), (128, 4, 2)),
+    512: ((128, 4, 1), (256, 4, 2)),
+    1024: ((128, 4, 1), (256, 4, 1)),
+    1280: ((256, 4, 1), (512, 4, 1)),
+    math.inf: ((512, 4, 1), (512, 4, 1)),
+}
 
 
 def choose_tiling(T: int, channels: int, dtype: torch.dtype, processors: int, backward: bool) -> Tiling:
     """Measured on an H200."""
-    whole, row = _whole(channels, dtype.itemsize, processors, backward), channels * dtype.itemsize
-    if 1024 * (1 + dtype.is_complex) >= T or channels > _MOST_CHAINED:
-        return whole
-    # Programs that take all of time would have less than a 32-byte sector each, or share theirs, or need a second wave.
-    is_uneven = not dtype.is_complex and processors < whole.blocks(channels) < 1.3 * processors
-    return _chained(channels, dtype) if row < 24 * processors or row % 32 or is_uneven else whole
+    share = channels * dtype.itemsize / processors
+    # Programs that take all of time would have less than a 32-byte sector each, or share theirs and fetch them twice.
+    is_narrow, is_ragged = share < 24, channels % min(8, 32 // dtype.itemsize) > 0
+    if channels <= _MOST_CHAINED and ((is_narrow and T > 1024) or (is_ragged and T > 256)):
+        return _chained(channels, dtype, is_narrow)
+    width, steps, warps = next(pair for most, pair in _WHOLE.items() if share <= most)[backward]
+    stages = 3 if backward and warps > 1 and width > 32 else 4  # Backward loads three tensors, and forward two.
+    return Tiling(steps, warps * 512 // width, width // dtype.itemsize, warps, stages)
 
 
-def _whole(channels: int, itemsize: int, processors: int, backward: bool) -> Tiling:
-    """About one program for each multiprocessor, as wide as that allows, with 16 bytes for each thread."""
-    share = channels * itemsize // processors  # bytes of one step
-    stages = 3 if backward else 4  # about 48 KB in flight: backward loads three tensors, and forward two
-    if share >= 1024:
-        return Tiling(4, 1, 512 // itemsize, 1, 4)
-    width = min(512, max(32, triton.next_power_of_2(share)))
-    # Narrow rows reach memory in scattered pieces; fewer threads with longer runs then do better.
-    steps, warps = (8, 2) if width == 64 and itemsize == 8 else (4, 4)
-    return Tiling(steps, warps * 512 // width, width // itemsize, warps, 4 if width == 32 else stages)
-
-
-def _chained(channels: int, dtype: torch.dtype) -> Tiling:
-    parts, grain, is_wide = 1 + dtype.is_complex, _grain(channels, dtype), channels * dtype.itemsize > 12288
-    floats = min(64 if is_wide else 32, triton.next_power_of_2(channels * parts))
-    steps, runs = (16 if is_wide or dtype.is_complex else 32) // grain, 128 * grain // floats
-    return Tiling(steps, runs, floats // parts, 4, 1, steps * runs)
+def _chained(channels: int, dtype: torch.dtype, is_narrow: bool) -> Tiling:
+    """Each look takes about ten registers. Wide rows need few, since their groups are long enough to hide the waits."""
+    parts, grain = 1 + dtype.is_complex, _grain(channels, dtype)
+    floats = min(32 if is_narrow else 64, triton.next_power_of_2(channels * parts))
+    steps, runs = (16 if dtype.itemsize == 2 and not is_narrow else 32) // grain, 128 * grain // floats
+    looks = min(4, 32 // runs) if is_narrow else min(64 // steps, 8 // runs)
+    return Tiling(steps, runs, floats // parts, 4, max(1, looks), steps * runs)
 
 
 def _grain(channels: int, dtype: torch.dtype) -> int:
@@ -53,7 +59,7 @@ def _grain(channels: int, dtype: torch.dtype) -> int:
 
 
 def forward(a: Tensor, x: Tensor, initial: Tensor | None, reverse: bool) -> Tensor:
-    h = x.new_empty(x.shape)
+    h = torch.empty_like(x, memory_format=torch.contiguous_format)
     _launch(a, x, h, initial, reverse)
     return h
 
@@ -88,10 +94,10 @@ def _plan(
     """With the size of its `links`, or 0."""
     T, channels, parts = shape[0], math.prod(shape[1:]), 1 + dtype.is_complex
     tiling = choose_tiling(T, channels, dtype, multiprocessors(device), backward)
-    segments, looks = tiling.segments(T), max(1, min(_GROUP // tiling.runs, tiling.steps // 2))
+    segments = tiling.segments(T)
     scalars = (
         T, channels * parts, 0 if constant_a else channels * parts, int(reverse), parts, tiling.steps, tiling.runs,
-        tiling.width, looks if tiling.span else tiling.stages, _grain(channels, dtype), backward,
+        tiling.width, tiling.stages, _grain(channels, dtype), backward,
     )  # fmt: skip
     kernel = chain_kernel if tiling.span else scan_kernel
     launch = Launch(kernel, segments * tiling.blocks(channels), *scalars, num_warps=tiling.warps)

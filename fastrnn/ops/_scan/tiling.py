@@ -16,7 +16,7 @@ class Tiling:
     runs: int
     width: int  # channels of a program
     warps: int
-    stages: int  # tiles in flight
+    stages: int  # tiles in flight or, in a chain, those that a run looks back at
     span: int | None = None  # steps of a segment, a multiple of `steps`; None leaves time whole
 
     def segments(self, T: int) -> int:

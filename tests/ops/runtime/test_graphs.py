@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from examples import cells
 from fastrnn import nn
-from fastrnn.ops import delta_rule, gla
+from fastrnn.ops import delta_rule, gla, linear_scan
 from fastrnn.ops._runtime import graphs, private
 from fastrnn.ops._runtime.graphs import capture, observer
 from fastrnn.ops._runtime.graphs.plan import Plan
@@ -107,6 +107,11 @@ def hgru_step(device):
     return Step(device, layer, [torch.randn(5, 2, 8)], layer)
 
 
+def scan_step(T, cast, device):
+    inputs = [torch.rand(T, 3, 2) / 2, torch.randn(T, 3, 2), torch.randn(3, 2)]
+    return Step(device, lambda *x: linear_scan(*map(cast, x)).abs(), inputs)
+
+
 STEPS = {
     "stack": with_state,
     "gru": functools.partial(layer_step, kind=nn.GRU, dtype=torch.float16, num_layers=3, bias=False),
@@ -119,6 +124,8 @@ STEPS = {
     **{f"{mode} delta": functools.partial(delta_step, mode) for mode in ("chunk", "recurrent")},
     "borrowing delta": borrowing_step,
     "hgru": hgru_step,
+    "scan": functools.partial(scan_step, 9, torch.view_as_complex),
+    "chained scan": functools.partial(scan_step, 300, torch.Tensor.float),
 }
 
 

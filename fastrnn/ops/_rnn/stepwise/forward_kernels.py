@@ -34,7 +34,7 @@ def forward_step(
     is_first, is_last = (t - onward < 0) | (t - onward >= lengths), (t + onward < 0) | (t + onward >= lengths)
     own, given = direction.to(tl.int64) * B + sequence, direction.to(tl.int64) * B + places
     # With accesses of two widths, Triton would compute the cell twice.
-    unit = tl.max_contiguous(first_unit + tl.arange(0, UNITS), 4)[None, :]
+    unit = tl.max_contiguous(first_unit + tl.arange(0, UNITS), min(UNITS, 4))[None, :]
     mask, at_own, at_given = live[:, None] & (unit < H), own[:, None] * H + unit, given[:, None] * H + unit
 
     # The columns are the four sums side by side. A GRU's third and fourth are the two parts of n's.
@@ -126,10 +126,31 @@ def _multiply(
     sums, left, has_row, right, has_column,
     LENGTH: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr, EXACT: tl.constexpr,
 ):  # fmt: skip
-    """Adds a product over LENGTH terms. `left` and `right` point to the first terms of the rows and of the columns.
+    """Adds a product over LENGTH terms. `left` and `right` point to the first terms of the rows and of the columns."""
+    if sums.shape[0] < 16:
+        sums += _vector_products(left, has_row, right, has_column, LENGTH, DEPTH)
+    else:
+        sums = _on_tensor_cores(sums, left, has_row, right, has_column, LENGTH, DEPTH, SPLITS, EXACT)
+    return sums
 
-    Where the tile is too small for the warps to share, SPLITS of them share the terms.
-    """
+
+@triton.jit
+def _vector_products(left, has_row, right, has_column, LENGTH: tl.constexpr, DEPTH: tl.constexpr):
+    """In fp32. The threads share the terms, so that the weights go straight to their registers."""
+    term, total = tl.arange(0, DEPTH)[None, None, :], tl.zeros((left.shape[0], right.shape[0], DEPTH), tl.float32)
+    for start in range(0, LENGTH, DEPTH):
+        a = tl.load(left[:, None, None] + (start + term), has_row[:, None, None] & (start + term < LENGTH), 0.0)
+        b = tl.load(right[None, :, None] + (start + term), has_column[None, :, None] & (start + term < LENGTH), 0.0)
+        total += a.to(tl.float32) * b.to(tl.float32)
+    return tl.sum(total, 2)
+
+
+@triton.jit
+def _on_tensor_cores(
+    sums, left, has_row, right, has_column,
+    LENGTH: tl.constexpr, DEPTH: tl.constexpr, SPLITS: tl.constexpr, EXACT: tl.constexpr,
+):  # fmt: skip
+    """Where the tile is too small for the warps to share, SPLITS of them share the terms."""
     across, down, total = tl.arange(0, DEPTH)[None, :], tl.arange(0, DEPTH)[:, None], sums
     if SPLITS > 1:
         share = tl.arange(0, SPLITS)[:, None, None] * DEPTH

@@ -1,10 +1,10 @@
-"""The tiles of a step's kernels, as measured on an H100. Cards with 99 KB of shared memory can run them too."""
+"""The tiles of a step's kernels, as measured on Hopper. Cards with 99 KB of shared memory can run them too."""
 
 from typing import Literal, NamedTuple
 
 from ..chip import Chip
 from ..passes import Sizes
-from ..tiling import Problem, divide_up
+from ..tiling import VECTOR, Problem, divide_up
 
 
 class Tiling(NamedTuple):
@@ -20,23 +20,31 @@ class Tiling(NamedTuple):
         return directions * divide_up(batch, self.rows) * divide_up(hidden, self.units)
 
 
-Operands = Literal["given", "staged", "multiplied"]
+Operands = Literal["vectors", "given", "staged", "multiplied"]
 
 
 def operands(problem: Problem, sizes: Sizes) -> Operands:
-    """What forward's kernel gets. Small tiles read the weights again for each 16 sequences, which soon costs more than
-    to copy them. For a single step, large weights are not worth a copy either, and cuBLAS multiplies.
+    """What forward's kernel gets. A few sequences are multiplied as vectors, without tensor cores. Small tiles read the
+    weights again for each 16 sequences, and ragged rows slowly, which soon costs more than to copy them. For a single
+    step, large weights are not worth a copy either, and cuBLAS multiplies.
     """
     if sizes.steps > 1:
         return "staged"
-    (_, precision, hidden), batch = problem, sizes.sequences
-    if batch <= 16 or batch * hidden * (hidden + sizes.x[-1]) <= (1 << 27 if precision == "fp32" else 1 << 23):
+    (_, precision, hidden), batch, inputs = problem, sizes.sequences, sizes.x[-1]
+    is_ragged = max(hidden, inputs) * problem.stored_bytes % VECTOR > 0
+    if batch <= (4 if is_ragged or problem.stored_bytes == 4 else 2):
+        return "vectors"
+    is_small = batch * hidden * (hidden + inputs) <= (1 << 27 if precision == "fp32" else 1 << 23)
+    if is_small or (batch <= 16 and not is_ragged):
         return "given"
     is_large = hidden > 512 if precision == "tf32" else precision != "fp32" and hidden > 1024 and batch > 64
     return "multiplied" if is_large else "staged"
 
 
 def forward(chip: Chip, problem: Problem, batch: int, directions: int, operands: Operands) -> Tiling:
+    if operands == "vectors":
+        rows, warps = (batch, 4) if batch <= 2 else (4, 2)
+        return Tiling(rows, 1, warps, 32 * warps * VECTOR)
     if operands != "staged":
         return Tiling(16, 4, 4, 128, 4, splits=4) if operands == "given" else Tiling(4, 64, 2)
     usual = Tiling(64, 32, 4, 128, 3)
