@@ -24,4 +24,5 @@ __getattr__, __dir__ = lazy_names(
         ".runners._api": ["Verdict", "assert_matches", "benchmark", "verify"],
         ".runners._data.results": ["read_results"],
     },
+    submodules=["nn", "ops"],
 )

@@ -106,3 +106,12 @@ def test_a_missing_or_mistyped_command_gets_one_line(capsys, arguments, message)
 def test_the_citation_has_the_version_that_the_command_prints(capsys):
     assert main(["--version"]) == 0
     assert f"\nversion: {capsys.readouterr().out.split()[1]}\n" in (ROOT / "CITATION.cff").read_text()
+
+
+def test_layers_and_operations_load_on_first_use():
+    program = (
+        "import sys, fastrnn; early = 'torch' in sys.modules; "
+        "print(early, fastrnn.nn.LSTM.__name__, fastrnn.ops.gla.__name__, 'pandas' in sys.modules)"
+    )
+    result = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert result.stdout.split() == ["False", "LSTM", "gla", "False"], result.stderr
