@@ -60,9 +60,12 @@ def test_a_few_sequences_are_multiplied_as_vectors(device, cell, precision, batc
         ("tf32", 16, 87, "given"),
         ("tf32", 16, 1409, "multiplied"),
         ("fp16", 16, 1409, "staged"),
+        ("tf32", 700, 1409, "staged"),
+        ("fp16", 700, 1409, "staged"),
+        ("fp16", 700, 1408, "multiplied"),
     ],
 )
-def test_large_ragged_weights_stay_off_the_small_tiles(precision, batch, hidden, expected):
+def test_large_ragged_weights_avoid_the_slow_products(precision, batch, hidden, expected):
     sizes = Sizes("lstm", (1, batch, hidden), (4 * hidden, hidden), 1, 1, batch, save=False)
     assert tiling.operands(Problem("lstm", precision, hidden), sizes) == expected
 

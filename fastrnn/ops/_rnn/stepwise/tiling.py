@@ -26,7 +26,7 @@ Operands = Literal["vectors", "given", "staged", "multiplied"]
 def operands(problem: Problem, sizes: Sizes) -> Operands:
     """What forward's kernel gets. A few sequences are multiplied as vectors, without tensor cores. Small tiles read the
     weights again for each 16 sequences, and ragged rows slowly, which soon costs more than to copy them. For a single
-    step, large weights are not worth a copy either, and cuBLAS multiplies.
+    step, large weights are not worth a copy either, and cuBLAS multiplies, unless it would crawl through ragged rows.
     """
     if sizes.steps > 1:
         return "staged"
@@ -38,7 +38,7 @@ def operands(problem: Problem, sizes: Sizes) -> Operands:
     if is_small or (batch <= 16 and not is_ragged):
         return "given"
     is_large = hidden > 512 if precision == "tf32" else precision != "fp32" and hidden > 1024 and batch > 64
-    return "multiplied" if is_large else "staged"
+    return "multiplied" if is_large and not (is_ragged and batch > 64) else "staged"
 
 
 def forward(chip: Chip, problem: Problem, batch: int, directions: int, operands: Operands) -> Tiling:
