@@ -58,6 +58,7 @@ EXTENSION_PATH: str = _C.__file__
 fp32_precision: Callable[[str, str], str] = _C._get_fp32_precision_getter
 # What stands in for an ordinary tensor while torch.export or AOTAutograd runs a model.
 TRACING_TENSORS = FakeTensor, FunctionalTensor
+UNTAGGED_POINTWISE = ("_conj_physical",)  # Operators that lack that tag in torch 2.11
 # Where PyTorch defines what `call_methods` gives. The last is there during a trace, and only notes which module runs.
 CALL_DEFINITIONS = (
     "torch.nn.modules.module.Module._wrapped_call_impl",

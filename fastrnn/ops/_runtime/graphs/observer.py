@@ -17,7 +17,7 @@ _LAUNCHES = {
     *("mm", "bmm", "addmm", "baddbmm", "mv", "dot", "cat", "stack", "copy", "fill", "zero", "full", "scalar_tensor"),
     *("arange", "cumsum", "cummax", "flip", "index_select", "gather", "constant_pad_nd", "_unsafe_view", "embedding"),
     *("_softmax", "_log_softmax", "native_layer_norm", "select_backward", "slice_backward", "_assert_async"),
-    "_conj_physical",  # torch 2.11 does not tag it as pointwise
+    *private.UNTAGGED_POINTWISE,
     *_FILLS,
     *_COPIES,
 }
