@@ -35,7 +35,7 @@ def describe(device):
     return CHIP if device.type == "cpu" else device.type
 
 
-def multiply(problem, *addresses, add=False):
+def multiply(problem, *addresses, add=False, workspace=None):
     precision, form, (m, n, k), strides, (count, *apart), *_ = *problem, (1, 0, 0, 0)
     left, right, out = zip(addresses, strides, apart, [precision[:4], precision[:4], precision[-4:]], strict=True)
 

@@ -117,6 +117,19 @@ def test_products_with_a_workspace_of_their_own(monkeypatch, in_graph):
         assert_same(actual, expected, FP32)
 
 
+@cells
+@pytest.mark.parametrize(("batch", "dtype"), [(2, torch.float32), (56, torch.float32), (300, torch.float16)])
+def test_a_single_steps_products_overlap_in_a_graph(kind, batch, dtype):
+    layer = kind(1024, 1152, 2, bidirectional=True, device="cuda", dtype=dtype)
+    inputs = [x.to(dtype) for x in (torch.randn(1, batch, 1024, device="cuda"), *random_state(layer, batch))]
+    graph, actual = captured(lambda: step(layer, inputs))
+    for _ in range(10):
+        for x in inputs:
+            x.normal_()
+        graph.replay()
+        torch.testing.assert_close(actual, step(layer, inputs), rtol=0, atol=0)
+
+
 def on_a_share_of_the_gpu():
     layer, cell = LSTM(32, 1024, device="cuda"), Recurrent(torch.nn.GRUCell(32, 1024, device="cuda"))
     x, h = torch.randn(9, 5, 32, device="cuda"), torch.randn(5, 1024, device="cuda")

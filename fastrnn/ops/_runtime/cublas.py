@@ -21,6 +21,7 @@ _ZERO, _ONE = ctypes.byref(ctypes.c_float(0)), ctypes.byref(ctypes.c_float(1))
 _Pointer = ctypes.c_void_p
 _HANDLE_HAS_WORKSPACE = torch.__version__ < "2.15.0.dev0"
 _WORKSPACE_BYTES = 32 << 20  # What cuBLAS advises for Hopper
+_SMALL_WORKSPACE_BYTES = 1 << 20
 
 
 def obstacle() -> str | None:
@@ -29,6 +30,11 @@ def obstacle() -> str | None:
     except (OSError, AttributeError):
         return "this build of PyTorch does not expose cuBLAS"
     return None
+
+
+def workspace(like: torch.Tensor) -> torch.Tensor:
+    """For products that may run beside others of their stream, which have the handle's."""
+    return like.new_empty(_SMALL_WORKSPACE_BYTES, dtype=torch.uint8)
 
 
 class Product:
@@ -61,13 +67,17 @@ class Product:
             self._out.append(batch[0])
         self._out += compute, _ANY_ALGORITHM
 
-    def __call__(self, left: int, right: int, out: int, add: bool = False) -> None:
+    def __call__(
+        self, left: int, right: int, out: int, add: bool = False, workspace: torch.Tensor | None = None
+    ) -> None:
         """Takes addresses, and runs on the current stream."""
         # PyTorch resets the handle's stream, workspace and math mode each time that it hands it out.
         handle, beta = _Pointer(private.current_blas_handle()), _ONE if add else _ZERO
-        if not _HANDLE_HAS_WORKSPACE:  # cuBLAS would allocate its own, also in a graph. It is freed in stream order.
+        if workspace is None and not _HANDLE_HAS_WORKSPACE:
+            # cuBLAS would allocate its own, also in a graph. This is freed in stream order.
             workspace = torch.empty(_WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
-            size = ctypes.c_size_t(_WORKSPACE_BYTES)
+        if workspace is not None:
+            size = ctypes.c_size_t(workspace.numel())
             _check(_library().cublasSetWorkspace_v2(handle, _Pointer(workspace.data_ptr()), size))
         operands = _Pointer(right), *self._right, _Pointer(left), *self._left, beta, _Pointer(out), *self._out
         _check(self._set_math_mode(handle, _MATH_MODE) or self._multiply(handle, *self._problem, *operands))

@@ -81,6 +81,12 @@ def with_state(device):
     return Step(device, layer, [torch.randn(3, 2, 8), (torch.randn(4, 3, 16), torch.randn(4, 3, 16))], layer)
 
 
+def single_step(device):
+    layer = nn.GRU(8, 16, 2, bidirectional=True)
+    step = Step(device, layer, [torch.randn(1, 9, 8), torch.randn(4, 9, 16)], layer)
+    return mock.patch("fastrnn.ops._rnn.stepwise.tiling.operands", lambda *_: "multiplied")(step.__call__)
+
+
 def cell_step(name, device):
     cell = getattr(cells, name)(16)
     return Step(device, nn.Recurrent(cell, backend="persistent"), cell.example(3, 2), cell)
@@ -114,6 +120,7 @@ def scan_step(T, cast, device):
 
 STEPS = {
     "stack": with_state,
+    "single step": single_step,
     "gru": functools.partial(layer_step, kind=nn.GRU, dtype=torch.float16, num_layers=3, bias=False),
     "autocast": lambda device: layer_step(device, wrap=torch.autocast(device, torch.bfloat16), num_layers=2),
     "inference": functools.partial(layer_step, wrap=torch.inference_mode(), num_layers=2),

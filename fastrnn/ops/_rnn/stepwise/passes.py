@@ -1,13 +1,15 @@
 """A layer's launches, forward and backward. They take and give what those of ../passes.py do."""
 
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._runtime import cublas, driver
+from ..._runtime.graphs.branches import side_by_side
 from ..._runtime.triton_launch import Launch
 from .. import products, staged
 from ..chip import Chip
@@ -68,10 +70,16 @@ class Forward(Pass):
 
     def _multiply(self, x: Tensor, weights: Weights, h0: Tensor | None) -> Tensor:
         sums = x.new_empty(*self.state[:2], 2, self.sizes.w_hh[0], dtype=torch.float32)
-        for direction, (out, own) in enumerate(zip(sums, weights, strict=True)):
-            self._products[0](x.data_ptr(), own[0].data_ptr(), out.data_ptr())
-            if h0 is not None:
-                self._products[1](h0[direction].data_ptr(), own[1].data_ptr(), out[0, 1].data_ptr())
+
+        def multiply(kind: int, lefts: Iterable[Tensor], workspace: Tensor | None = None) -> None:
+            for left, own, out in zip(lefts, weights, sums[:, 0, kind], strict=True):
+                self._products[kind](left.data_ptr(), own[kind].data_ptr(), out.data_ptr(), workspace=workspace)
+
+        of_x = functools.partial(multiply, 0, [x] * len(weights))
+        if h0 is None:
+            of_x()
+        else:
+            side_by_side(driver.current_stream(x.device), functools.partial(multiply, 1, h0, cublas.workspace(x)), of_x)
         return sums
 
 
@@ -116,37 +124,47 @@ class Backward(Pass):
         dz_scales = x.new_empty(self._dz[:2]) if self._is_scaled else None
         dy, batch = (None, 1) if dy is None else as_it_lies(dy)
         w_hh = [own[1] for own in weights]
-        self._recur(self._launches[batch], x, w_hh, (saved, dy, *states, order, layout, dz), dz_scales)
-        if self._is_scaled:
-            found = self._gradients(x, weights, saved, dz, dz_scales, wants_dx, wants_dw)
-        else:
-            d_biases = [self._biases(own) if len(weights[0]) > 2 else [] for own in dz]
-            stream, rows = driver.current_stream(self._device), saved.data_ptr()
-            found = self._gradients(stream, x, weights, rows, dz.data_ptr(), d_biases, wants_dx, wants_dw)
-        return found[0], found[1]
+        recur = self._recurrence(self._launches[batch], x, w_hh, (saved, dy, *states, order, layout, dz), dz_scales)
+        stream, wants_dh0 = driver.current_stream(self._device), states[2] is not None
 
-    def _recur(
+        def gradients() -> tuple[Tensor, list[Tensor]]:
+            if self._is_scaled:
+                return self._gradients(x, weights, saved, dz, dz_scales, wants_dx, wants_dw)
+            d_biases = [self._biases(own) if len(weights[0]) > 2 else [] for own in dz]
+            return self._gradients(stream, x, weights, saved.data_ptr(), dz.data_ptr(), d_biases, wants_dx, wants_dw)
+
+        if self.is_single and wants_dh0:
+            recur([0], None)
+            return side_by_side(stream, functools.partial(recur, [1], cublas.workspace(x)), gradients)
+        recur(range(self.sizes.steps + wants_dh0), None)
+        del recur  # It holds memory.
+        return gradients()
+
+    def _recurrence(
         self, launch: Launch, x: Tensor, w_hh: list[Tensor], tensors: Sequence[Any], dz_scales: Tensor | None
-    ) -> None:
-        count, operand, product, w_scales = self.sizes.steps + (tensors[4] is not None), None, None, None
-        calls: list[tuple[int, ...]] = []
-        if count > 1:
+    ) -> Callable[[Iterable[int], Tensor | None], None]:
+        """What runs some of the steps, given a workspace for cuBLAS or none. One after the last gives dh0."""
+        operand = product = w_scales = None
+        calls: list[tuple[Tensor, ...]] = []
+        if not self.is_single or tensors[4] is not None:
             operand = self._zero_padded(x, self._operand, self.sizes.w_hh[0])
             product = x.new_empty(self._product, dtype=torch.float32)
             if self.is_single:
-                calls = [tuple([x.data_ptr() for x in own]) for own in zip(operand, w_hh, product, strict=True)]
+                calls = list(zip(operand, w_hh, product, strict=True))
             else:
                 transposed, w_scales = self._w_hh(w_hh)
-                calls = [(operand.data_ptr(), transposed.data_ptr(), product.data_ptr())]
+                calls = [(operand, transposed, product)]
+        carried = x.new_empty(self.state, dtype=torch.float32)
 
-        def between_products() -> Iterator[int]:
-            for step in range(count):
+        def between_products(steps: Iterable[int], workspace: Tensor | None) -> Iterator[int]:
+            for step in steps:
                 for left, right, out in calls if step else ():
-                    self._multiply(left, right, out)
+                    self._multiply(left.data_ptr(), right.data_ptr(), out.data_ptr(), workspace=workspace)
                 yield step
 
-        carried = x.new_empty(self.state, dtype=torch.float32)
-        launch.steps(between_products(), *tensors, carried, operand, product, dz_scales, w_scales)
+        return lambda *these: launch.steps(
+            between_products(*these), *tensors, carried, operand, product, dz_scales, w_scales
+        )
 
     def _zero_padded(self, like: Tensor, shape: tuple[int, int, int], width: int) -> Tensor:
         allocate = like.new_zeros if shape[2] > width else like.new_empty
