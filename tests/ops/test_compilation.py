@@ -80,6 +80,7 @@ def stepwise():
         ("gru", 1, 3, 75, torch.bfloat16),
         ("lstm", 1, 1, 640, torch.float32),
         ("lstm", 1, 16, 640, torch.float32),
+        ("gru", 1, 16, 2048, torch.float16),
         ("gru", 1, 64, 640, torch.float32),
         ("gru", 2, 600, 75, torch.float16),
     ]:

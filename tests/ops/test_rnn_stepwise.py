@@ -16,6 +16,7 @@ from fastrnn.ops._rnn.stepwise import tiling
 from fastrnn.ops._rnn.stepwise.tiling import Tiling
 from fastrnn.ops._rnn.tiling import Problem
 
+from ..helpers import TOLERANCE, assert_close
 from .test_rnn_kernels import CELLS, Layer, cudnn_precision
 
 
@@ -63,11 +64,25 @@ def test_a_few_sequences_are_multiplied_as_vectors(device, cell, precision, batc
         ("tf32", 700, 1409, "staged"),
         ("fp16", 700, 1409, "staged"),
         ("fp16", 700, 1408, "multiplied"),
+        ("fp16", 24, 2048, "multiplied"),
+        ("tf32", 56, 1024, "multiplied"),
+        ("tf32", 700, 1024, "staged"),
     ],
 )
 def test_large_ragged_weights_avoid_the_slow_products(precision, batch, hidden, expected):
     sizes = Sizes("lstm", (1, batch, hidden), (4 * hidden, hidden), 1, 1, batch, save=False)
     assert tiling.operands(Problem("lstm", precision, hidden), sizes) == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("cell", "precision"), [("lstm", "tf32"), ("gru", "bf16"), ("gru", "fp32")])
+@pytest.mark.parametrize(("batch", "hidden"), [(11, 1544), (2000, 1001)])
+def test_the_largest_tiles_of_a_single_step(cell, precision, batch, hidden):
+    layer = Layer("cuda", cell, precision, hidden, steps=1, batch=batch, inputs=200)
+    with torch.no_grad(), cudnn_precision(precision):
+        y, *_ = layer._kernels(layer.x, layer.state, layer.weights)
+    tolerance = TOLERANCE[torch.float16 if precision == "tf32" else y.dtype]
+    assert_close(y, layer.run(exact=True)["y"], tolerance, "y")
 
 
 @pytest.mark.parametrize("are_few", [False, True])

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._runtime import driver
+from .._runtime.graphs.branches import side_by_side
 from . import plan, products, recurrence, small, staged
 from .chip import Chip
 from .tiling import VECTOR, Problem, round_up
@@ -154,7 +155,7 @@ class Gradients:
 
         It fills `d_biases` if it `sums_biases`.
         """
-        starts, found, x = [dz + offset for offset in self._dz], [], x.contiguous() if wants_dw else x
+        starts, x = [dz + offset for offset in self._dz], x.contiguous() if wants_dw else x
         if self._is_small:
             groups = [[x.new_empty(shape) for shape in self._shapes] + biases for biases in d_biases]
             dx, (dw_ih, dw_hh, db_ih, db_hh) = x.new_empty(x.shape), _by_kind(groups)
@@ -162,16 +163,22 @@ class Gradients:
             targets = *((*dw_ih, *dw_hh) if wants_dw else (0,) * 4), *db_ih, *db_hh
             self._small(stream, given, x.data_ptr(), targets, dx.data_ptr() if wants_dx else 0)
             return dx, [gradient for group in groups for gradient in group]
-        if self.sums_biases and d_biases[0]:
-            db_ih, db_hh, _, _ = _by_kind(d_biases)
-            self._small(stream, (starts[0], starts[-1], 0, 0, 0, 0), 0, (0, 0, 0, 0, *db_ih, *db_hh), 0)
-        for own, old_h, biases in zip(starts, self._old_h, d_biases, strict=True):
-            if wants_dw:
-                found += self._dw(stream, x, own, x.data_ptr(), rows + old_h) + biases
-            else:
-                found += [x.new_empty(shape) for shape in self._shapes] + biases
-        w_ih = [own[0].data_ptr() for own in weights]
-        return self._dx(stream, x, starts, w_ih) if wants_dx else x.new_empty(x.shape), found
+
+        def multiply() -> tuple[Tensor, list[Tensor]]:
+            found = []
+            for own, old_h, biases in zip(starts, self._old_h, d_biases, strict=True):
+                if wants_dw:
+                    found += self._dw(stream, x, own, x.data_ptr(), rows + old_h) + biases
+                else:
+                    found += [x.new_empty(shape) for shape in self._shapes] + biases
+            w_ih = [own[0].data_ptr() for own in weights]
+            return self._dx(stream, x, starts, w_ih) if wants_dx else x.new_empty(x.shape), found
+
+        if not (self.sums_biases and d_biases[0]):
+            return multiply()
+        db_ih, db_hh, _, _ = _by_kind(d_biases)
+        given, targets = (starts[0], starts[-1], 0, 0, 0, 0), (0, 0, 0, 0, *db_ih, *db_hh)
+        return side_by_side(stream, lambda: self._small(stream, given, 0, targets, 0), multiply)
 
 
 def _addresses(tensors: Sequence[Tensor | None]) -> list[int]:

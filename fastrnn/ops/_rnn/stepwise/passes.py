@@ -51,7 +51,7 @@ class Forward(Pass):
                 shape, strides = (sizes.sequences, width, terms), (terms, terms, 2 * width)
                 self._products.append(cublas.Product(precision, "NT", shape, strides))
         self._stage = ForwardStaging(sizes, problem, self.tokens, is_staged)
-        chosen = tiling.forward(chip, problem, sizes.sequences, sizes.directions, operands)
+        chosen = tiling.forward(chip, problem, sizes, operands)
         depth = chosen.depth // (2 if is_staged and problem.precision == "tf32" else problem.stored_bytes)
         lengths = *self._stage.widths, *self._stage.terms
         self._launch = self.launcher(forward_step, chosen, (), *lengths, depth, chosen.splits)

@@ -1,5 +1,6 @@
 """The tiles of a step's kernels, as measured on Hopper. Cards with 99 KB of shared memory can run them too."""
 
+import math
 from typing import Literal, NamedTuple
 
 from ..chip import Chip
@@ -37,24 +38,38 @@ def operands(problem: Problem, sizes: Sizes) -> Operands:
     is_small = batch * hidden * (hidden + inputs) <= (1 << 27 if precision == "fp32" else 1 << 23)
     if is_small or (batch <= 16 and not is_ragged):
         return "given"
-    is_large = hidden > 512 if precision == "tf32" else precision != "fp32" and hidden > 1024 and batch > 64
-    return "multiplied" if is_large and not (is_ragged and batch > 64) else "staged"
+    if precision == "tf32":
+        is_large = hidden > (1024 if batch >= 256 else 512) and not (is_ragged and batch > 64)
+    else:
+        is_large = precision != "fp32" and hidden > 1024 and not is_ragged
+    return "multiplied" if is_large else "staged"
 
 
-def forward(chip: Chip, problem: Problem, batch: int, directions: int, operands: Operands) -> Tiling:
+def forward(chip: Chip, problem: Problem, sizes: Sizes, operands: Operands) -> Tiling:
+    hidden, batch = problem.hidden, sizes.sequences
+
+    def waves(tiling: Tiling) -> float:
+        return tiling.programs(hidden, batch, sizes.directions) / chip.multiprocessors
+
     if operands == "vectors":
         rows, warps = (batch, 4) if batch <= 2 else (4, 2)
         return Tiling(rows, 1, warps, 32 * warps * VECTOR)
-    if operands != "staged":
-        return Tiling(16, 4, 4, 128, 4, splits=4) if operands == "given" else Tiling(4, 64, 2)
-    usual = Tiling(64, 32, 4, 128, 3)
-    each = usual.programs(problem.hidden, batch, directions) / chip.multiprocessors
-    if each < 0.7:
+    if operands == "given":
+        return Tiling(16, 4 if hidden <= 1536 else 8, 4, 128, 4, splits=4)
+    if operands == "multiplied":
+        return Tiling(4, 64, 2)
+    usual, largest = Tiling(64, 32, 4, 128, 3), Tiling(128, 64, 8, 64, 4)
+    if waves(usual) < 0.7:
         return Tiling(64, 16, 4, 128, 4)
     # A long product gains from a tile that loads less from L2, and a short one from several tiles on a multiprocessor.
-    if problem.hidden > 512 and batch > 64:
-        return Tiling(128, 32, 8, 128, 3)
-    return usual._replace(registers=168) if each > 2 else usual
+    if hidden > 512 and batch > 64:
+        if sizes.steps > 1:
+            return Tiling(128, 32, 8, 128, 3)
+        # No later step fills the multiprocessors that a single one's last wave leaves idle.
+        has_room = chip.architecture == 90 and not sizes.save and problem.precision != "fp32"
+        if has_room and waves(largest) >= 0.9 * math.ceil(waves(largest)):
+            return largest
+    return usual._replace(registers=168) if waves(usual) > 2 else usual
 
 
 def backward(hidden: int, is_scaled: bool) -> Tiling:
