@@ -11,6 +11,8 @@ from .tiling import SOURCES, Problem, divide_up
 _TILE, _TERMS, _MOST_WARPS = 16, 32, 16
 # Beyond these, cuBLAS's launches are quicker: the terms of a sum, and the times that a warp takes its 32
 _MOST_TERMS, _MOST_TURNS = 2048, 6000
+# Elements of dz, by their bytes. Beyond, PyTorch's sum is quicker for the biases alone.
+_MOST_SUMMED = {2: 5 << 20, 4: 1 << 20}
 _ARGUMENTS = struct.Struct("16P6i")
 
 
@@ -23,7 +25,7 @@ def suits(of: Operands) -> bool:
 
 
 def suits_biases(of: Operands) -> bool:
-    return of.tokens <= _MOST_TERMS
+    return of.tokens <= _MOST_TERMS and of.tokens * of.width <= _MOST_SUMMED[of.problem.stored_bytes]
 
 
 def macros(problem: Problem, warps: int) -> Macros:

@@ -21,7 +21,6 @@ _ZERO, _ONE = ctypes.byref(ctypes.c_float(0)), ctypes.byref(ctypes.c_float(1))
 _Pointer = ctypes.c_void_p
 _HANDLE_HAS_WORKSPACE = torch.__version__ < "2.15.0.dev0"
 _WORKSPACE_BYTES = 32 << 20  # What cuBLAS advises for Hopper
-_SMALL_WORKSPACE_BYTES = 1 << 20
 
 
 def obstacle() -> str | None:
@@ -32,9 +31,12 @@ def obstacle() -> str | None:
     return None
 
 
-def workspace(like: torch.Tensor) -> torch.Tensor:
-    """For products that may run beside others of their stream, which have the handle's."""
-    return like.new_empty(_SMALL_WORKSPACE_BYTES, dtype=torch.uint8)
+def workspace(like: torch.Tensor, elements: int) -> torch.Tensor:
+    """For a product with so many results that may run beside others of its stream, which have the handle's.
+
+    cuBLAS splits a long sum only into as many parts as have room here.
+    """
+    return like.new_empty(min(max(128 * elements, 1 << 20), 8 << 20), dtype=torch.uint8)
 
 
 class Product:

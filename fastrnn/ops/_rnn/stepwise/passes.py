@@ -79,7 +79,8 @@ class Forward(Pass):
         if h0 is None:
             of_x()
         else:
-            side_by_side(driver.current_stream(x.device), functools.partial(multiply, 1, h0, cublas.workspace(x)), of_x)
+            of_h = functools.partial(multiply, 1, h0, cublas.workspace(x, sums.shape[1] * sums.shape[3]))
+            side_by_side(driver.current_stream(x.device), of_h, of_x)
         return sums
 
 
@@ -135,7 +136,8 @@ class Backward(Pass):
 
         if self.is_single and wants_dh0:
             recur([0], None)
-            return side_by_side(stream, functools.partial(recur, [1], cublas.workspace(x)), gradients)
+            workspace = cublas.workspace(x, math.prod(self.state[1:]))
+            return side_by_side(stream, functools.partial(recur, [1], workspace), gradients)
         recur(range(self.sizes.steps + wants_dh0), None)
         del recur  # It holds memory.
         return gradients()

@@ -1,4 +1,4 @@
-"""The tiles of a step's kernels, as measured on Hopper. Cards with 99 KB of shared memory can run them too."""
+"""The tiles of a step's kernels, as measured on Hopper. Those that other cards get fit 99 KB of shared memory."""
 
 import math
 from typing import Literal, NamedTuple
@@ -63,11 +63,10 @@ def forward(chip: Chip, problem: Problem, sizes: Sizes, operands: Operands) -> T
         return Tiling(64, 16, 4, 128, 4)
     # A long product gains from a tile that loads less from L2, and a short one from several tiles on a multiprocessor.
     if hidden > 512 and batch > 64:
-        if sizes.steps > 1:
+        if sizes.steps > 1 or problem.precision == "fp32":
             return Tiling(128, 32, 8, 128, 3)
         # No later step fills the multiprocessors that a single one's last wave leaves idle.
-        has_room = chip.architecture == 90 and not sizes.save and problem.precision != "fp32"
-        if has_room and waves(largest) >= 0.9 * math.ceil(waves(largest)):
+        if chip.architecture == 90 and not sizes.save and waves(largest) >= 0.9 * math.ceil(waves(largest)):
             return largest
     return usual._replace(registers=168) if waves(usual) > 2 else usual
 
