@@ -1,10 +1,12 @@
 """Times the scoreboard's rows against their peers, then writes the results, table and picture that docs/ shows."""
 
 import itertools
+import os
 import shlex
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from unittest import mock
 
 import pandas as pd
 
@@ -22,6 +24,8 @@ from .scores import read_scores, split_page, table_of
 # These would change what a row is, or be overwritten by each call of bench.
 _NOT_FOR_BENCH = {"--rnns", "--cell", "--cnns", "--group", "--variable-lstms", "--control"}
 _NOT_FOR_BENCH |= {"--cases", "--option", "--inference", "--csv"}
+# fla keeps the tiling that won at one T and B for all others, in its process and on disk, which can cost it a quarter.
+_TUNING_ANEW = {"FLA_CACHE_RESULTS": "0", "TRITON_CACHE_AUTOTUNING": "0"}
 
 
 def _parser() -> PlainParser:
@@ -100,14 +104,18 @@ def _measure_and_settle(rows: Sequence[Row], saved: Path, for_bench: Sequence[st
 
 
 def _measure(rows: Sequence[Row], saved: Path, for_bench: Sequence[str]) -> int:
-    """One call of bench, and so one worker, for each set of runners. Returns the worst exit status."""
+    """One call of bench, and so one worker, for each set of runners, or each row with fla. Returns the worst status."""
     from fastrnn import bench
 
+    groups: dict[object, list[Row]] = {}
+    for row in rows:
+        has_fla = any("_fla" in peer for peer in row.runners.peers)
+        groups.setdefault(row.key if has_fla else row.runners, []).append(row)
     status = 0
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, _TUNING_ANEW):
         path = Path(folder) / "cases.csv"
-        for runners in dict.fromkeys(row.runners for row in rows):
-            pd.DataFrame([row.case for row in rows if row.runners == runners]).to_csv(path, index=False)
-            arguments = ["--device", "cuda", *runners.flags(), "--cases", str(path), "--save", str(saved), *for_bench]
-            status = max(status, bench.main(arguments))
+        for group in groups.values():
+            pd.DataFrame([row.case for row in group]).to_csv(path, index=False)
+            files = "--cases", str(path), "--save", str(saved)
+            status = max(status, bench.main(["--device", "cuda", *group[0].runners.flags(), *files, *for_bench]))
     return status

@@ -1,3 +1,4 @@
+import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -143,6 +144,22 @@ def test_an_inconclusive_cell_is_run_at_milder_cases_until_one_decides(scoreboar
     result = scoreboard("--only", "cell-normgru", "cell-ligru", "cell-spiking")
     assert ran[3:] == [("LiGru", 8, "tf32"), ("Spiking", 8, "tf32"), ("Spiking", 8, "fp32")]
     assert result.lines["cell-spiking"]["remarks"].endswith("passes at T8 in fp32")
+
+
+def test_fla_is_tuned_anew_for_each_row(scoreboard, monkeypatch):
+    calls = []
+
+    def main(arguments):
+        flags = bench._parser().read(arguments)
+        calls.append((list(pd.read_csv(flags.cases).seqLength), os.environ["FLA_CACHE_RESULTS"]))
+        save(flags.save, timed("gru-tf32", 3, 1))
+        return 0
+
+    monkeypatch.setenv("FLA_CACHE_RESULTS", "1")
+    monkeypatch.setattr(bench, "main", main)
+    scoreboard("--only", "gru", "gla-long", "gla-short", "delta-large", "delta-long")
+    assert calls == [(lengths, "0") for lengths in ([100, 100], [32768], [512], [4096], [32768])]
+    assert os.environ["FLA_CACHE_RESULTS"] == "1"
 
 
 def test_public_models_have_a_mean_of_their_own_with_inference_in_it(scoreboard):
