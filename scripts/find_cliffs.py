@@ -35,6 +35,7 @@ from fastrnn.runners._sweep.supervisor import Supervisor, run_workers
 from fastrnn.runners._sweep.task import CaseSpec, Selection, Settings
 from fastrnn.runners._timing.clocks import clocks
 from fastrnn.runners._timing.rounds import Sampling
+from scripts._tuning import TUNING_ANEW
 
 LEAST_RATIO, LEAST_SHARE, NEIGHBOURS = 0.95, 0.5, 5
 MOST_ELEMENTS = 2**26  # of T·B·H: a few GB, and tens of milliseconds for a step
@@ -79,7 +80,7 @@ REAL = _real(nn_runners["scan"], name="real_scan", creator=partial(real_scan_cre
 REAL_PEER = _real(nn_runners["scan_accelerated"], name="real_accelerated", creator=partial(real_scan_creator, True))
 
 # Choices that are tuned on a crowded GPU must not be kept, or the peer would be timed with poor ones.
-COMPILING = {"FIND_CLIFFS_COMPILING": "1", "FLA_CACHE_RESULTS": "0", "TRITON_CACHE_AUTOTUNING": "0"}
+COMPILING = {"FIND_CLIFFS_COMPILING": "1", **TUNING_ANEW}
 if "FIND_CLIFFS_COMPILING" in os.environ:  # Every worker loads this file, for the real scan.
     from triton.runtime import Autotuner
 

@@ -16,6 +16,7 @@ from fastrnn.runners._data.files import replace_file
 from fastrnn.runners._data.saved import encode
 from fastrnn.runners._report.plots import as_file
 
+from .._tuning import TUNING_ANEW
 from .picture import make_figure
 from .records import latest_by_row, take_in
 from .rows import ROOT, ROWS, Row, with_milder
@@ -24,8 +25,6 @@ from .scores import read_scores, split_page, table_of
 # These would change what a row is, or be overwritten by each call of bench.
 _NOT_FOR_BENCH = {"--rnns", "--cell", "--cnns", "--group", "--variable-lstms", "--control"}
 _NOT_FOR_BENCH |= {"--cases", "--option", "--inference", "--csv"}
-# fla keeps the tiling that won at one T and B for all others, in its process and on disk, which can cost it a quarter.
-_TUNING_ANEW = {"FLA_CACHE_RESULTS": "0", "TRITON_CACHE_AUTOTUNING": "0"}
 
 
 def _parser() -> PlainParser:
@@ -107,12 +106,13 @@ def _measure(rows: Sequence[Row], saved: Path, for_bench: Sequence[str]) -> int:
     """One call of bench, and so one worker, for each set of runners, or each row with fla. Returns the worst status."""
     from fastrnn import bench
 
+    # fla keeps the tiling that won at one T and B for all others, in its process and on disk. That can cost a quarter.
     groups: dict[object, list[Row]] = {}
     for row in rows:
         has_fla = any("_fla" in peer for peer in row.runners.peers)
         groups.setdefault(row.key if has_fla else row.runners, []).append(row)
     status = 0
-    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, _TUNING_ANEW):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, TUNING_ANEW):
         path = Path(folder) / "cases.csv"
         for group in groups.values():
             pd.DataFrame([row.case for row in group]).to_csv(path, index=False)
