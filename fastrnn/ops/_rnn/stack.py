@@ -79,8 +79,8 @@ def composite(*args: Any) -> list[Tensor]:
 @functools.lru_cache(maxsize=4096)
 def prepared(is_backward: bool, call: Call, x: torch.Size, w_hh: torch.Size, device: torch.device) -> Any:
     """A layer's pass."""
-    if staged.dz_rows(tokens := math.prod(x[:-1])) >= 2**31:
-        raise RuntimeError(f"the input must have fewer than 2^31 - 3 tokens, got {tokens}")
+    if (tokens := math.prod(x[:-1])) > (most := 2**31 - staged.dz_rows(1)):
+        raise RuntimeError(f"the input must have at most {most:,} tokens, got {tokens:,}")
     problem, found = Problem(call.cell, call.precision, w_hh[1]), chip.describe(device)
     sizes = passes.Sizes(call.cell, x, w_hh, call.directions, call.steps, call.sequences, call.save)
     kind = choice.kind(device, problem, sizes, is_backward)

@@ -31,12 +31,12 @@ def obstacle() -> str | None:
     return None
 
 
-def workspace(like: torch.Tensor, elements: int) -> torch.Tensor:
-    """For a product with so many results that may run beside others of its stream, which have the handle's.
+def workspace(like: torch.Tensor) -> torch.Tensor:
+    """For products that may run beside others of their stream, which have the handle's.
 
-    cuBLAS splits a long sum only into as many parts as have room here.
+    With less, cuBLAS leaves a long sum whole, however small its result.
     """
-    return like.new_empty(min(max(128 * elements, 1 << 20), 8 << 20), dtype=torch.uint8)
+    return like.new_empty(_WORKSPACE_BYTES, dtype=torch.uint8)
 
 
 class Product:

@@ -40,6 +40,8 @@ def choose_tiling(T: int, channels: int, dtype: torch.dtype, processors: int, ba
     if channels <= _MOST_CHAINED and ((is_narrow and T > 1024) or (is_ragged and T > 256)):
         return _chained(channels, dtype, is_narrow)
     width, steps, warps = next(pair for most, pair in _WHOLE.items() if share <= most)[backward]
+    if 56 < share <= 64 and dtype.itemsize >= 4 and T > 16384:  # Long columns do better in fewer, longer runs.
+        steps, warps = 8, 2
     stages = 3 if backward and warps > 1 and width > 32 else 4  # Backward loads three tensors, and forward two.
     return Tiling(steps, warps * 512 // width, width // dtype.itemsize, warps, stages)
 

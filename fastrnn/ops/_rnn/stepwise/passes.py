@@ -79,7 +79,7 @@ class Forward(Pass):
         if h0 is None:
             of_x()
         else:
-            of_h = functools.partial(multiply, 1, h0, cublas.workspace(x, sums.shape[1] * sums.shape[3]))
+            of_h = functools.partial(multiply, 1, h0, cublas.workspace(x))
             side_by_side(driver.current_stream(x.device), of_h, of_x)
         return sums
 
@@ -136,8 +136,7 @@ class Backward(Pass):
 
         if self.is_single and wants_dh0:
             recur([0], None)
-            workspace = cublas.workspace(x, math.prod(self.state[1:]))
-            return side_by_side(stream, functools.partial(recur, [1], workspace), gradients)
+            return side_by_side(stream, functools.partial(recur, [1], cublas.workspace(x)), gradients)
         recur(range(self.sizes.steps + wants_dh0), None)
         del recur  # It holds memory.
         return gradients()
