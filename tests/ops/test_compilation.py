@@ -76,6 +76,9 @@ def stepwise():
     driver.kernel = lambda *_: mock.Mock()
     cublas.Product = lambda *_: mock.Mock()
     for cell, T, B, H, dtype in [
+        ("lstm", 1, 32, 1024, torch.float32),
+        ("lstm", 1, 64, 1024, torch.float16),
+        ("gru", 1, 256, 1024, torch.bfloat16),
         ("lstm", 2, 4096, 512, torch.float32),
         ("gru", 1, 3, 75, torch.bfloat16),
         ("lstm", 1, 1, 640, torch.float32),
@@ -84,9 +87,9 @@ def stepwise():
         ("gru", 1, 64, 640, torch.float32),
         ("gru", 2, 600, 75, torch.float16),
     ]:
-        gates = H * (4 if cell == "lstm" else 3)
-        weights = [empty(*shape, dtype=dtype) for shape in [(gates, 30), (gates, H), (gates,), (gates,)]]
-        yield _rnn.layer(cell, empty(T, B, 30, dtype=dtype), None, [weights])[0]
+        gates, inputs = H * (4 if cell == "lstm" else 3), H if H >= 1024 else 30
+        weights = [empty(*shape, dtype=dtype) for shape in [(gates, inputs), (gates, H), (gates,), (gates,)]]
+        yield _rnn.layer(cell, empty(T, B, inputs, dtype=dtype), None, [weights])[0]
 
 
 def fifty_lengths():

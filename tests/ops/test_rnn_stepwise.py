@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from fastrnn import nn
 from fastrnn.ops._rnn import choice, plan, small, stack
+from fastrnn.ops._rnn.chip import Chip
 from fastrnn.ops._rnn.passes import Sizes
 from fastrnn.ops._rnn.stepwise import tiling
 from fastrnn.ops._rnn.stepwise.tiling import Tiling
@@ -64,14 +65,19 @@ def test_a_few_sequences_are_multiplied_as_vectors(device, cell, precision, batc
         ("tf32", 700, 1409, "staged"),
         ("fp16", 700, 1409, "staged"),
         ("fp16", 700, 1408, "multiplied"),
-        ("fp16", 24, 2048, "multiplied"),
+        ("fp16", 24, 2048, "given"),
+        ("fp16", 128, 2048, "multiplied"),
+        ("fp16", 512, 1000, "multiplied"),
+        ("fp16", 512, 1024, "staged"),
+        ("tf32", 24, 1024, "given"),
+        ("tf32", 56, 768, "staged"),
         ("tf32", 56, 1024, "multiplied"),
         ("tf32", 700, 1024, "staged"),
     ],
 )
 def test_large_ragged_weights_avoid_the_slow_products(precision, batch, hidden, expected):
     sizes = Sizes("lstm", (1, batch, hidden), (4 * hidden, hidden), 1, 1, batch, save=False)
-    assert tiling.operands(Problem("lstm", precision, hidden), sizes) == expected
+    assert tiling.operands(Chip(90, 132, 227 << 10), Problem("lstm", precision, hidden), sizes) == expected
 
 
 @pytest.mark.gpu
@@ -83,6 +89,30 @@ def test_the_largest_tiles_of_a_single_step(cell, precision, batch, hidden):
         y, *_ = layer._kernels(layer.x, layer.state, layer.weights)
     tolerance = TOLERANCE[torch.float16 if precision == "tf32" else y.dtype]
     assert_close(y, layer.run(exact=True)["y"], tolerance, "y")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("cell", "precision", "batch", "hidden", "inputs"),
+    [
+        ("lstm", "fp16", 3, 8, 8),
+        ("gru", "bf16", 70, 136, 520),
+        ("lstm", "bf16", 56, 600, 24),
+        ("gru", "fp16", 120, 776, 264),
+        ("lstm", "tf32", 24, 516, 300),
+        ("gru", "tf32", 50, 252, 1028),
+    ],
+)
+def test_a_single_step_in_one_wave(cell, precision, batch, hidden, inputs):
+    Layer("cuda", cell, precision, hidden, steps=1, batch=batch, directions=2, inputs=inputs).check()
+
+
+def test_tf32_operands_are_rounded_to_the_nearest(device):
+    """The weights lie just under a power of two, and a cut would take 2^-11 off each."""
+    layer = Layer(device, "lstm", "tf32", hidden=8, steps=1, batch=5, inputs=4)
+    layer.x.copy_(torch.tensor([8.0, 8.0, 16.0, 0.0]))
+    layer.weights[0].copy_(torch.tensor([1 - 2**-20, 1 - 2**-20, -1.0, 0.0]))
+    torch.testing.assert_close(layer.run()["c_n"].double(), layer.run(exact=True)["c_n"], rtol=0, atol=2e-3)
 
 
 @pytest.mark.parametrize("are_few", [False, True])
@@ -163,9 +193,10 @@ def test_a_bad_value_stays_in_its_sequence(device, cell, precision, where, value
 
 @pytest.mark.parametrize("precision", ["fp32", "tf32", "fp16"])
 @pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize("batch", [3, 5])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_an_infinite_input_saturates(device, cell, precision):
-    layer = Layer(device, cell, precision, hidden=9, steps=1, batch=3)
+def test_an_infinite_input_saturates(device, cell, precision, batch):
+    layer = Layer(device, cell, precision, hidden=9, steps=1, batch=batch)
     layer.x[0, 1, 2] = -torch.inf
     torch.testing.assert_close(layer.run()["y"].double(), layer.run(exact=True)["y"], rtol=0, atol=5e-3)
 
@@ -208,3 +239,11 @@ def test_real_sizes_repeat_bit_for_bit(device, cell, precision, steps, batch, hi
     layer = Layer(device, cell, precision, hidden, steps, batch, directions=2, inputs=196)
     layer.check()
     layer.check_repeats()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("bits", [0x7FFFFFFF, 0x7F800001, -1])
+def test_rounding_to_tf32_keeps_every_nan(device, bits):
+    layer = Layer(device, "lstm", "tf32", hidden=8, steps=1, batch=5)
+    layer.x.view(torch.int32)[0, 1, 2] = bits
+    assert layer.run()["y"][0].isnan().all(1).tolist() == [False, True, False, False, False]

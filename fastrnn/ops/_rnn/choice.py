@@ -44,7 +44,7 @@ def backend(cell: str, device: torch.device, dtype: torch.dtype, hidden: int, di
     x = (steps * batch, inputs) if is_packed else (steps, batch, inputs)
     sizes = Sizes(cell, x, (problem.gates * hidden, hidden), directions, steps, batch, torch.is_grad_enabled())
     if steps == 1 and can_launch_triton(device):
-        is_scaled = problem.precision == "tf32" and stepwise_tiling.operands(problem, sizes) == "staged"
+        is_scaled = problem.precision == "tf32" and stepwise_tiling.operands(found, problem, sizes) == "staged"
         return Backend(True, f"cuda (one step, in Triton{precision.remark(problem.precision) * is_scaled})")
     kinds = [kind(device, problem, sizes, is_backward) for is_backward in (False, True)[: 1 + sizes.save]]
     return _label(found, problem, batch, directions, *kinds)

@@ -171,8 +171,9 @@ def _on_tensor_cores(
 def _operand(x, EXACT: tl.constexpr):
     """Tensor cores would cut a float's last 13 bits off, which would bias every sum."""
     if x.dtype == tl.float32 and not EXACT:
-        rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
-        x = tl.where(x == x, rounded, x)
+        # Half a unit is added as a float, which keeps NaN and leaves the integer units less to do.
+        x += (x.to(tl.int32, bitcast=True) & -0x800000).to(tl.float32, bitcast=True) * 2.0**-11
+        x = (x.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
     return x
 
 

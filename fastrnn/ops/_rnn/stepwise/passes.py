@@ -43,7 +43,7 @@ class Forward(Pass):
     def __init__(self, sizes: Sizes, problem: Problem, chip: Chip, device: torch.device) -> None:
         super().__init__(sizes, problem, chip)
         y, *_, rows = sizes.result_shapes()
-        self._shapes, operands = (y, rows), tiling.operands(problem, sizes)
+        self._shapes, operands = (y, rows), tiling.operands(chip, problem, sizes)
         is_staged, self._products = operands == "staged", []
         if operands == "multiplied":
             width, precision = sizes.w_hh[0], f"{problem.precision} to fp32"

@@ -24,7 +24,7 @@ class Tiling(NamedTuple):
 Operands = Literal["vectors", "given", "staged", "multiplied"]
 
 
-def operands(problem: Problem, sizes: Sizes) -> Operands:
+def operands(chip: Chip, problem: Problem, sizes: Sizes) -> Operands:
     """What forward's kernel gets. A few sequences are multiplied as vectors, without tensor cores. Small tiles read the
     weights again for each 16 sequences, and ragged rows slowly, which soon costs more than to copy them. For a single
     step, large weights are not worth a copy either, and cuBLAS multiplies, unless it would crawl through ragged rows.
@@ -35,14 +35,30 @@ def operands(problem: Problem, sizes: Sizes) -> Operands:
     is_ragged = max(hidden, inputs) * problem.stored_bytes % VECTOR > 0
     if batch <= (4 if is_ragged or problem.stored_bytes == 4 else 2):
         return "vectors"
-    is_small = batch * hidden * (hidden + inputs) <= (1 << 27 if precision == "fp32" else 1 << 23)
-    if is_small or (batch <= 16 and not is_ragged):
+    if _is_small(problem, sizes) or (batch <= 16 and not is_ragged) or _in_one_wave(chip, problem, sizes):
         return "given"
     if precision == "tf32":
-        is_large = hidden > (1024 if batch >= 256 else 512) and not (is_ragged and batch > 64)
-    else:
-        is_large = precision != "fp32" and hidden > 1024 and not is_ragged
+        is_large = hidden > (1024 if batch >= 256 else 768) and not (is_ragged and batch > 64)
+    else:  # Our tiles are slower on rows that do not start on cache lines.
+        is_large = precision != "fp32" and hidden > (512 if hidden % 64 else 1024) and not is_ragged
     return "multiplied" if is_large else "staged"
+
+
+def _is_small(problem: Problem, sizes: Sizes) -> bool:
+    terms = sizes.sequences * problem.hidden * (problem.hidden + sizes.x[-1])
+    return terms <= (1 << 27 if problem.precision == "fp32" else 1 << 23)
+
+
+def _in_one_wave(chip: Chip, problem: Problem, sizes: Sizes) -> Tiling | None:
+    """The narrowest tile of a single step that has a multiprocessor to itself, and so room to load far ahead."""
+    hidden, batch, tilings = problem.hidden, sizes.sequences, []
+    if any(length * problem.stored_bytes % VECTOR for length in (hidden, sizes.x[-1])):
+        return None
+    if problem.precision == "tf32" and batch > 16 and not _is_small(problem, sizes):
+        tilings = [Tiling(32, 8, 4, 256, 6)]
+    elif problem.stored_bytes == 2 and chip.architecture == 90:
+        tilings = [Tiling(64, 8, 4, 256, 4), Tiling(64, 16, 4, 256, 5)] + [Tiling(64, 32, 4, 128, 6)] * (hidden <= 1024)
+    return next((t for t in tilings if t.programs(hidden, batch, sizes.directions) <= chip.multiprocessors), None)
 
 
 def forward(chip: Chip, problem: Problem, sizes: Sizes, operands: Operands) -> Tiling:
@@ -55,9 +71,9 @@ def forward(chip: Chip, problem: Problem, sizes: Sizes, operands: Operands) -> T
         rows, warps = (batch, 4) if batch <= 2 else (4, 2)
         return Tiling(rows, 1, warps, 32 * warps * VECTOR)
     if operands == "given":
-        return Tiling(16, 4 if hidden <= 1536 else 8, 4, 128, 4, splits=4)
+        return _in_one_wave(chip, problem, sizes) or Tiling(16, 4 if hidden <= 1536 else 8, 4, 128, 4, splits=4)
     if operands == "multiplied":
-        return Tiling(4, 64, 2)
+        return Tiling(2, 64, 4) if batch <= 128 else Tiling(4, 64, 2)
     usual, largest = Tiling(64, 32, 4, 128, 3), Tiling(128, 64, 8, 64, 4)
     if waves(usual) < 0.7:
         return Tiling(64, 16, 4, 128, 4)
