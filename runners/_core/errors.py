@@ -33,8 +33,8 @@ class Unverifiable(Unsupported):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # TorchScript and the CPU allocator raise plain RuntimeErrors.
-    signs = "CUDA out of memory|CUDA error: out of memory|_ALLOC_FAILED|can't allocate memory|not enough memory"
+    # TorchScript, Triton, NVIDIA's libraries and the CPU allocator raise plain RuntimeErrors.
+    signs = r"(CUDA|CUDA.*:) out of memory|_OUT_OF_MEMORY|_ALLOC(ATION)?_FAILED|can't allocate memory|not enough memory"
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(re.search(signs, str(error)))
 
 
