@@ -33,7 +33,7 @@ class Kernel:
         shape = self._address, blocks, 1, 1, threads, 1, 1, shared, stream, ctypes.byref(ctypes.c_char_p(arguments))
         library = self._library
         if status := library.cuLaunchCooperativeKernel(*shape) if cooperative else library.cuLaunchKernel(*shape, None):
-            self._checked((self._driver.CUresult(status),))
+            raise _error(status, self._name)
 
     def registers(self) -> int:
         """That each thread starts with."""
@@ -101,7 +101,7 @@ def is_green(stream: int) -> bool:
 
 def call(name: str, *args: object) -> None:
     if status := getattr(_library(), name)(*args):
-        raise RuntimeError(f"the CUDA driver reported error {status} in {name}")
+        raise _error(status, name)
 
 
 def architecture(device: torch.device) -> int:
@@ -134,5 +134,11 @@ def _file(source: nvrtc.Source) -> str:
 
 def _checked(result: tuple[Any, ...], subject: str) -> Any:
     if result[0]:
-        raise RuntimeError(f"the CUDA driver reported {result[0].name} for {subject}")
+        raise _error(result[0], subject)
     return result[-1]
+
+
+def _error(status: int, subject: str) -> RuntimeError:
+    name = ctypes.c_char_p()
+    _library().cuGetErrorName(int(status), ctypes.byref(name))
+    return RuntimeError(f"the CUDA driver reported {name.value.decode() if name.value else status} for {subject}")

@@ -31,33 +31,41 @@ def operands(chip: Chip, problem: Problem, sizes: Sizes) -> Operands:
     """
     if sizes.steps > 1:
         return "staged"
-    (_, precision, hidden), batch, inputs = problem, sizes.sequences, sizes.x[-1]
-    is_ragged = max(hidden, inputs) * problem.stored_bytes % VECTOR > 0
+    (_, precision, hidden), batch = problem, sizes.sequences
+    is_ragged = _is_ragged(problem, max(hidden, sizes.x[-1]))  # The longer rows take most of the time.
     if batch <= (4 if is_ragged or problem.stored_bytes == 4 else 2):
         return "vectors"
     if _is_small(problem, sizes) or (batch <= 16 and not is_ragged) or _in_one_wave(chip, problem, sizes):
         return "given"
     if precision == "tf32":
         is_large = hidden > (1024 if batch >= 256 else 768) and not (is_ragged and batch > 64)
+    elif precision == "fp32":  # Three products on tensor cores repay the copy only for many sequences.
+        is_large = batch <= 256
     else:  # Our tiles are slower on rows that do not start on cache lines.
-        is_large = precision != "fp32" and hidden > (512 if hidden % 64 else 1024) and not is_ragged
+        is_large = hidden > (512 if hidden % 64 else 1024) and not is_ragged
     return "multiplied" if is_large else "staged"
+
+
+def _is_ragged(problem: Problem, length: int) -> bool:
+    return length * problem.stored_bytes % VECTOR > 0
 
 
 def _is_small(problem: Problem, sizes: Sizes) -> bool:
     terms = sizes.sequences * problem.hidden * (problem.hidden + sizes.x[-1])
-    return terms <= (1 << 27 if problem.precision == "fp32" else 1 << 23)
+    return terms <= (30_000_000 if problem.precision == "fp32" else 1 << 23)
 
 
 def _in_one_wave(chip: Chip, problem: Problem, sizes: Sizes) -> Tiling | None:
     """The narrowest tile of a single step that has a multiprocessor to itself, and so room to load far ahead."""
     hidden, batch, tilings = problem.hidden, sizes.sequences, []
-    if any(length * problem.stored_bytes % VECTOR for length in (hidden, sizes.x[-1])):
+    if _is_ragged(problem, hidden) or _is_ragged(problem, sizes.x[-1]):
         return None
     if problem.precision == "tf32" and batch > 16 and not _is_small(problem, sizes):
         tilings = [Tiling(32, 8, 4, 256, 6)]
     elif problem.stored_bytes == 2 and chip.architecture == 90:
-        tilings = [Tiling(64, 8, 4, 256, 4), Tiling(64, 16, 4, 256, 5)] + [Tiling(64, 32, 4, 128, 6)] * (hidden <= 1024)
+        tilings = [Tiling(64, 8, 4, 256, 4), Tiling(64, 16, 4, 256, 5)]
+        if hidden <= (768 if hidden % 64 else 1024):
+            tilings.append(Tiling(64, 32, 4, 128, 6))
     return next((t for t in tilings if t.programs(hidden, batch, sizes.directions) <= chip.multiprocessors), None)
 
 
