@@ -11,7 +11,6 @@ from torch.utils._pytree import tree_leaves
 
 from fastrnn import nn
 from fastrnn.ops._rnn import choice, plan, small, stack
-from fastrnn.ops._rnn.chip import Chip
 from fastrnn.ops._rnn.passes import Sizes
 from fastrnn.ops._rnn.stepwise import tiling
 from fastrnn.ops._rnn.stepwise.tiling import Tiling
@@ -19,6 +18,7 @@ from fastrnn.ops._rnn.tiling import Problem
 
 from ..helpers import TOLERANCE, assert_close
 from .test_rnn_kernels import CELLS, Layer, cudnn_precision
+from .test_rnn_plan import H100
 
 
 @pytest.fixture
@@ -83,7 +83,7 @@ def test_a_few_sequences_are_multiplied_as_vectors(device, cell, precision, batc
 )
 def test_large_ragged_weights_avoid_the_slow_products(precision, batch, hidden, expected):
     sizes = Sizes("lstm", (1, batch, hidden), (4 * hidden, hidden), 1, 1, batch, save=False)
-    assert tiling.operands(Chip(90, 132, 227 << 10), Problem("lstm", precision, hidden), sizes) == expected
+    assert tiling.operands(H100, Problem("lstm", precision, hidden), sizes) == expected
 
 
 @pytest.mark.gpu
@@ -97,18 +97,27 @@ def test_the_largest_tiles_of_a_single_step(cell, precision, batch, hidden):
     assert_close(y, layer.run(exact=True)["y"], tolerance, "y")
 
 
+IN_ONE_WAVE = [
+    ("lstm", "fp16", 3, 8, 8),
+    ("gru", "bf16", 70, 136, 520),
+    ("lstm", "bf16", 56, 600, 24),
+    ("gru", "fp16", 120, 760, 264),
+    ("lstm", "tf32", 24, 516, 300),
+    ("gru", "tf32", 50, 252, 1028),
+]
+
+
+def test_the_sizes_in_one_wave_reach_every_such_tile():
+    tiles = set()
+    for cell, precision, batch, hidden, inputs in IN_ONE_WAVE:
+        problem = Problem(cell, precision, hidden)
+        sizes = Sizes(cell, (1, batch, inputs), (problem.gates * hidden, hidden), 2, 1, batch, save=True)
+        tiles.add(tiling.forward(H100, problem, sizes, tiling.operands(H100, problem, sizes))[:2])
+    assert tiles == {(32, 8), (64, 8), (64, 16), (64, 32)}
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("cell", "precision", "batch", "hidden", "inputs"),
-    [
-        ("lstm", "fp16", 3, 8, 8),
-        ("gru", "bf16", 70, 136, 520),
-        ("lstm", "bf16", 56, 600, 24),
-        ("gru", "fp16", 120, 776, 264),
-        ("lstm", "tf32", 24, 516, 300),
-        ("gru", "tf32", 50, 252, 1028),
-    ],
-)
+@pytest.mark.parametrize(("cell", "precision", "batch", "hidden", "inputs"), IN_ONE_WAVE)
 def test_a_single_step_in_one_wave(cell, precision, batch, hidden, inputs):
     Layer("cuda", cell, precision, hidden, steps=1, batch=batch, directions=2, inputs=inputs).check()
 
