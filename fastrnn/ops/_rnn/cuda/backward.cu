@@ -169,39 +169,68 @@ DEVICE void multipliers(const Thread& me, const Arguments& a, Shared& shared, Ti
   }
 }
 
-template <class InShared> DEVICE float sum_of_shares(const CellThread& me, InShared& exchange, Tile& tile, Turn turn) {
-  const Stored* terms = (const Stored*)exchange.receive(tile.exchange, turn) + (me.has_row ? me.id : 0);
-  float sums[4] = {-0.f, -0.f, -0.f, -0.f};  // Unlike +0, adding these costs nothing.
+// The terms of a cell thread's dh, which the blocks sent in a turn. Other work fits between ask() and sum().
+template <class InShared, bool EARLY> struct Shares {
+  const CellThread& me;
+  InShared& exchange;
+
+  DEVICE Shares(const CellThread& me, InShared& exchange) : me(me), exchange(exchange) {}
+  DEVICE void ask(Turn) {}
+  DEVICE float sum(Tile& tile, Turn turn) {
+    const Stored* terms = (const Stored*)exchange.receive(tile.exchange, turn) + (me.has_row ? me.id : 0);
+    float sums[4] = {-0.f, -0.f, -0.f, -0.f};  // Unlike +0, adding these costs nothing.
 #pragma unroll
-  for (int s = 0; s < SHARES; ++s) sums[s % 4] += widen(terms[s * ROWS * UNITS]);
-  return (sums[0] + sums[1]) + (sums[2] + sums[3]);
-}
+    for (int s = 0; s < SHARES; ++s) sums[s % 4] += widen(terms[s * ROWS * UNITS]);
+    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  }
+};
 
 // A warp polls for its own units alone, which are PIECES vectors of each share. Lanes with the same piece add up
 // different shares, and then halve their vectors between them until each has one value.
-DEVICE float sum_of_shares(const CellThread& me, Mailbox<Inbox>& mailbox, Tile&, Turn turn) {
-  constexpr int PIECES = 32 / PER_VECTOR;
-  const int piece = min(me.warp * PIECES + me.lane % PIECES, me.batch.rows * OWN_VECTORS - 1);
-  const int first_share = me.lane / PIECES;
-  float sums[PER_VECTOR] = {};
-  mailbox.poll<divide_up(SHARES, PER_VECTOR), PER_VECTOR * ROWS * OWN_VECTORS>(
-      turn, first_share * ROWS * OWN_VECTORS + piece,
-      [&](int j) { return (j + 1) * PER_VECTOR <= SHARES || j * PER_VECTOR + first_share < SHARES; },
-      [&](int, uint4 v) {
-        const u32 words[4] = {v.x, v.y, v.z, v.w};
-#pragma unroll
-        for (int e = 0; e < PER_VECTOR; ++e) sums[e] += from_bits(SCALED ? words[e] : words[e / 2] >> e % 2 * 16);
-      });
-#pragma unroll
-  for (int half = PER_VECTOR / 2; half > 0; half /= 2)
-#pragma unroll
-    for (int e = 0; e < half; ++e) {
-      const bool upper = me.lane & half * PIECES;
-      const float kept = upper ? sums[e + half] : sums[e], given = upper ? sums[e] : sums[e + half];
-      sums[e] = kept + from_lane(given, me.lane ^ half * PIECES);
+template <bool EARLY> struct Shares<Mailbox<Inbox>, EARLY> {
+  static constexpr int PIECES = 32 / PER_VECTOR;
+  const CellThread& me;
+  Mailbox<Inbox>& mailbox;
+  mail::Poll<divide_up(SHARES, PER_VECTOR), POLLS_AT_ONCE> poll;
+
+  DEVICE Shares(const CellThread& me, Mailbox<Inbox>& mailbox) : me(me), mailbox(mailbox) {}
+  DEVICE bool is_sent(int j) const {
+    return (j + 1) * PER_VECTOR <= SHARES || j * PER_VECTOR + me.lane / PIECES < SHARES;
+  }
+  DEVICE auto places(Turn turn) const {
+    const int piece = min(me.warp * PIECES + me.lane % PIECES, me.batch.rows * OWN_VECTORS - 1);
+    const int first = me.lane / PIECES * ROWS * OWN_VECTORS + piece;
+    return mailbox.places<PER_VECTOR * ROWS * OWN_VECTORS>(turn, first, [this](int j) { return is_sent(j); });
+  }
+
+  DEVICE void ask(Turn turn) {
+    if (EARLY) poll.start(places(turn));
+  }
+  DEVICE float sum(Tile&, Turn turn) {
+    const auto address = places(turn);
+    // The second test always holds. Without its branch, ptxas may put off the last load until the others are back.
+    if (!EARLY && me.batch.tiles == 1) {
+      mailbox.wait_for_own_stores();
+      poll.start(address);
     }
-  return from_lane(sums[0], me.lane % PER_VECTOR * PIECES + me.lane / PER_VECTOR);
-}
+    float sums[PER_VECTOR] = {};
+    poll.finish(turn.step, address, [&](int j, uint4 v) {
+      if (!is_sent(j)) return;
+      const u32 words[4] = {v.x, v.y, v.z, v.w};
+#pragma unroll
+      for (int e = 0; e < PER_VECTOR; ++e) sums[e] += from_bits(SCALED ? words[e] : words[e / 2] >> e % 2 * 16);
+    });
+#pragma unroll
+    for (int half = PER_VECTOR / 2; half > 0; half /= 2)
+#pragma unroll
+      for (int e = 0; e < half; ++e) {
+        const bool upper = me.lane & half * PIECES;
+        const float kept = upper ? sums[e + half] : sums[e], given = upper ? sums[e] : sums[e + half];
+        sums[e] = kept + from_lane(given, me.lane ^ half * PIECES);
+      }
+    return from_lane(sums[0], me.lane % PER_VECTOR * PIECES + me.lane / PER_VECTOR);
+  }
+};
 
 // What a turn reads from global memory, fetched during the turn before.
 struct Input {
@@ -226,8 +255,9 @@ struct Input {
   }
 };
 
-DEVICE void cell_threads(const CellThread& me, const Arguments& a, Shared& shared, Tile* tiles) {
+template <bool EARLY> DEVICE void run_cells(const CellThread& me, const Arguments& a, Shared& shared, Tile* tiles) {
   Exchange exchange(shared.exchange, a.mailboxes, me);
+  Shares<Exchange, EARLY> shares(me, exchange);
   const auto saved = Column<const Stored>::by_direction(me, a.saved, a.batch.tokens, a.row);
   const auto dy = Column<const Stored>::by_token(me, a.dy ? a.dy : a.saved);
   const auto dz_out = Column<Stored>::by_direction(me, a.dz, a.dz_rows, 4 * HIDDEN);
@@ -260,9 +290,11 @@ DEVICE void cell_threads(const CellThread& me, const Arguments& a, Shared& share
     for (float& slope : slopes) compute_now(slope);
     State state = tile.states[me.id];
     compute_now(state.dh += running ? from_bits(coming.dy) : 0.f);
+    const Turn sent{turn.step - 1, turn.tile};
+    shares.ask(sent);
     coming.fetch(me, saved, dy, a.dy, turn.next(a.batch.tiles));
 
-    if (turn.step > 0) state.dh += sum_of_shares(me, exchange, tile, {turn.step - 1, turn.tile});
+    if (turn.step > 0) state.dh += shares.sum(tile, sent);
     if (running) Cell::step_back(slopes, state.dh, state.dc, dz);
     fill(me, operand.now, unscale.now, dz);
     me.meet_other_role();
@@ -287,6 +319,13 @@ DEVICE void cell_threads(const CellThread& me, const Arguments& a, Shared& share
 #pragma unroll
     for (int j = 0; j < 4; ++j) out[j * HIDDEN] = d_bias[j];
   }
+}
+
+// With several tiles the shares were sent a turn ago, and a late poll would queue behind the next tile's stores.
+// In a common loop, one tile's poll would share a scoreboard with the fetch, and wait for it.
+DEVICE void cell_threads(const CellThread& me, const Arguments& a, Shared& shared, Tile* tiles) {
+  if (Exchange::POLLS && a.batch.tiles > 1) run_cells<true>(me, a, shared, tiles);
+  else run_cells<false>(me, a, shared, tiles);
 }
 
 TEAM_KERNEL recur(const Arguments a) { run_team<Exchange, Shared, Tile, cell_threads, multipliers>(a); }

@@ -97,26 +97,27 @@ template <class Inbox> struct Mailbox : OwnBlockFirst {
     mail::send(wanted, turn.step, at(turn, to, i), v);
   }
 
-  // Calls use(j, vector) with the vector at first_place + j·STRIDE, for each j below COUNT that is_sent. The
-  // others read place 0.
-  template <int COUNT, int STRIDE, class Test, class Use>
-  DEVICE void poll(Turn turn, int first_place, Test is_sent, Use use) const {
+  // From j to the address of place first_place + j·STRIDE. One that is not sent reads place 0.
+  template <int STRIDE, class Test> DEVICE auto places(Turn turn, int first_place, Test is_sent) const {
     const uint4 *zeroth = at(turn, me.rank, 0), *own = opaque(at(turn, me.rank, first_place));
+    return [=](int j) { return is_sent(j) ? own + j * STRIDE : zeroth; };
+  }
+
+  DEVICE void wait_for_own_stores() const {
     wait_for_own_block();
     if (me.batch.tiles == 1) pause(mail::STORE_CYCLES);
-    mail::poll<COUNT, POLLS_AT_ONCE>(
-        turn.step, [&](int j) { return is_sent(j) ? own + j * STRIDE : zeroth; },
-        [&](int j, uint4 v) {
-          if (is_sent(j)) use(j, v);
-        });
   }
 
   // For multipliers, which copy a common message to shared memory.
   DEVICE const uint4* receive(Tile&, Turn turn) {
-    poll<divide_up(Inbox::VECTORS, MULTIPLIERS), MULTIPLIERS>(
-        turn, Inbox::in_a_real_row(me.id, me.batch.rows),
-        [&](int j) { return Inbox::has_units((j + 1) * MULTIPLIERS - 1) || Inbox::has_units(me.id + j * MULTIPLIERS); },
-        [&](int j, uint4 v) { shared.inbox[me.id + j * MULTIPLIERS] = v; });
+    const auto is_sent = [&](int j) {
+      return Inbox::has_units((j + 1) * MULTIPLIERS - 1) || Inbox::has_units(me.id + j * MULTIPLIERS);
+    };
+    const auto address = places<MULTIPLIERS>(turn, Inbox::in_a_real_row(me.id, me.batch.rows), is_sent);
+    wait_for_own_stores();
+    mail::poll<divide_up(Inbox::VECTORS, MULTIPLIERS), POLLS_AT_ONCE>(turn.step, address, [&](int j, uint4 v) {
+      if (is_sent(j)) shared.inbox[me.id + j * MULTIPLIERS] = v;
+    });
     wait_at<AMONG_MULTIPLIERS>(MULTIPLIERS);
     return shared.inbox;
   }

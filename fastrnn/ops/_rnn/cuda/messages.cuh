@@ -44,28 +44,43 @@ DEVICE void send(bool wanted, int step, uint4* address, uint4 v) {
   store_whole(wanted, address, {v.x, v.y, v.z, (v.w & ~1u) | flag(step)});
 }
 
-// Waits for the vector at address(j), for each j below COUNT, and then calls use(j, vector). Loads under a condition
-// would wait for one another, so every address must be one that is sent to.
-template <int COUNT, int AT_ONCE, class Address, class Use> DEVICE void poll(int step, Address address, Use use) {
-#pragma unroll
-  for (int first = 0; first < COUNT; first += AT_ONCE) {
-    uint4 v[AT_ONCE];
-#pragma unroll 1
-    for (int tries = 0;; ++tries) {
-      u32 stale = 0;
-#pragma unroll
-      for (int j = 0; j < AT_ONCE; ++j)
-        if (first + j < COUNT) v[j] = load_whole(address(first + j));
-#pragma unroll
-      for (int j = 0; j < AT_ONCE; ++j)
-        if (first + j < COUNT) stale |= v[j].w ^ flag(step);
-      if (!warp_any(stale & 1)) break;  // Lanes that left at different times would stay apart.
-      if (tries == PATIENCE) fault();
-    }
+// Waits for the vector at address(j), for each j below COUNT. Loads under a condition would wait for one another, so
+// every address must be one that is sent to.
+template <int COUNT, int AT_ONCE> struct Poll {
+  uint4 v[AT_ONCE];
+
+  template <class Address> DEVICE void start(Address address, int first = 0) {
 #pragma unroll
     for (int j = 0; j < AT_ONCE; ++j)
-      if (first + j < COUNT) use(first + j, uint4{v[j].x, v[j].y, v[j].z, v[j].w & ~1u});
+      if (first + j < COUNT) v[j] = load_whole(address(first + j));
   }
+
+  // Calls use(j, vector) for each.
+  template <class Address, class Use> DEVICE void finish(int step, Address address, Use use) {
+#pragma unroll
+    for (int first = 0; first < COUNT; first += AT_ONCE) {
+      if (first) start(address, first);
+#pragma unroll 1
+      for (int tries = 0;; ++tries) {
+        u32 stale = 0;
+#pragma unroll
+        for (int j = 0; j < AT_ONCE; ++j)
+          if (first + j < COUNT) stale |= v[j].w ^ flag(step);
+        if (!warp_any(stale & 1)) break;  // Lanes that left at different times would stay apart.
+        if (tries == PATIENCE) fault();
+        start(address, first);
+      }
+#pragma unroll
+      for (int j = 0; j < AT_ONCE; ++j)
+        if (first + j < COUNT) use(first + j, uint4{v[j].x, v[j].y, v[j].z, v[j].w & ~1u});
+    }
+  }
+};
+
+template <int COUNT, int AT_ONCE, class Address, class Use> DEVICE void poll(int step, Address address, Use use) {
+  Poll<COUNT, AT_ONCE> poll;
+  poll.start(address);
+  poll.finish(step, address, use);
 }
 
 }  // namespace mail
