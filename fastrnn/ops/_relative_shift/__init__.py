@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from .._runtime import private
 from .._runtime.autograd import needs_custom_op
 from .._runtime.backend import Backend, choose_backend, path
 from .._runtime.checks import REAL, check_tensors
@@ -23,7 +24,11 @@ def relative_shift(x: Tensor) -> Tensor:
     check_tensors(REAL, x=x)
     if x.ndim != 3:
         raise ValueError(f"x has shape {list(x.shape)}; expected [B, Q, R]")
-    y: Tensor = (_composite if why_composite() else _shift_op if needs_custom_op() else _Shift.apply)(x, False)
+    y: Tensor
+    if private.is_plain_eager():
+        y = _apply_to_plain(private.unwrap_if_dead(x), False)
+    else:
+        y = (_composite if why_composite() else _shift_op)(x, False)
     return y
 
 
@@ -77,6 +82,9 @@ class _Shift(torch.autograd.Function):
         return _shifted(source, backward)
 
     backward = staticmethod(_gradient)
+
+
+_apply_to_plain = private.apply_to_plain(_Shift)
 
 
 def _keep_direction(ctx: Any, inputs: tuple[Tensor, bool], output: Tensor) -> None:

@@ -55,9 +55,9 @@ class Operation(NamedTuple):
     def gradients(self, launch: Launcher, ctx: Any, saved: Sequence[Any], grads: Sequence[Any]) -> tuple[Any, ...]:
         wanted = ctx.needs_input_grad
         found: list[Tensor | None] = [None] * len(wanted)
-        if any([grad is not None for grad in grads]):  # noqa: C419
+        if given := [grad for grad in grads if grad is not None]:
             tensors = saved[: ctx.count]
-            if is_backward_watched(grads):
+            if is_backward_watched(given):
                 if self.composite_backward is None:
                     tensors = [_tied(x, ctx.uncast.get(place)) for place, x in enumerate(tensors)]
                     args = [*tensors, *ctx.constants]
@@ -65,7 +65,9 @@ class Operation(NamedTuple):
                 launch = self.composite_backward
             results = [x.contiguous() for x in saved[len(tensors) :]]  # A saved-tensor hook may change strides.
             computed = launch(list(grads[: self.outputs]), results, *tensors, *ctx.constants)
-            places = [place for place, tensor in enumerate(tensors) if tensor is not None and _has_gradient(tensor)]
+            places: Sequence[int] = range(len(tensors))
+            if len(computed) < len(tensors):
+                places = [place for place in places if tensors[place] is not None and _has_gradient(tensors[place])]
             for place, gradient in zip(places, computed, strict=True):
                 # Anomaly detection would look even at a gradient that nobody wants, which may be unfilled.
                 found[place] = gradient if wanted[place] else None
@@ -92,7 +94,6 @@ def differentiable(
     """
     constants = arguments.count(",") + 1 - arguments.count("Tensor")
     operation = Operation(name, constants, outputs, forward, backward, keep, composite, composite_backward)
-    call_eagerly = eager(operation, replays)
 
     def allocate_grads(grads: list[Tensor | None], results: list[Tensor], *args: Any) -> list[Tensor]:
         return [arg.new_empty(arg.shape) for arg in args if _has_gradient(arg)]
@@ -112,19 +113,12 @@ def differentiable(
     forward_op.register_autograd(
         lambda ctx, grads: operation.gradients(backward_op, ctx, ctx.saved_tensors, grads), setup_context=save
     )
-
-    def call(*args: Any) -> Sequence[Tensor]:
-        if not needs_custom_op():
-            return call_eagerly(*args)
-        results: Sequence[Tensor] = composite(*args) if why_composite() else forward_op(*args)[:outputs]
-        return results
-
-    return call
+    return eager(operation, replays, forward_op)
 
 
-def eager(operation: Operation, replays: bool) -> Callable[..., Sequence[Tensor]]:
+def eager(operation: Operation, replays: bool, custom_op: Launcher | None = None) -> Callable[..., Sequence[Tensor]]:
     """Wraps it in an autograd.Function. `replays` is for launchers that are long, and fit for `graphs.Replayed`."""
-    name, constants, outputs, forward, backward, *_ = operation
+    name, constants, outputs, forward, backward, _, composite, _ = operation
     replayed = Replayed(forward) if replays else None
     run_backward = functools.partial(_on_device, 2, _replayed_backward(backward, outputs) if replays else backward)
 
@@ -155,14 +149,17 @@ def eager(operation: Operation, replays: bool) -> Callable[..., Sequence[Tensor]
     apply_to_plain = private.apply_to_plain(function)
 
     def call(*args: Any) -> Sequence[Tensor]:
-        if why_composite():
-            return operation.composite(*args)
+        results: Sequence[Tensor]
+        if not private.is_plain_eager():
+            if why_composite():
+                return composite(*args)
+            if custom_op is not None and needs_custom_op():
+                return custom_op(*args)[:outputs]
+            if torch.compiler.is_compiling() and torch.is_grad_enabled():
+                results = function.apply(*args, None)
+                return results
         if not torch.is_grad_enabled():
             return _on_device(0, launch, *args)[1][:outputs]
-        results: Sequence[Tensor]
-        if torch.compiler.is_compiling():
-            results = function.apply(*args, None)
-            return results
         private.set_grad_enabled(False)
         try:
             plain, results = _on_device(0, launch, *args)  # First, so that the GPU works while autograd does.

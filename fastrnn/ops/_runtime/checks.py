@@ -5,6 +5,7 @@ from torch import Tensor
 
 REAL = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 COMPLEX = (torch.complex64, torch.complex128)
+_STATE_DTYPES = {dtype: torch.promote_types(dtype, torch.float32) for dtype in REAL + COMPLEX}  # Quicker than asking
 
 
 def check_tensors(dtypes: tuple[torch.dtype, ...], **tensors: object) -> None:
@@ -43,4 +44,4 @@ def check_broadcasts(name: str, tensor: Tensor, shape: tuple[int, ...], meaning:
 
 def state_dtype(dtype: torch.dtype) -> torch.dtype:
     """States, gates and sums are kept in at least 32 bits."""
-    return torch.promote_types(dtype, torch.float32)
+    return _STATE_DTYPES.get(dtype) or torch.promote_types(dtype, torch.float32)

@@ -36,9 +36,9 @@ def is_fixed(size: int) -> bool:
     return not isinstance(size, Tensor) and has_static_value(size)
 
 
-def is_backward_watched(grads: Sequence[Tensor | None]) -> bool:
+def is_backward_watched(grads: Sequence[Tensor]) -> bool:
     """By create_graph=True, by vmap or by forward-mode autograd."""
-    return torch.is_grad_enabled() or any([private.is_transformed(x) for x in grads if x is not None])  # noqa: C419
+    return torch.is_grad_enabled() or any(map(private.is_transformed, grads))
 
 
 def without_autocast(x: Tensor) -> AbstractContextManager[object]:

@@ -44,6 +44,7 @@ in_jit_trace: Callable[[], bool] = _C._is_tracing
 has_python_dispatch: Callable[[Tensor], bool] = attrgetter("_python_dispatch")
 is_func_wrapper: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor
+_is_legacy_batched: Callable[[Tensor], bool] = _C._functorch.is_legacy_batchedtensor
 unwrap_if_dead: Callable[[Tensor], Tensor] = _C._functorch.unwrap_if_dead
 
 # A build without CUDA lacks these, or raises in them.
@@ -82,6 +83,18 @@ def in_forward_ad() -> bool:
 def is_exporting() -> bool:
     """Older compilers take torch.compiler.is_exporting() to be true whenever they run."""
     return torch.compiler._is_exporting_flag
+
+
+def is_plain_eager() -> bool:
+    """Whether no compiler, export, trace, dispatch mode or transform is at work. One test, for the usual case."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch.compiler._is_exporting_flag
+        or forward_ad._current_level >= 0
+        or count_dispatch_modes()
+        or in_func_transform()
+        or in_jit_trace()
+    )
 
 
 def launch_compiled(
@@ -459,7 +472,7 @@ def has_dispatch_modes() -> bool:
 
 def is_transformed(x: Tensor) -> bool:
     """By torch.func, by the vmap of is_grads_batched, or by forward-mode autograd."""
-    return in_func_transform() or in_forward_ad() or bool(_C._functorch.is_legacy_batchedtensor(x))
+    return in_func_transform() or forward_ad._current_level >= 0 or _is_legacy_batched(x)
 
 
 def transforms_are_grads() -> bool:

@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.flop_counter import FlopCounterMode
 
 from fastrnn._compiler import internals
 from fastrnn.ops import linear_scan
@@ -99,9 +100,17 @@ def in_dual_level(function, x):
     ids=["transform", "trace", "forward mode", "export"],
 )
 def test_what_records_a_call(is_inside, run):
-    seen = [is_inside()]
-    run(lambda x: seen.append(is_inside()) or x + 1, torch.ones(2))
-    assert [*seen, is_inside()] == [False, True, False]
+    def look():
+        return is_inside(), private.is_plain_eager()
+
+    seen = [look()]
+    run(lambda x: seen.append(look()) or x + 1, torch.ones(2))
+    assert [*seen, look()] == [(False, True), (True, False), (False, True)]
+
+
+def test_a_dispatch_mode_is_not_plain_eager():
+    with FlopCounterMode(display=False):
+        assert not private.is_plain_eager()
 
 
 def test_what_the_compiler_traces():
@@ -113,7 +122,7 @@ def test_what_the_compiler_traces():
 
     def function(x):
         is_plain = not (private.is_exporting() or private.in_func_transform() or private.is_intercepted(layer))
-        return x + 1 if is_plain and untraceable() else x
+        return x + 1 if is_plain and untraceable() and not private.is_plain_eager() else x
 
     torch.compiler.reset()
     assert torch.compile(function, fullgraph=True, backend="eager")(torch.zeros(())) == 1
